@@ -1,0 +1,1 @@
+"""From a photo and its landmarks to aligned crops."""

@@ -1,0 +1,146 @@
+"""A photo in any format, seen upright and resampled without aliasing."""
+
+import io
+import math
+import warnings
+from typing import TYPE_CHECKING, cast
+
+import cv2
+import numpy as np
+
+from ocularshards.cropping import jpeg
+from ocularshards.cropping.geometry import Affine
+from ocularshards.cropping.jpeg import Pixels
+from ocularshards.cropping.status import Rejected, Status
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 120_000_000
+MAX_SIDE = 20_000
+MAX_BYTES = 512 << 20
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+_ORIENTATION = 0x0112
+
+
+class Photo:
+    """Coordinates are those of the photo as a viewer shows it, with its EXIF rotation applied.
+
+    Raises `Rejected` for a file that is no usable image. Pillow is imported only for what libjpeg alone cannot read.
+    """
+
+    def __init__(self, data: bytes):
+        self._data = data
+        self._header = jpeg.read_header(data)
+        self._image: Image | None = None
+        if self._header is None:
+            self._image = _read_any(data)
+            width, height = self._image.size
+            orientation = self._image.info["orientation"]
+        else:
+            width, height = self._header.width, self._header.height
+            _check_size(width, height)
+            orientation = _orientation(self._header.exif) if self._header.exif else 1
+        self._to_stored = _stored_view(orientation, width, height)
+        self.width, self.height = (height, width) if self._to_stored.a == 0 else (width, height)
+        self._whole: dict[int, Pixels] = {}
+
+    def warp(self, view: Affine, width: int, height: int, *, exact: bool = True) -> Pixels:
+        """RGBX pixels of a picture whose coordinates `view` takes to the photo's. Outside the photo it is black.
+
+        A detector, which minds neither a little aliasing nor fine detail, saves time with `exact=False`.
+        """
+        view = self._to_stored.after(view)
+        scale = view.scale
+        shrink = 8 if scale >= 8 else 4 if scale >= 4 else 2 if scale >= 2 else 1
+        lowest = view.f + max(0, view.d * width) + max(0, view.e * height)
+        pixels = self._pixels(shrink, math.ceil(lowest + scale) + 4 * shrink)
+        # A warp reads the four nearest pixels only, so whatever shrinking is left is done by supersampling.
+        samples = max(1, math.ceil(scale / shrink - 0.1)) if exact else 1
+        if shrink > 1:
+            view = Affine.zoom(1 / shrink).after(view)
+        if samples > 1:
+            view = view.after(Affine.zoom(1 / samples))
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        warped = cv2.warpAffine(pixels, np.array(view).reshape(2, 3), (width * samples, height * samples), flags=flags)
+        if samples > 1:
+            warped = cv2.resize(warped, (width, height), interpolation=cv2.INTER_AREA)
+        return cast(Pixels, warped)
+
+    def resized(self, size: int) -> Pixels:
+        """RGBX pixels of the whole photo as a square, through the API that Pillow-SIMD speeds up."""
+        from PIL import Image
+
+        shrink = next(s for s in (8, 4, 2, 1) if s == 1 or min(self.width, self.height) >= 2 * s * size)
+        pixels = self._pixels(shrink, MAX_SIDE)
+        turn = self._to_stored
+        across, down = (turn.a, turn.e) if turn.a else (turn.b, turn.d)
+        pixels = pixels[:: int(down), :: int(across)]
+        pixels = np.ascontiguousarray(pixels if turn.a else pixels.transpose(1, 0, 2))
+        image = Image.frombuffer("RGBX", (pixels.shape[1], pixels.shape[0]), pixels, "raw", "RGBX", 0, 1)
+        box = (0, 0, self.width / shrink, self.height / shrink)
+        return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, box))
+
+    def _pixels(self, shrink: int, rows: int) -> Pixels:
+        if (pixels := self._whole.get(shrink)) is not None:
+            return pixels
+        if self._header is not None and (pixels := jpeg.decode(self._data, self._header, shrink, rows)) is not None:
+            if len(pixels) * shrink < self._header.height:
+                return pixels
+        else:
+            self._image = self._image or _read_any(self._data)
+            pixels = np.asarray(self._image.reduce(shrink).convert("RGBX"))
+        self._whole[shrink] = pixels
+        return pixels
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise Rejected(Status.too_large)
+
+
+def _read_any(data: bytes) -> "Image":
+    """RGB pixels as stored, on black where they are transparent, with the EXIF orientation in `info`."""
+    from PIL import Image
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            _check_size(*image.size)
+            image.load()
+            # Read after loading, because Pillow turns a TIFF itself and then drops the tag.
+            orientation = image.getexif().get(_ORIENTATION, 1)
+            if image.mode.startswith("I"):
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+            image = image.convert("RGB")
+    except Image.DecompressionBombError:
+        raise Rejected(Status.too_large) from None
+    except (OSError, SyntaxError, ValueError, EOFError, TypeError):
+        raise Rejected(Status.corrupt) from None
+    image.info["orientation"] = orientation
+    return image
+
+
+def _orientation(block: bytes) -> object:
+    from PIL import Image
+
+    exif = Image.Exif()
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            exif.load(block)
+            return exif.get(_ORIENTATION, 1)
+        except Exception:  # Pillow raises many kinds for broken metadata, which viewers ignore too.
+            return 1
+
+
+def _stored_view(orientation: object, width: int, height: int) -> Affine:
+    """From the upright photo to the stored one, which is `width` by `height`."""
+    if orientation not in (2, 3, 4, 5, 6, 7, 8):
+        return Affine(1, 0, 0, 0, 1, 0)
+    across, left = (-1, width - 1) if orientation in (2, 3, 7, 8) else (1, 0)
+    down, top = (-1, height - 1) if orientation in (3, 4, 6, 7) else (1, 0)
+    if orientation in (5, 6, 7, 8):
+        return Affine(0, across, left, down, 0, top)
+    return Affine(across, 0, left, 0, down, top)

@@ -1,0 +1,47 @@
+"""What can become of an input photo."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    kept = 0
+    too_small = 1
+    turned_away = 2
+    profile = 3
+    no_landmarks = 4
+    no_face = 5
+    not_in_source = 6
+    missing_photo = 7
+    bad_landmarks = 8
+    eyes_swapped = 9
+    outside_photo = 10
+    unreadable = 11
+    corrupt = 12
+    too_large = 13
+
+
+MEANINGS = {
+    Status.too_small: "the eyes are too close together",
+    Status.turned_away: "the nose is too far to one side",
+    Status.profile: "the Pose protocol does not use profiles",
+    Status.no_landmarks: "the table has no landmarks for the photo",
+    Status.no_face: "the detector found no face",
+    Status.not_in_source: "the table given with --landmarks names a photo that the source lacks",
+    Status.missing_photo: "the source's own list names a photo that is not there",
+    Status.bad_landmarks: "a landmark is not a number, or the eyes coincide",
+    Status.eyes_swapped: "P1 and P2 are swapped: P1 must be the eye on the left of the photo",
+    Status.outside_photo: "the eyes lie outside the photo",
+    Status.unreadable: "the file cannot be read",
+    Status.corrupt: "the file is cut off, damaged or no image",
+    Status.too_large: "the photo is past the size limit",
+}
+# Filters drop faces on purpose. These reasons mean that something is wrong with the input.
+ERRORS = frozenset(status for status in Status if status >= Status.missing_photo)
+
+
+class Rejected(Exception):
+    """A photo gives no crops."""
+
+    def __init__(self, status: Status):
+        super().__init__(status)
+        self.status = status

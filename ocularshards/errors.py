@@ -1,0 +1,35 @@
+"""The one exception that users see, and the advice for a missing dependency."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_EXTRAS = {
+    "eval": ("torch", "torchvision", "safetensors", "numba", "matplotlib", "jinja2"),
+    "train": ("nvidia", "huggingface_hub", "tensorboard", "fsspec"),
+    "detect": ("insightface", "onnxruntime", "onnx"),
+    "cluster": ("dask", "distributed"),
+    "export": ("onnxscript",),
+}
+
+
+class OcularshardsError(Exception):
+    """A problem that the user can mend. The message names the cause and the file."""
+
+
+@contextmanager
+def needs(extra: str | None) -> Iterator[None]:
+    """Turn a failed import of an optional dependency into the command that installs `extra`."""
+    try:
+        yield
+    except ImportError as error:
+        if "libGL" in str(error) or "libxcb" in str(error):
+            raise OcularshardsError(
+                f"OpenCV cannot load ({error}): insightface installs its desktop build over the headless one. "
+                "Mend it with: pip install --force-reinstall --no-deps opencv-python-headless"
+            ) from error
+        module = (error.name or "").partition(".")[0]
+        if extra and isinstance(error, ModuleNotFoundError) and any(module in names for names in _EXTRAS.values()):
+            raise OcularshardsError(
+                f'{error.name} is not installed. Install it with: pip install "ocularshards[{extra}]"'
+            ) from error
+        raise

@@ -1,0 +1,59 @@
+"""Files that appear whole or not at all, and their checksums."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ocularshards.errors import OcularshardsError
+
+StrPath = str | os.PathLike[str]
+
+
+@contextmanager
+def publishing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary path (in `scratch`, or beside `path`) that replaces `path` once it is on the disk."""
+    partial = (scratch or path.parent) / f".{path.name}.{secrets.token_hex(4)}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OcularshardsError(f"Cannot write {path}: {error.strerror or error}") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def publish(path: Path, content: bytes, scratch: Path | None = None) -> None:
+    with publishing(path, scratch) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def locked(path: Path, busy: str) -> Iterator[None]:
+    """Hold a lock that ends with the process, however that ends. `busy` is the error where another holds it."""
+    from filelock import FileLock, Timeout
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(path).acquire(blocking=False)
+    except Timeout:
+        raise OcularshardsError(busy) from None
+    with held:
+        yield
+
+
+def remove_partials(folder: Path) -> None:
+    """Remove what `publishing` left when its process was killed. The caller holds the folder's lock."""
+    for path in folder.glob(".*.????????.partial"):
+        path.unlink(missing_ok=True)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,124 @@
+"""The options of each command. The command line and its help are generated from these records."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
+
+from ocularshards.errors import OcularshardsError
+
+T = TypeVar("T")
+Device = Literal["auto", "cpu", "cuda"]
+Decoder = Literal["hybrid", "hardware", "cpu"]
+
+
+def option(default: T, help: str, metavar: str | None = None, low: float | None = None, high: float | None = None) -> T:
+    return cast(T, field(default=default, metadata={"help": help, "metavar": metavar, "low": low, "high": high}))
+
+
+def choices(annotation: Any) -> tuple[str, ...]:
+    """The values that a `Literal` annotation, optional or not, allows."""
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    return tuple(value for part in get_args(annotation) for value in choices(part))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    def __post_init__(self) -> None:
+        for entry in fields(self):
+            value, flag = getattr(self, entry.name), "--" + entry.name.replace("_", "-")
+            if value is None:
+                continue
+            if (allowed := choices(entry.type)) and value not in allowed:
+                raise OcularshardsError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}.")
+            low, high = entry.metadata["low"], entry.metadata["high"]
+            if low is not None and not low <= value <= (value if high is None else high):
+                limits = f"at least {low}" if high is None else f"between {low} and {high}"
+                raise OcularshardsError(f"{flag} must be {limits}, not {value}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LandmarkOptions(Options):
+    """Where the eyes of a photo are taken from."""
+
+    landmarks: str | Path | None = option(None, "A landmark table, or a set's faces.parquet.", "CSV")
+    detect: Literal["never", "missing", "always"] | None = option(
+        None, "When to detect landmarks. Default: never where the source has them, always where it has none."
+    )
+    detector: str | Path = option(
+        "buffalo_sc",
+        "An insightface pack (its weights are non-commercial), or a SCRFD or RetinaFace ONNX file.",
+        "NAME_OR_ONNX_FILE",
+    )
+    device: Device = option("auto", "Where networks run.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions(LandmarkOptions):
+    format: Literal["vggface2", "ms1m", "ufpr", "folders", "webdataset"] | None = option(
+        None, "The source's layout. Default: recognised from its files."
+    )
+    split: Literal["train", "test", "pose"] | None = option(
+        None, "The part of VGGFace2. Default: the one that SOURCE names, else train."
+    )
+    crop: Literal["eyes", "face"] = option("eyes", "Two eye crops a photo, or the whole face for pretraining.")
+    min_eye_distance: float | None = option(
+        None, "Drop faces with closer eyes. Default: 50; none for MS1M, Pose and face crops.", "PX", 0
+    )
+    max_nose_offset: float | None = option(
+        None,
+        "Drop faces whose nose is further from the eyes' midpoint. Default: 0.4; none for Pose and face crops.",
+        "FRACTION",
+        0,
+    )
+    size: int = option(113, "The side of a crop.", "PX", 33, 512)
+    eye_spacing: int | None = option(None, "The eye distance after alignment. Default: the size.", "PX", 8, 1024)
+    name: str | None = option(None, "The data set's name. Sets of one name share their identities.", "TEXT")
+    pose_list: str | Path | None = option(None, "The Pose list. Default: found beside the photos.", "TXT")
+    left_letter: Literal["L", "R"] = option("L", "The letter of UFPR's files that show the subject's left eye.")
+    shard_size: int = option(4096, "The most faces in a shard.", "N", 1, 65536)
+    seed: int = option(0, "Seeds the dealing of faces to shards.", "N", 0, 2**32 - 1)
+    max_loss: float = option(0.05, "Fail when more of the photos are missing or broken.", "FRACTION", 0, 1)
+    check_landmarks: bool = option(True, "Refuse a table whose landmarks do not fit the photos.")
+    workers: int | None = option(None, "Worker processes. Default: one for each core.", "N", 1, 1024)
+    scheduler: str | None = option(None, "Run on the Dask scheduler at this address.", "ADDRESS")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(Options):
+    net: str = option("mobilenetv2", "squeezenet, mobilenetv2, resnet50, or module:factory.", "NAME")
+    init: str | Path = option("scratch", "scratch, imagenet, or a run or model file to start from.", "NAME_OR_PATH")
+    recipe: str | Path = option("paper", "paper, arcface, face, or a TOML file.", "NAME_OR_FILE")
+    head: str | None = option(None, "Your own head, as module:factory. Default: the recipe's.", "NAME")
+    epochs: int | None = option(None, "The most epochs. Default: the recipe's.", "N", 1)
+    max_steps: int | None = option(None, "Stop at this step, and leave the schedule alone.", "N", 0)
+    batch_size: int | None = option(
+        None, "Crops in a step, over all ranks. Default: the recipe's, times the GPUs.", "GLOBAL", 2, 65536
+    )
+    seed: int = option(0, "Seeds the weights, the order and the augmentation.", "N", 0, 2**32 - 1)
+    fold: int | None = option(None, "The fold whose lists to train on. UFPR needs it.", "N", 1, 3)
+    max_identities: int | None = option(None, "Train on a seeded sample of this many identities.", "N", 2)
+    max_faces: int | None = option(None, "Train on at most this many faces of each identity.", "N", 1)
+    min_faces: int | None = option(None, "Leave out identities with fewer faces. Default: the recipe's.", "N", 1)
+    eval_data: str | Path | None = option(None, "A set whose EER is measured after each epoch.", "SET")
+    checkpoint_minutes: float = option(10.0, "Time between checkpoints.", "MINUTES", 0)
+    cache: str | Path | None = option(None, "The node's folder for remote sets. Default: in ~/.cache.", "DIR")
+    device: Device = option("auto", "Where to train.")
+    compile: bool = option(True, "On a GPU, use generated kernels: fused ones and torch.compile.")
+    fused: bool = option(True, "On a GPU, use the fused Triton kernels for the built-in networks.")
+    cuda_graph: bool | None = option(None, "Capture the step in a CUDA graph. Default: on one GPU only.")
+    compress_gradients: bool = option(False, "Exchange gradients between GPUs in 16 bits.")
+    decoder: Decoder = option("hybrid", "How a GPU run decodes JPEG: CUDA kernels, the hardware unit, or the CPU.")
+    timeout: float = option(600.0, "End the run when a rank makes no progress for this long.", "SECONDS", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(Options):
+    protocol: str | Path | None = option(
+        None, "all-pairs, pose, ufpr, or a file of pairs. Default: chosen from the set.", "NAME_OR_FILE"
+    )
+    max_pairs: int = option(10_000_000, "all-pairs takes a seeded sample past this many.", "N", 100, 200_000_000)
+    resamples: int = option(1000, "Bootstrap resamples of the subjects; 0 leaves the intervals out.", "N", 0, 10_000)
+    seed: int = option(0, "Seeds the sample of pairs and the bootstrap.", "N", 0, 2**32 - 1)
+    pictures: bool = option(True, "Show the worst errors in report.html. These are faces.")
+    device: Device = option("auto", "Where networks and scoring run.")

@@ -1,0 +1,47 @@
+"""Frozen records that are stored as JSON, each with a format version."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from ocularshards.errors import OcularshardsError
+
+T = TypeVar("T")
+
+
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def encode(record: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(record)) + b"\n"
+
+
+def decode(text: bytes | str, kind: type[T], newest: int, where: object) -> T:
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).format_version
+        if version > newest:
+            raise OcularshardsError(
+                f"{where} has format version {version}, and this ocularshards reads up to {newest}. Upgrade it."
+            )
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise OcularshardsError(f"{where} is damaged, or was not written by ocularshards: {error}.") from None
+
+
+def differences(before: object, now: object) -> list[str]:
+    """A phrase for each field, however deep, in which two records differ."""
+    old, new = (_flat(msgspec.to_builtins(record)) for record in (before, now))
+    return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
