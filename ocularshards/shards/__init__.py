@@ -1,0 +1,1 @@
+"""The shard format: write it, open it, verify it."""

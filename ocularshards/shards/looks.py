@@ -1,0 +1,48 @@
+"""What a set looks like: a contact sheet, its mean crop, and which way its crops face."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.files import StrPath, publish
+from ocularshards.shards.shardset import ShardSet
+
+_COLUMNS, _ROWS, _GAP = 12, 6, 2
+
+
+def _sample(total: int, count: int) -> list[int]:
+    return sorted(np.random.default_rng(0).choice(total, min(count, total), replace=False).tolist())
+
+
+def mean_crop(shards: ShardSet) -> NDArray[np.float32]:
+    """The mean of a fixed sample of up to 512 crops."""
+    mean: NDArray[np.float32] = np.mean([shards[row][0] for row in _sample(len(shards), 512)], 0, np.float32)
+    return mean
+
+
+def asymmetry(shards: ShardSet) -> list[float]:
+    """The mean crop minus its mirror image, at 8×8. Two sets whose crops face opposite ways correlate negatively."""
+    grey = cv2.resize(mean_crop(shards).mean(axis=2), (8, 8), interpolation=cv2.INTER_AREA)
+    return [round(value, 2) for value in (grey - grey[:, ::-1]).ravel().tolist()]
+
+
+def preview(folder: StrPath, sheet: StrPath) -> None:
+    """Write a contact sheet: the mean crop at double size with the place of the eye marked, then a sample of crops."""
+    shards, sheet = ShardSet(folder), Path(sheet)
+    if sheet.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise OcularshardsError(f"{sheet} must end in .png or .jpg.")
+    size = shards.manifest.options.size
+    cell, double = size + _GAP, 2 * size + _GAP
+    canvas = np.full((_ROWS * cell - _GAP, _COLUMNS * cell - _GAP, 3), 255, np.uint8)
+    mean = cv2.resize(mean_crop(shards).round().astype(np.uint8), (double, double), interpolation=cv2.INTER_CUBIC)
+    if shards.manifest.options.crop == "eyes":
+        cv2.drawMarker(mean, (double // 2, double // 2), (0, 255, 0), cv2.MARKER_CROSS, 12)
+    cv2.putText(mean, "mean", (6, double - 8), cv2.FONT_HERSHEY_SIMPLEX, 0.5, (255, 255, 255), 1, cv2.LINE_AA)
+    canvas[:double, :double] = mean
+    cells = [(row, column) for row in range(_ROWS) for column in range(_COLUMNS) if max(row, column) > 1]
+    for (row, column), crop in zip(cells, _sample(len(shards), len(cells)), strict=False):
+        canvas[row * cell : row * cell + size, column * cell : column * cell + size] = shards[crop][0]
+    publish(sheet, cv2.imencode(sheet.suffix, cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR))[1].tobytes())

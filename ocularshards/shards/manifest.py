@@ -1,0 +1,107 @@
+"""manifest.json: what a set is and which files it has. It is written last, so without it there is no set."""
+
+import hashlib
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.records import Record, decode, encode
+
+FORMAT_VERSION = 1
+MANIFEST, INDEX, FACES, FOLDS, PAIRS = (
+    "manifest.json",
+    "index.parquet",
+    "faces.parquet",
+    "folds.parquet",
+    "pairs.parquet",
+)
+UNFINISHED = ".unfinished"
+
+
+class Geometry(Record, frozen=True):
+    """How crops are cut. A model keeps that of its training set."""
+
+    crop: Literal["eyes", "face"]
+    size: int
+    eye_spacing: int
+
+
+class SetOptions(Geometry, frozen=True):
+    """Every option that the bytes of a set depend on, with the defaults filled in."""
+
+    format: str
+    split: str | None
+    min_eye_distance: float
+    max_nose_offset: float | None
+    detect: Literal["never", "missing", "always"]
+    detector: str | None
+    left_letter: str
+    shard_size: int
+    seed: int
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.crop, self.size, self.eye_spacing)
+
+
+class File(Record, frozen=True):
+    name: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*$")]
+    size: int
+    sha256: str
+
+
+class Shard(File, frozen=True):
+    crops: int
+    dali_index: File
+
+
+class Counts(Record, frozen=True):
+    inputs: int
+    faces: int
+    crops: int
+    identities: int
+    classes: int
+    rejected: dict[str, int]
+
+
+class Manifest(Record, frozen=True):
+    format_version: int
+    dataset: str
+    drawn: bool
+    options: SetOptions
+    input: dict[str, str]
+    counts: Counts
+    shards: list[Shard]
+    tables: list[File]
+
+    @property
+    def files(self) -> list[File]:
+        return [*self.tables, *self.shards, *(shard.dali_index for shard in self.shards)]
+
+    @property
+    def checksum(self) -> str:
+        """Names the content of the set, wherever it lies."""
+        return hashlib.sha256(" ".join(file.sha256 for file in self.files).encode()).hexdigest()
+
+    @property
+    def people(self) -> str:
+        """Identities of two sets are the same people only where this agrees."""
+        return f"drawn {self.dataset}" if self.drawn else self.dataset
+
+    def as_json(self) -> bytes:
+        return encode(self)
+
+
+def parse_manifest(text: bytes, where: object) -> Manifest:
+    return decode(text, Manifest, FORMAT_VERSION, where)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if (folder / MANIFEST).is_file():
+        return parse_manifest((folder / MANIFEST).read_bytes(), folder / MANIFEST)
+    if (folder / UNFINISHED).is_dir():
+        raise OcularshardsError(f"{folder} is an unfinished build. Run the same build command again to finish it.")
+    problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+    raise OcularshardsError(f"{folder} is not a shard set: {problem}. `ocularshards build` makes one.")

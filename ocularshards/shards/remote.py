@@ -1,0 +1,106 @@
+"""Sets in object storage, fetched once for each node into a cache."""
+
+import re
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock
+
+from ocularshards.errors import OcularshardsError, needs
+from ocularshards.files import StrPath, publish, publishing, remove_partials, sha256
+from ocularshards.progress import Progress, log
+from ocularshards.shards.checks import problem_with
+from ocularshards.shards.manifest import MANIFEST, File, parse_manifest
+
+T = TypeVar("T")
+_ATTEMPTS = 5
+_THREADS = 16
+
+
+def is_url(data: StrPath) -> bool:
+    return isinstance(data, str) and "://" in data
+
+
+def without_secrets(text: object) -> str:
+    """`text` without the user, password and query of any URL in it."""
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"://\S*@", "://", str(text)))
+
+
+def fetch(data: StrPath, cache: StrPath | None = None) -> Path:
+    """The local folder of a set. An fsspec URL is fetched into `cache`, unless it is there already."""
+    if not is_url(data):
+        return Path(data)
+    remote = _Remote(str(data))
+    text = remote.retrying(MANIFEST, lambda: remote.files.cat_file(remote.path(MANIFEST)))
+    manifest = parse_manifest(text, f"{remote.name}/{MANIFEST}")
+    folder = Path(cache or Path.home() / ".cache/ocularshards").expanduser() / manifest.checksum[:24]
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with FileLock(folder / ".lock"):
+        remove_partials(folder)
+        wanted = [file for file in manifest.files if problem_with(folder, file, content=False)]
+        size = sum(file.size for file in wanted)
+        if size > shutil.disk_usage(folder).free:
+            raise OcularshardsError(f"{folder} has no room for the {size / 1e9:.1f} GB of {remote.name}. Use --cache.")
+        if wanted:
+            log.info("Fetching %d files (%.2f GB) of %s into %s", len(wanted), size / 1e9, remote.name, folder)
+        with ThreadPoolExecutor(_THREADS) as threads, Progress("Fetching", len(wanted), "files") as progress:
+            for _ in threads.map(lambda file: remote.download(file, folder), wanted):
+                progress.advance(1)
+        publish(folder / MANIFEST, text)
+    return folder
+
+
+class _Remote:
+    """Errors of storage libraries quote URLs and headers, so only their kind is ever passed on."""
+
+    def __init__(self, url: str):
+        with needs("train"):
+            import fsspec
+
+        self.name = without_secrets(url).rstrip("/")
+        base, mark, query = url.partition("?")
+        self._query = mark + query if base.startswith("http") else ""
+        try:
+            self.files: Any
+            self.files, self._root = fsspec.core.url_to_fs(base.rstrip("/"))
+        except ImportError as error:
+            raise OcularshardsError(f"Cannot open {self.name}: {error}") from None
+        except Exception as error:
+            raise OcularshardsError(f"Cannot open {self.name}: {type(error).__name__}.") from None
+
+    def path(self, name: str) -> str:
+        return f"{self._root}/{name}{self._query}"
+
+    def download(self, file: File, folder: Path) -> None:
+        def attempt() -> None:
+            self.files.get_file(self.path(file.name), str(partial))
+            if sha256(partial) != file.sha256:
+                raise ChecksumMismatch
+
+        with publishing(folder / file.name) as partial:
+            self.retrying(file.name, attempt)
+
+    def retrying(self, name: str, action: Callable[[], T]) -> T:
+        for attempt in range(_ATTEMPTS):
+            time.sleep(0.25 * (2**attempt - 1))
+            try:
+                return action()
+            except PermissionError:
+                reason = "access was denied. Check the credentials"
+                break
+            except FileNotFoundError:
+                reason = "there is no such file"
+                break
+            except ChecksumMismatch:
+                reason = "its checksum is not the manifest's"
+            except Exception as error:
+                reason = type(error).__name__
+        raise OcularshardsError(f"Cannot fetch {self.name}/{name}: {reason}.")
+
+
+class ChecksumMismatch(Exception):
+    pass
