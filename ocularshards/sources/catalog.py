@@ -1,0 +1,122 @@
+"""What every source gives: a table of its faces, and a record for each."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ocularshards.cropping.geometry import BOX, LANDMARKS
+from ocularshards.cropping.photo import MAX_BYTES
+from ocularshards.cropping.status import Rejected, Status
+from ocularshards.options import BuildOptions
+from ocularshards.sources import recordio
+
+
+class Workers(Protocol):
+    def map(self, function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
+        """Results in the order in which they finish."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What to read, and what a source that can only be read in order may use to spool its photos."""
+
+    path: Path
+    options: BuildOptions
+    scratch: Path
+    workers: Workers
+    # Marks the rows of a landmark table whose photos the filters drop unseen.
+    drops: Callable[[pa.Table], NDArray[np.bool_]]
+
+
+@dataclass(frozen=True, slots=True)
+class Catalog:
+    """A source's faces, a row each, in an order that does not depend on the file system.
+
+    `faces` has `source`, `identity` and `file` (relative to `root`; null where a list names a photo that is absent).
+    It may have: `offset` and `size` for a photo inside a larger file (a RecordIO record has no size); landmarks with
+    their `origin` and `score`; a box; `status` for what the source drops itself; `spacing` as a share of the usual eye
+    spacing; `side` and `face` for eyes that are already cut out; and `pose` and `position`.
+    """
+
+    format: str
+    dataset: str
+    root: Path
+    faces: pa.Table
+    split: str | None = None
+    # The file that the landmarks came from, or that was looked for in vain.
+    landmark_file: Path | None = None
+    # Whether each photo is a face crop already.
+    aligned: bool = False
+    # Tables of the source's own protocol, by their name in the set.
+    tables: dict[str, pa.Table] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Face:
+    file: str
+    offset: int | None
+    size: int | None
+    landmarks: list[float] | None
+    box: list[float] | None
+    spacing: float | None
+    side: str | None
+
+    def read(self, root: Path) -> bytes:
+        try:
+            with open(f"{root}/{self.file}", "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs 5 µs a photo)
+                if self.offset is None:
+                    size = file.seek(0, 2)
+                elif self.size is None:
+                    return recordio.read_record(file, self.offset).payload
+                else:
+                    size = self.size
+                if size > MAX_BYTES:
+                    raise Rejected(Status.too_large)
+                file.seek(self.offset or 0)
+                return file.read(size)
+        except OSError:
+            raise Rejected(Status.unreadable) from None
+        except recordio.BadRecord:
+            raise Rejected(Status.corrupt) from None
+
+
+def faces_of(table: pa.Table) -> list[Face]:
+    def column(name: str) -> list[Any]:
+        values: list[Any] = table[name].to_pylist() if name in table.column_names else [None] * len(table)
+        return values
+
+    def vectors(names: tuple[str, ...]) -> list[Any]:
+        rows = zip(matrix(table, names).tolist(), has(table, names[0]), strict=True)
+        return [values if present else None for values, present in rows]
+
+    columns = [
+        *map(column, ("file", "offset", "size")),
+        vectors(LANDMARKS),
+        vectors(BOX),
+        *map(column, ("spacing", "side")),
+    ]
+    return [Face(*values) for values in zip(*columns, strict=True)]
+
+
+def has(table: pa.Table, name: str) -> NDArray[np.bool_]:
+    """Which rows have a value in a column that the table may lack."""
+    return np.asarray(pc.is_valid(table[name])) if name in table.column_names else np.zeros(len(table), bool)
+
+
+def matrix(table: pa.Table, names: tuple[str, ...]) -> NDArray[np.float32]:
+    """Columns side by side, with NaN for what is absent."""
+    values = np.full((len(table), len(names)), np.nan, np.float32)
+    for number, name in enumerate(names):
+        if name in table.column_names:
+            values[:, number] = table[name]
+    return values
+
+
+def constant(value: str, rows: int) -> pa.Array:
+    return pa.DictionaryArray.from_arrays(np.zeros(rows, np.int8), [value])

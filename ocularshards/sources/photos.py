@@ -1,0 +1,68 @@
+"""Finding the photos in a folder."""
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ocularshards.errors import OcularshardsError
+
+_EXTENSIONS = ("jpg", "jpeg", "jpe", "jfif", "png", "bmp", "tif", "tiff", "webp", "gif", "ppm", "pgm")
+_SUFFIXES = tuple(f".{extension}" for extension in _EXTENSIONS)
+EXTENSION = rf"(?i)\.({'|'.join(_EXTENSIONS)})$"
+_LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+def is_photo(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
+
+
+def subfolders(folder: Path) -> Iterator[Path]:
+    with os.scandir(folder) as entries:
+        yield from (Path(entry) for entry in entries if not entry.name.startswith(_LITTER) and entry.is_dir())
+
+
+def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The photos at any depth, as paths with forward slashes. Links are followed, but not in a circle."""
+    real = folder.resolve()
+    if real in above:
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_photo(entry.name) and not entry.is_dir():
+                yield prefix + entry.name
+            elif not entry.name.startswith(_LITTER) and entry.is_dir():
+                yield from walk(Path(entry), f"{prefix}{entry.name}/", (*above, real))
+
+
+def list_photos(folder: Path) -> pa.Table:
+    """A row for each photo, whose identity is the top folder that it lies in."""
+    files, chunks = walk(folder), []
+    while names := list(islice(files, 1 << 16)):
+        try:
+            chunks.append(pa.array(names, pa.string()))
+        except UnicodeEncodeError as error:
+            raise OcularshardsError(f"The name of {error.object!r} in {folder} is not UTF-8. Rename it.") from None
+    if not chunks:
+        raise OcularshardsError(f"There are no photos in {folder}.")
+    files_column = pa.chunked_array(chunks)
+    return named(files_column, {"file": files_column}, folder)
+
+
+def named(paths: pa.ChunkedArray, places: dict[str, pa.Array], where: Path) -> pa.Table:
+    """The table of photos with these paths and `places`, sorted by source."""
+    table = pa.table({"source": pc.replace_substring_regex(paths, EXTENSION, ""), **places}).sort_by("source")
+    sources = table["source"]
+    twice = sources[1:].filter(pc.equal(sources[1:], sources[:-1]))
+    if len(twice):
+        raise OcularshardsError(f"Two photos in {where} are both named {twice[0].as_py()}. Remove or rename one.")
+    return table.append_column("identity", identity_of(sources))
+
+
+def identity_of(sources: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The first part of each name, or "" for a photo that lies in no folder."""
+    parts = pc.split_pattern(sources, "/", max_splits=1)
+    return pc.if_else(pc.equal(pc.list_value_length(parts), 2), pc.list_element(parts, 0), "")

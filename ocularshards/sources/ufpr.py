@@ -1,0 +1,117 @@
+"""UFPR-Periocular: eyes that are already cut out, with the lists of its folds and its pairs."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ocularshards.cropping.status import Status
+from ocularshards.errors import OcularshardsError
+from ocularshards.progress import log
+from ocularshards.shards.manifest import FOLDS, PAIRS
+from ocularshards.sources.catalog import Catalog, Request, constant
+from ocularshards.sources.pairs import read_pairs
+from ocularshards.sources.photos import list_photos, subfolders
+from ocularshards.tables import TextTable
+
+_EYE = r"(?P<name>(?P<face>(?P<identity>C\d{4})S\dI\d\d)(?P<letter>[LR]))(?:\.\w+)?$"
+_PHOTOS, _LISTS = "periocularcropped", "experimentalprotocol"
+
+
+def recognises(path: Path) -> bool:
+    return path.is_dir() and _photo_folder(path) is not None
+
+
+def read(request: Request) -> Catalog:
+    folder = _photo_folder(request.path) if request.path.is_dir() else None
+    if folder is None:
+        raise OcularshardsError(f"{request.path} has no periocularCropped folder with files like C0001S1I01L.jpg.")
+    photos = list_photos(folder)
+    parts = pc.extract_regex(pc.utf8_upper(photos["source"]), _EYE)
+    files = dict(zip(pc.struct_field(parts, "name").to_pylist(), photos["file"].to_pylist(), strict=True))
+    files.pop(None, None)
+    tables = {}
+    if lists := _child(folder.absolute().parent, _LISTS):
+        tables = {FOLDS: _stacked(_folds(lists)), PAIRS: _stacked(_pairs(lists))}
+        tables = {name: table for name, table in tables.items() if table is not None}
+    if PAIRS not in tables:
+        log.warning(
+            "There are no pair files in an experimentalProtocol beside %s: the ufpr protocol needs them.", folder
+        )
+
+    columns = [
+        table[name] for table in tables.values() for name in ("source", "first", "second") if name in table.schema.names
+    ]
+    listed = {name for column in columns for chunk in column.chunks for name in chunk.dictionary.to_pylist()}
+    sources = sorted(files.keys() | listed)
+    faces = {
+        "source": sources,
+        "identity": [source[:5] for source in sources],
+        "file": pa.array([files.get(source) for source in sources], pa.string()),
+        "side": ["left" if source[-1] == request.options.left_letter else "right" for source in sources],
+        "face": np.unique([source[:-1] for source in sources], return_inverse=True)[1].astype(np.int32),
+        "status": np.array([Status.kept if source in files else Status.missing_photo for source in sources], np.uint8),
+    }
+    return Catalog("ufpr", "ufpr", folder, pa.table(faces), tables=tables)
+
+
+def _child(folder: Path, name: str) -> Path | None:
+    return next((path for path in subfolders(folder) if path.name.lower() == name), None)
+
+
+def _photo_folder(path: Path) -> Path | None:
+    if any(re.fullmatch(_EYE, file.name.upper()) for file in islice(path.iterdir(), 50)):
+        return path
+    nested = (_child(folder, _PHOTOS) for folder in subfolders(path) if folder.name.lower().startswith("ufpr"))
+    return _child(path, _PHOTOS) or next(filter(None, nested), None)
+
+
+def _eye_names(cells: pa.ChunkedArray, path: Path) -> pa.DictionaryArray:
+    """Names like C0001S1I01L, whatever their case, folder and extension."""
+    encoded = pc.dictionary_encode(cells).combine_chunks()
+    parts = pc.extract_regex(pc.utf8_upper(encoded.dictionary), _EYE)
+    if parts.null_count:
+        raise OcularshardsError(f"{path}: {encoded.dictionary.filter(parts.is_null())[0].as_py()!r} is no UFPR name.")
+    distinct = pc.dictionary_encode(parts.field("name"))
+    return pa.DictionaryArray.from_arrays(distinct.indices.take(encoded.indices), distinct.dictionary)
+
+
+def _labelled(columns: dict[str, pa.Array], protocol: Path, fold: str) -> pa.Table:
+    rows = len(next(iter(columns.values())))
+    return pa.table(
+        {"protocol": constant(protocol.name.lower(), rows), "fold": np.full(rows, int(fold), np.int8), **columns}
+    )
+
+
+def _stacked(tables: Iterator[pa.Table]) -> pa.Table | None:
+    return pa.concat_tables(parts) if (parts := list(tables)) else None
+
+
+def _folds(lists: Path) -> Iterator[pa.Table]:
+    def is_eye(cell: str) -> bool:
+        return bool(re.fullmatch(r"(\S*[/\\])?" + _EYE, cell.upper()))
+
+    for protocol in sorted(subfolders(lists)):
+        for path in sorted(protocol.iterdir()):
+            if match := re.fullmatch(r"(train|val|test)_fold(\d)\.(txt|csv)", path.name.lower()):
+                text = TextTable(path, lambda cells: bool(cells) and is_eye(cells[0]), "lines like C0001S1I01L.jpg 0 3")
+                sources = _eye_names(pa.chunked_array([cells for (cells,) in text.batches([0])]), path)
+                yield _labelled({"part": constant(match[1], len(sources)), "source": sources}, protocol, match[2])
+
+
+def _pairs(lists: Path) -> Iterator[pa.Table]:
+    for protocol in sorted(subfolders(lists)):
+        pairs = _child(protocol, "test_pairs")
+        for folder in sorted(subfolders(pairs)) if pairs else []:
+            match = re.fullmatch(r"fold(\d)", folder.name.lower())
+            for path in sorted(folder.iterdir()) if match else []:
+                if match and path.suffix.lower() in (".txt", ".csv") and not path.name.startswith("."):
+                    table = read_pairs(path)
+                    if "genuine" not in table.column_names:
+                        raise OcularshardsError(f"{path} has no third column of 0 and 1.")
+                    eyes = {name: _eye_names(table[name], path) for name in ("first", "second")}
+                    yield _labelled({**eyes, "genuine": table["genuine"]}, protocol, match[1])

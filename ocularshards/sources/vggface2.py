@@ -1,0 +1,124 @@
+"""VGGFace2, unpacked in any of its usual layouts or still in its downloads."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from ocularshards.cropping.status import Status
+from ocularshards.errors import OcularshardsError
+from ocularshards.sources import archives, pose
+from ocularshards.sources.catalog import Catalog, Request
+from ocularshards.sources.folders import own_table
+from ocularshards.sources.landmarks import attach, read_boxes, read_landmarks
+from ocularshards.sources.photos import list_photos, subfolders
+
+_IDENTITY = re.compile(r"n\d{6}")
+_PART = re.compile(r"(?:vgg-?face2?[_-])?(train|test|val)(?:\.tar\.gz|\.tgz|\.tar)?", re.IGNORECASE)
+_CONTAINER = re.compile(r"data|meta|dev|vgg-?face2?.*", re.IGNORECASE)
+
+
+def recognises(path: Path) -> bool:
+    if path.is_file():
+        return _is_download(path)
+    return _holds_identities(path) or any(_parts(path))
+
+
+def read(request: Request) -> Catalog:
+    options = request.options
+    part, photos_at = _locate(request.path, options.split)
+    split = options.split or part
+    nearby = list(dict.fromkeys(_nearby(request.path, photos_at)))
+    own = _table(nearby, f"loose_landmark_{part}.csv", request) if options.landmarks is None else None
+    if own is None and photos_at.is_dir():
+        own = own_table(photos_at)
+    path = Path(options.landmarks) if options.landmarks is not None else own
+    table = None if path is None else read_landmarks(path)
+    listed = pose.read_list(_pose_list(nearby, request)) if split == "pose" else None
+
+    if photos_at.is_dir():
+        root, faces = photos_at, list_photos(photos_at)
+    else:
+        unwanted = [] if table is None else table["source"].filter(request.drops(table)).to_pylist()
+        root, faces = request.scratch, archives.spool_photos(photos_at, request.scratch, unwanted)
+    if table is not None and path is not None:
+        absent = Status.missing_photo if options.landmarks is None else Status.not_in_source
+        faces = attach(faces, table, path, None if listed is not None else absent)
+    if options.crop == "face" and (boxes := _table(nearby, f"loose_bb_{part}.csv", request)):
+        faces = attach(faces, read_boxes(boxes), boxes, None)
+    if listed is not None:
+        faces = pose.select(faces, listed)
+    looked_for = request.path / "bb_landmark" / f"loose_landmark_{part}.csv"
+    return Catalog("vggface2", "vggface2", root, faces, split, path or looked_for)
+
+
+def _holds_identities(folder: Path) -> bool:
+    names = [path.name for path in islice(subfolders(folder), 50)]
+    return 2 * sum(bool(_IDENTITY.fullmatch(name)) for name in names) > len(names)
+
+
+def _is_download(path: Path) -> bool:
+    return path.name.lower().startswith("vgg") and path.name.lower().endswith(archives.SUFFIXES)
+
+
+def _part_of(path: Path) -> str | None:
+    match = _PART.fullmatch(path.name)
+    return None if match is None else "train" if match[1].lower() == "train" else "test"
+
+
+def _parts(folder: Path, depth: int = 3) -> Iterator[tuple[str, Path]]:
+    """Each split's photos under `folder`: unpacked ones first."""
+    for path in sorted(subfolders(folder)):
+        if (part := _part_of(path)) and _holds_identities(path):
+            yield part, path
+        elif depth and (part or _CONTAINER.fullmatch(path.name)):
+            yield from _parts(path, depth - 1)
+    for path in sorted(filter(_is_download, folder.iterdir())):
+        if part := _part_of(path):
+            yield part, path
+
+
+def _locate(path: Path, split: str | None) -> tuple[str, Path]:
+    """The split that is meant, and the folder or archive of its photos."""
+    wanted = "test" if split == "pose" else split
+    if path.is_file() or _holds_identities(path):
+        named = _part_of(path.absolute())
+        if named and wanted and named != wanted:
+            raise OcularshardsError(
+                f"{path} is VGGFace2's {named} split, but --split {split} needs its {wanted} split."
+            )
+        return named or wanted or "train", path
+    parts = sorted(_parts(path), key=lambda found: found[1].is_file())
+    for part, place in parts:
+        if part == (wanted or "train"):
+            return part, place
+    hint = f" It has {parts[0][1]}: pass --split {parts[0][0]}." if parts else ""
+    raise OcularshardsError(f"{path} has no {wanted or 'train'} split of VGGFace2, with folders like n000001.{hint}")
+
+
+def _nearby(source: Path, photos: Path) -> Iterator[Path]:
+    """The folders where tables are kept, nearest first, up to the top of the data set."""
+    for start in (photos.absolute(), photos.resolve()):
+        for folder in [start, *start.parents][:4]:
+            yield from (folder, folder / "bb_landmark", folder / "meta", folder / "meta" / "bb_landmark")
+            inside = folder == start or _part_of(folder) or folder.name.lower() == "data"
+            if not inside and not folder.parent.is_relative_to(source.absolute()):
+                break
+
+
+def _table(nearby: list[Path], name: str, request: Request) -> Path | None:
+    for folder in nearby:
+        if (folder / name).is_file():
+            return folder / name
+    for folder in nearby:
+        if (archive := folder / "bb_landmark.tar.gz").is_file():
+            return archives.extract_table(archive, name, request.scratch)
+    return None
+
+
+def _pose_list(nearby: list[Path], request: Request) -> Path:
+    if request.options.pose_list is not None:
+        return Path(request.options.pose_list)
+    if path := _table(nearby, pose.LIST, request):
+        return path
+    raise OcularshardsError(f"There is no {pose.LIST} in {request.path}. Put it there, or name it with --pose-list.")
