@@ -1,0 +1,85 @@
+"""Eye-crop shards from face data sets, and fast training and evaluation of periocular recognition.
+
+Names are imported when first used, so that building and reading shards never loads torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ocularshards.errors import OcularshardsError, needs
+
+if TYPE_CHECKING:
+    from ocularshards.building.run import build
+    from ocularshards.demonstration import demo
+    from ocularshards.evaluation.comparing import compare
+    from ocularshards.evaluation.embedding import embed
+    from ocularshards.evaluation.run import evaluate
+    from ocularshards.loading.augmentation import Augmentation
+    from ocularshards.loading.loader import Loader
+    from ocularshards.models.exporting import export
+    from ocularshards.models.storage import load_model
+    from ocularshards.options import BuildOptions, EvaluateOptions, LandmarkOptions, TrainOptions
+    from ocularshards.shards.checks import info, verify
+    from ocularshards.shards.looks import preview
+    from ocularshards.shards.shardset import ShardSet
+    from ocularshards.shards.streaming import stream
+    from ocularshards.training.prefetching import prefetch
+    from ocularshards.training.run import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "Augmentation",
+    "BuildOptions",
+    "EvaluateOptions",
+    "LandmarkOptions",
+    "Loader",
+    "OcularshardsError",
+    "ShardSet",
+    "TrainOptions",
+    "build",
+    "compare",
+    "demo",
+    "embed",
+    "evaluate",
+    "export",
+    "info",
+    "load_model",
+    "prefetch",
+    "preview",
+    "stream",
+    "train",
+    "verify",
+]
+
+# Each name's module, and the extra that it needs.
+_HOMES = {
+    "Augmentation": ("loading.augmentation", None),
+    "BuildOptions": ("options", None),
+    "EvaluateOptions": ("options", None),
+    "LandmarkOptions": ("options", None),
+    "Loader": ("loading.loader", "train"),
+    "ShardSet": ("shards.shardset", None),
+    "TrainOptions": ("options", None),
+    "build": ("building.run", None),
+    "compare": ("evaluation.comparing", "eval"),
+    "demo": ("demonstration", "train"),
+    "embed": ("evaluation.embedding", "eval"),
+    "evaluate": ("evaluation.run", "eval"),
+    "export": ("models.exporting", "export"),
+    "info": ("shards.checks", None),
+    "load_model": ("models.storage", "eval"),
+    "prefetch": ("training.prefetching", "train"),
+    "preview": ("shards.looks", None),
+    "stream": ("shards.streaming", None),
+    "train": ("training.run", "train"),
+    "verify": ("shards.checks", None),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ocularshards' has no attribute {name!r}")
+        module, extra = _HOMES[name]
+        with needs(extra):
+            return getattr(import_module(f"ocularshards.{module}"), name)

@@ -1,0 +1,1 @@
+"""Plan a set, make one shard, and run the plan on a pool or on Dask."""

@@ -1,0 +1,65 @@
+"""Getting a detector ready, once, before any worker needs it."""
+
+import contextlib
+import io
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from filelock import FileLock
+
+from ocularshards.building.faces import Detector, load_network
+from ocularshards.errors import OcularshardsError, needs
+from ocularshards.options import LandmarkOptions
+from ocularshards.progress import log
+
+
+def prepare_detector(options: LandmarkOptions) -> Detector:
+    name = str(options.detector)
+    if Path(name).is_file():
+        path = Path(name)
+    elif name.isidentifier():
+        path = _pack(name)
+    else:
+        raise OcularshardsError(f"There is no detector at {name}.")
+    path = path.resolve()
+    load_network(Detector(path, 0))
+    from ocularshards.cropping.networks import cuda_is_installed
+
+    gpus = 0 if options.device == "cpu" else _count_gpus()
+    if options.device == "cuda" and not (gpus and cuda_is_installed()):
+        raise OcularshardsError("--device cuda needs a GPU, and onnxruntime-gpu installed in place of onnxruntime.")
+    if gpus and not cuda_is_installed():
+        log.warning("This machine has a GPU. To detect on it, install onnxruntime-gpu in place of onnxruntime.")
+        gpus = 0
+    log.info("Detecting with %s on %s.", path.name, f"{gpus} GPU(s)" if gpus else "the CPU")
+    return Detector(path, gpus)
+
+
+def _count_gpus() -> int:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return sum(name.strip() not in ("", "-1") for name in visible.split(","))
+    if shutil.which("nvidia-smi") is None:
+        return 0
+    return subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout.count("GPU ")
+
+
+def _pack(name: str) -> Path:
+    """The detector of an insightface pack, which insightface downloads into ~/.insightface."""
+    with needs("detect"):
+        from insightface.app import FaceAnalysis
+
+    log.warning("The weights of insightface's %s are for non-commercial research only.", name)
+    root = Path.home() / ".insightface"
+    root.mkdir(exist_ok=True)
+    try:
+        # It prints its steps to standard output, where results go.
+        with FileLock(root / f"{name}.lock"), contextlib.redirect_stdout(io.StringIO()):
+            pack = FaceAnalysis(name, str(root), ["detection"], providers=["CPUExecutionProvider"])
+    except Exception as error:  # insightface lets every kind through, and asserts.
+        raise OcularshardsError(
+            f"insightface could not download or load the pack {name} ({type(error).__name__}). Without a network, "
+            f"unpack it into {root / 'models' / name}, or give an ONNX file with --detector, or a table with --landmarks."
+        ) from None
+    return Path(pack.det_model.model_file)

@@ -1,0 +1,134 @@
+"""The Parquet tables of a set, written in the source's order from the receipts of its shards."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from ocularshards.building.plan import CHUNK, Plan
+from ocularshards.building.task import OUTCOME
+from ocularshards.building.workspace import Workspace
+from ocularshards.cropping.geometry import LANDMARKS
+from ocularshards.cropping.status import Status
+from ocularshards.files import publishing, sha256
+from ocularshards.shards.manifest import FACES, INDEX, Counts, File
+from ocularshards.shards.writing import shard_name
+from ocularshards.sources.catalog import has, matrix
+
+_STATUS_NAMES = pa.array([status.name for status in Status])
+_INDEXED = ("source", "identity", "face", "pose", "position")
+_REPEATING = ["identity", "side", "shard", "status", "origin", "pose", "protocol", "part", "first", "second"]
+
+
+@dataclass(frozen=True, slots=True)
+class _Chunk:
+    start: int
+    faces: pa.Table
+    outcomes: NDArray[np.void]
+    shards: NDArray[np.int32]
+
+
+def _chunks(plan: Plan, workspace: Workspace) -> Iterator[_Chunk]:
+    for start in range(0, len(plan.statuses), CHUNK):
+        faces = plan.catalog.faces.slice(start, CHUNK)
+        outcomes, shards = np.zeros(len(faces), OUTCOME), np.zeros(len(faces), np.int32)
+        outcomes["status"], outcomes["score"] = plan.statuses[start : start + CHUNK], np.nan
+        for number, rows in enumerate(plan.shards):
+            first, last = np.searchsorted(rows, (start, start + CHUNK))
+            outcomes[rows[first:last] - start] = workspace.outcomes(number)[first:last]
+            shards[rows[first:last] - start] = number
+        yield _Chunk(start, faces, outcomes, shards)
+
+
+def final_statuses(plan: Plan, workspace: Workspace) -> tuple[NDArray[np.uint8], bool]:
+    """What became of each row of the catalog, and whether the faces are drawn."""
+    statuses, drawn = plan.statuses.copy(), False
+    for number, rows in enumerate(plan.shards):
+        outcomes = workspace.outcomes(number)
+        statuses[rows] = outcomes["status"]
+        drawn |= bool(outcomes["drawn"].any())
+    return statuses, drawn
+
+
+def count(plan: Plan, statuses: NDArray[np.uint8], crops: int) -> Counts:
+    kept, faces = statuses == Status.kept, plan.catalog.faces
+    totals = Counter(dict(zip(Status, np.bincount(statuses).tolist(), strict=False)))
+    return Counts(
+        inputs=len(statuses),
+        faces=pc.count_distinct(faces["face"].filter(kept)).as_py()
+        if "face" in faces.column_names
+        else totals[Status.kept],
+        crops=crops,
+        identities=len(np.unique(plan.labels[kept])),
+        classes=int(plan.labels.max()) + 1,
+        rejected={status.name: total for status, total in totals.most_common() if status and total},
+    )
+
+
+def write_tables(plan: Plan, workspace: Workspace) -> list[File]:
+    names = [INDEX, FACES, *plan.catalog.tables]
+    with ExitStack() as stack:
+        writers: dict[str, pq.ParquetWriter] = {}
+
+        def write(name: str, table: pa.Table) -> None:
+            if name not in writers:
+                partial = stack.enter_context(publishing(workspace.folder / name, workspace.scratch))
+                writer = pq.ParquetWriter(partial, table.schema, compression="zstd", use_dictionary=_REPEATING)
+                writers[name] = stack.enter_context(writer)
+            writers[name].write_table(table)
+
+        for chunk in _chunks(plan, workspace):
+            write(INDEX, _index_rows(plan, chunk))
+            write(FACES, _face_rows(chunk))
+        for name, table in plan.catalog.tables.items():
+            write(name, table)
+    return [File(name, (workspace.folder / name).stat().st_size, sha256(workspace.folder / name)) for name in names]
+
+
+def _index_rows(plan: Plan, chunk: _Chunk) -> pa.Table:
+    at, place = np.nonzero(chunk.outcomes["size"])
+    faces, rows = (
+        chunk.faces.select([name for name in chunk.faces.column_names if name in _INDEXED]).take(at),
+        at + chunk.start,
+    )
+    sides = pa.array(["face" if plan.options.crop == "face" else "left", "right"]).take(place)
+    numbers = pc.utf8_lpad(pa.array(rows).cast(pa.string()), 9, "0")
+    columns = {
+        "key": pc.binary_join_element_wise(numbers, pc.utf8_slice_codeunits(sides, 0, 1), ""),
+        "source": faces["source"],
+        "identity": faces["identity"],
+        "label": plan.labels[rows],
+        "face": rows.astype(np.int32),
+        "side": sides,
+        "shard": pa.array([shard_name(number) for number in range(len(plan.shards))]).take(chunk.shards[at]),
+        **{name: chunk.outcomes[name][at, place] for name in ("offset", "size", "checksum")},
+    }
+    return pa.table(columns | {name: faces[name] for name in faces.column_names}).combine_chunks()
+
+
+def _face_rows(chunk: _Chunk) -> pa.Table:
+    faces, outcomes = chunk.faces, chunk.outcomes
+    detected = ~np.isnan(outcomes["score"])
+    # Landmarks that the detector was to replace, and did not, were not used.
+    given = has(faces, LANDMARKS[0]) & ~detected & (outcomes["status"] != Status.no_face)
+    landmarks = np.where(detected[:, None], outcomes["landmarks"], matrix(faces, LANDMARKS))
+    scores = np.where(detected, outcomes["score"], matrix(faces, ("score",))[:, 0])
+    origins = faces["origin"].cast(pa.string()) if "origin" in faces.column_names else pa.nulls(len(faces), pa.string())
+    columns = {
+        "source": faces["source"],
+        "identity": faces["identity"],
+        "status": _STATUS_NAMES.take(outcomes["status"]),
+        **{name: pa.array(landmarks[:, at], mask=~(given | detected)) for at, name in enumerate(LANDMARKS)},
+        "origin": pc.if_else(detected, "detector", pc.if_else(given, origins, None)),
+        "score": pa.array(scores, mask=np.isnan(scores)),
+        "photo_checksum": pa.array(outcomes["photo_checksum"], mask=outcomes["photo_checksum"] == 0),
+    }
+    return pa.table(
+        columns | {name: faces[name] for name in ("pose", "position") if name in faces.column_names}
+    ).combine_chunks()

@@ -1,0 +1,145 @@
+"""Deciding, before any photo is opened, which faces are wanted, their labels and their shards."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from xxhash import xxh3_64
+
+from ocularshards.cropping.geometry import BOX, LANDMARKS, screen
+from ocularshards.cropping.status import Status
+from ocularshards.errors import OcularshardsError
+from ocularshards.options import BuildOptions
+from ocularshards.shards.manifest import SetOptions
+from ocularshards.sources.catalog import Catalog, has, matrix
+
+MIN_EYE_DISTANCE, MAX_NOSE_OFFSET = 50.0, 0.4
+CHUNK = 1 << 17
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    catalog: Catalog
+    options: SetOptions
+    # For each row of the catalog: why it is dropped, or `kept` while it is still wanted; and its label, or -1.
+    statuses: NDArray[np.uint8]
+    labels: NDArray[np.int32]
+    # For each shard, its rows in ascending order.
+    shards: list[NDArray[np.int64]]
+
+    def faces(self, number: int) -> pa.Table:
+        rows = self.shards[number]
+        table = self.catalog.faces.take(rows)
+        return table.append_column("row", pa.array(rows)).append_column("label", pa.array(self.labels[rows]))
+
+
+def filters(options: BuildOptions, *, aligned: bool = False) -> tuple[float, float | None]:
+    """The least eye distance and the largest nose offset: the user's, else the paper's for this kind of set."""
+    unfiltered = options.split == "pose" or options.crop == "face"
+    distance = 0.0 if unfiltered or aligned else MIN_EYE_DISTANCE
+    offset = None if unfiltered else MAX_NOSE_OFFSET
+    if options.max_nose_offset is not None:
+        offset = float(options.max_nose_offset) if np.isfinite(options.max_nose_offset) else None
+    return distance if options.min_eye_distance is None else float(options.min_eye_distance), offset
+
+
+def when_to_detect(catalog: Catalog, options: BuildOptions) -> Literal["never", "missing", "always"]:
+    columns = catalog.faces.column_names
+    if "side" in columns:
+        if options.detect not in (None, "never") or options.landmarks or options.crop == "face":
+            raise OcularshardsError("UFPR's eyes are cut out already: --detect, --landmarks and --crop do not apply.")
+        return "never"
+    located = LANDMARKS[0] in columns or BOX[0] in columns
+    if options.detect == "never" and not located:
+        table = catalog.landmark_file or catalog.root / "landmarks.csv"
+        raise OcularshardsError(f"There is no landmark table at {table}. Name one with --landmarks, or use --detect.")
+    return options.detect or ("never" if located else "always")
+
+
+def resolve(catalog: Catalog, options: BuildOptions, detector: str | None) -> SetOptions:
+    if options.split is not None and catalog.split is None:
+        raise OcularshardsError(f"--split is for VGGFace2, and this source's format is {catalog.format}.")
+    distance, offset = (0.0, None) if catalog.format == "ufpr" else filters(options, aligned=catalog.aligned)
+    return SetOptions(
+        crop=options.crop,
+        size=options.size,
+        eye_spacing=options.eye_spacing or options.size,
+        format=catalog.format,
+        split=catalog.split,
+        min_eye_distance=distance,
+        max_nose_offset=offset,
+        detect=when_to_detect(catalog, options),
+        detector=detector,
+        left_letter=options.left_letter,
+        shard_size=options.shard_size,
+        seed=options.seed,
+    )
+
+
+def screen_table(faces: pa.Table, distance: float, offset: float | None) -> NDArray[np.uint8]:
+    parts = [
+        screen(matrix(faces.slice(at, CHUNK), LANDMARKS[:6]), distance, offset) for at in range(0, len(faces), CHUNK)
+    ]
+    return np.concatenate([np.zeros(0, np.uint8), *parts])
+
+
+def make_plan(catalog: Catalog, options: SetOptions) -> Plan:
+    faces = catalog.faces
+    statuses = np.zeros(len(faces), np.uint8)
+    if options.detect != "always" and "side" not in faces.column_names:
+        given = has(faces, LANDMARKS[0])
+        statuses[given] = screen_table(faces, options.min_eye_distance, options.max_nose_offset)[given]
+        if options.detect == "never":
+            statuses[~given & ~has(faces, BOX[0])] = Status.no_landmarks
+    if "status" in faces.column_names:
+        own = np.asarray(faces["status"].fill_null(0))
+        statuses = np.where(own, own, statuses)
+    wanted = np.flatnonzero(statuses == Status.kept)
+    return Plan(
+        catalog, options, statuses, _labels(faces["identity"], wanted), deal(wanted, options.shard_size, options.seed)
+    )
+
+
+def _labels(identities: pa.ChunkedArray, wanted: NDArray[np.int64]) -> NDArray[np.int32]:
+    """The identities that have a wanted face are numbered in the order of their names, or numbers."""
+    names = sorted(pc.unique(identities.take(wanted)).to_pylist())
+    if all(name.isdecimal() for name in names):
+        names.sort(key=int)
+    return np.asarray(pc.index_in(identities, pa.array(names, pa.string())).fill_null(-1))
+
+
+def deal(rows: NDArray[np.int64], shard_size: int, seed: int) -> list[NDArray[np.int64]]:
+    """Shuffle rows into shards of nearly equal size. A small set gets smaller ones, so that many cores have work."""
+    count = max(-(-len(rows) // shard_size), min(64, -(-len(rows) // 256)))
+    return (
+        [np.sort(part) for part in np.array_split(np.random.default_rng(seed).permutation(rows), count)]
+        if count
+        else []
+    )
+
+
+def digests(catalog: Catalog) -> dict[str, str]:
+    """Short checksums of the input, apart from where it lies, so that a refusal can say which part changed."""
+    faces = catalog.faces
+    groups = {"names": [faces.select([name for name in ("source", "status") if name in faces.column_names])]}
+    groups["landmarks"] = [faces.select([name for name in LANDMARKS + BOX if name in faces.column_names])]
+    groups["lists"] = list(catalog.tables.values())
+    result = {"photos": str(len(faces) - faces["file"].null_count)}
+    for group, tables in groups.items():
+        digest = xxh3_64()
+        for column in (column for table in tables for column in table.columns):
+            for at in range(0, len(column), CHUNK):
+                digest.update(_as_bytes(column.slice(at, CHUNK)))
+        result[group] = digest.hexdigest()
+    return result
+
+
+def _as_bytes(column: pa.ChunkedArray) -> bytes:
+    if pa.types.is_primitive(column.type):
+        return np.nan_to_num(np.asarray(column).astype(np.float32), nan=-1e9).tobytes()
+    texts = column.cast(pa.string()).combine_chunks()
+    joined: bytes = pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), "\n")[0].as_buffer().to_pybytes()
+    return joined

@@ -1,0 +1,97 @@
+"""The unit of work: one shard from its faces. The same task gives the same bytes on any worker."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from ocularshards.building.faces import Cropper
+from ocularshards.building.workspace import Workspace
+from ocularshards.cropping.status import Rejected
+from ocularshards.errors import OcularshardsError
+from ocularshards.files import publish
+from ocularshards.records import encode
+from ocularshards.shards.writing import Sample, sample_key, shard_name, write_shard
+from ocularshards.sources.catalog import Face, faces_of
+
+# Drawn faces say so in a JPEG comment, which survives any copying and packing.
+DRAWN_MARK = b"drawn by ocularshards"
+# What became of each face. A crop of the right eye has the second place in the last three, any other the first.
+OUTCOME = np.dtype(
+    [
+        ("status", "u1"),
+        ("drawn", "?"),
+        ("photo_checksum", "u8"),
+        ("score", "f4"),
+        ("landmarks", "f4", 10),
+        ("offset", "i8", 2),
+        ("size", "i4", 2),
+        ("checksum", "u8", 2),
+    ]
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    number: int
+    # The catalog's rows, with `row` and `label`.
+    faces: pa.Table
+    root: Path
+    cropper: Cropper
+    workspace: Workspace
+
+
+def make_shard(task: Task) -> int:
+    """Publish the shard, then its receipt. Returns the number of faces dealt with."""
+    if not task.root.is_dir() or not task.workspace.scratch.is_dir():
+        raise OcularshardsError(f"A worker cannot see {task.root} or {task.workspace.folder}. They must be shared.")
+    cv2.setNumThreads(0)
+    outcomes = np.zeros(len(task.faces), OUTCOME)
+    outcomes["score"] = np.nan
+    statuses, drawn, photo_checksums = outcomes["status"], outcomes["drawn"], outcomes["photo_checksum"]
+    samples, places = [], []
+    rows, labels = task.faces["row"].to_pylist(), task.faces["label"].to_pylist()
+    for at, face in enumerate(faces_of(task.faces)):
+        try:
+            data = face.read(task.root)
+        except Rejected as rejection:
+            statuses[at] = rejection.status
+            continue
+        outcome = task.cropper(face, data)
+        statuses[at], drawn[at], photo_checksums[at] = outcome.status, DRAWN_MARK in data[:64], xxh3_64_intdigest(data)
+        if outcome.landmarks is not None:
+            outcomes["landmarks"][at], outcomes["score"][at] = outcome.landmarks, outcome.score
+        for side, jpeg in outcome.jpegs.items():
+            samples.append(Sample(sample_key(rows[at], side), jpeg, labels[at]))
+            places.append((at, int(side == "right")))
+
+    shard = None
+    if samples:
+        # Photos are read in the source's order, which is kind to disks, and stored mixed.
+        order = np.random.default_rng([task.cropper.options.seed, task.number]).permutation(len(samples))
+        samples, where = [samples[at] for at in order], tuple(np.array(places)[order].T)
+        path = task.workspace.folder / shard_name(task.number)
+        shard, outcomes["offset"][where] = write_shard(path, samples, task.workspace.scratch)
+        outcomes["size"][where] = [len(sample.jpeg) for sample in samples]
+        outcomes["checksum"][where] = np.array([xxh3_64_intdigest(sample.jpeg) for sample in samples], np.uint64)
+    np.save(buffer := io.BytesIO(), outcomes, allow_pickle=False)
+    publish(task.workspace.outcomes_path(task.number), buffer.getvalue())
+    publish(task.workspace.receipt_path(task.number), encode(shard))
+    return len(outcomes)
+
+
+def photo_checksums(task: Task) -> tuple[int, NDArray[np.uint64]]:
+    """The checksums that `make_shard` would record now."""
+
+    def checksum(face: Face) -> int:
+        try:
+            return xxh3_64_intdigest(face.read(task.root))
+        except Rejected:
+            return 0
+
+    return task.number, np.array([checksum(face) for face in faces_of(task.faces)], np.uint64)

@@ -1,0 +1,92 @@
+"""Where tasks run: processes on this machine, or a Dask cluster."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Executor, Future, wait
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from ocularshards.errors import OcularshardsError, needs
+from ocularshards.machine import usable_cores
+from ocularshards.progress import log
+
+_AGAIN = "Run the same command again to go on from the finished shards."
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    executor: Executor
+    size: Callable[[], int]
+    # What the executor raises when a worker or its connection is lost.
+    losses: tuple[type[BaseException], ...]
+
+    def map(self, function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
+        """Results as they finish. Only a few tasks exist at a time, so memory does not grow with their number."""
+        tasks = iter(tasks)
+        running: set[Future[Any]] = set()
+        try:
+            while True:
+                room = max(0, 2 * self.size() + 1 - len(running))
+                running |= {self.executor.submit(function, task) for task in islice(tasks, room)}
+                if not running:
+                    return
+                done, running = wait(running, timeout=5, return_when=FIRST_COMPLETED)
+                yield from (future.result() for future in done)
+        except self.losses as error:
+            cause = " ".join(str(error).split()) or type(error).__name__
+            raise OcularshardsError(f"A worker died. {_AGAIN} The cause given: {cause}") from None
+
+
+def workers(count: int | None, scheduler: str | None) -> AbstractContextManager[Pool]:
+    return _cluster(scheduler) if scheduler else _local(count or usable_cores())
+
+
+@contextmanager
+def _local(count: int) -> Iterator[Pool]:
+    # loky, because it neither forks a process with threads nor runs the caller's script again in each worker.
+    import loky
+
+    executor = loky.ProcessPoolExecutor(count, initializer=_start_worker, initargs=(os.getpid(),), env=_ONE_THREAD)
+    try:
+        # The workers import their libraries while this process plans.
+        executor.submit(int)
+        yield Pool(executor, lambda: count, (BrokenExecutor,))
+    finally:
+        executor.shutdown(kill_workers=True)
+
+
+def _start_worker(parent: int) -> None:
+    def leave_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if os.name == "posix":
+        threading.Thread(target=leave_with_parent, daemon=True).start()
+    import ocularshards.building.task  # noqa: F401
+
+
+@contextmanager
+def _cluster(address: str) -> Iterator[Pool]:
+    with needs("cluster"):
+        from distributed import Client, KilledWorker
+
+    try:
+        client = Client(address, timeout=15, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise OcularshardsError(f"Cannot reach a Dask scheduler at {address}: {error}") from None
+    with client:
+        if not client.nthreads():
+            log.warning("The scheduler at %s has no workers yet. Waiting for some.", address)
+        executor = client.get_executor(pure=False)
+        try:
+            yield Pool(executor, lambda: sum(client.nthreads().values()), (KilledWorker, CancelledError, OSError))
+        finally:
+            executor.shutdown(wait=False)

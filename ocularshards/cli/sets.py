@@ -1,0 +1,66 @@
+"""Commands that make and inspect shard sets. None of them loads torch."""
+
+import json
+from typing import Any
+
+import click
+
+import ocularshards
+from ocularshards.cli.plumbing import command, options_of
+from ocularshards.cropping.status import MEANINGS, Status
+from ocularshards.options import BuildOptions
+
+
+def describe(folder: str) -> str:
+    facts = ocularshards.info(folder)
+    lines = [
+        f"{folder}: {facts['faces']:,} faces, {facts['crops']:,} crops, {facts['identities']:,} identities "
+        f"of {facts['dataset']}{' (drawn faces)' if facts['drawn'] else ''}, "
+        f"in {facts['shards']:,} shard(s), {facts['bytes'] / 1e6:,.1f} MB"
+    ]
+    if facts["rejected"]:
+        lines.append(f"Not kept, of {facts['inputs']:,} inputs (faces.parquet has a row for each):")
+        lines += [f"{count:>11,}  {name}: {MEANINGS[Status[name]]}" for name, count in facts["rejected"].items()]
+    return "\n".join(lines)
+
+
+@command("ocularshards build /data/vggface2 train-set")
+@click.argument("source")
+@click.argument("folder", metavar="SET")
+@options_of(BuildOptions)
+def build(source: str, folder: str, **options: Any) -> None:
+    """Turn a face data set into shards of aligned crops.
+
+    After an interruption, the same command goes on from the finished shards.
+    """
+    ocularshards.build(source, folder, BuildOptions(**options))
+    click.echo(describe(folder))
+
+
+@command("ocularshards info train-set --json")
+@click.argument("folder", metavar="SET")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def info(folder: str, as_json: bool) -> None:
+    """Show a set's counts and options."""
+    facts = ocularshards.info(folder)
+    options = ", ".join(f"{name} {value}" for name, value in facts["options"].items() if value is not None)
+    click.echo(json.dumps(facts, indent=2) if as_json else f"{describe(folder)}\nOptions: {options}")
+
+
+@command("ocularshards verify train-set")
+@click.argument("folder", metavar="SET")
+def verify(folder: str) -> None:
+    """Check every byte of a set against its manifest."""
+    click.echo(f"{folder}: all {len(ocularshards.verify(folder).files):,} files are as they were built.")
+
+
+@command("ocularshards preview train-set sheet.png")
+@click.argument("folder", metavar="SET")
+@click.argument("sheet", metavar="SHEET.png")
+def preview(folder: str, sheet: str) -> None:
+    """Draw a contact sheet with the mean crop.
+
+    In a well-aligned set the mean is a sharp eye under the cross, with the nose on its right.
+    """
+    ocularshards.preview(folder, sheet)
+    click.echo(f"Wrote {sheet}.")
