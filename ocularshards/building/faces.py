@@ -62,7 +62,7 @@ class Cropper:
         hint = face.landmarks
         if hint is not None and (screen(np.array([hint]), 0, None)[0] or not crops.eyes_inside(photo, hint)):
             hint = None
-        if (found := detect(network, photo, hint)) is None:
+        if (found := detect(network, photo, hint, self.options.min_eye_distance)) is None:
             raise Rejected(Status.no_face)
         outcome.landmarks, outcome.score = found.landmarks, found.score
         if status := screen(np.array([found.landmarks]), self.options.min_eye_distance, self.options.max_nose_offset)[

@@ -57,6 +57,6 @@ def _problem(contrasts: list[float | None]) -> str | None:
         return f"in {outside} of {len(contrasts)} that were tried, the eyes lie outside the photo"
     # Flat or noisy pictures, such as test patterns, give no evidence either way.
     votes = [contrast > 0 for contrast in contrasts if contrast is not None and abs(contrast) > 3]
-    if len(votes) >= max(16, len(contrasts) / 2) and np.mean(votes) < 0.8:
+    if len(votes) >= max(16, len(contrasts) / 2) and np.mean(votes) < 0.7:
         return f"in {votes.count(False)} of {len(contrasts)} that were tried, there are no eyes at those places"
     return None

@@ -10,11 +10,11 @@ from ocularshards.cropping.geometry import Affine, box_around
 from ocularshards.cropping.networks import Network
 from ocularshards.cropping.photo import Photo
 
+# A small input finds the face, and a close-up of this height places its eyes: to 3% of their distance, as 640 px does.
 SIDE = 160
+_CLOSE_UP_COVER = 1.4
 # The input's side, and how many times the photo's it covers. A face that fills the photo needs a margin to be seen.
-_PASSES = ((SIDE, 1.15), (SIDE, 2.0), (320, 1.0), (640, 1.0))
-# Below this height in the input, a second look at the face alone places its eyes better.
-_SHARP_HEIGHT = 56
+_PASSES = ((96, 1.15), (SIDE, 2.0), (320, 1.0), (640, 1.0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,14 +24,16 @@ class Detection:
     x: float
     y: float
     height: float
-    magnification: float
 
     def distance(self, x: float, y: float) -> float:
         return math.hypot(self.x - x, self.y - y)
 
 
-def detect(network: Network, photo: Photo, hint: Sequence[float] | None) -> Detection | None:
-    """The face nearest the landmarks `hint`, or without them the one nearest the centre."""
+def detect(network: Network, photo: Photo, hint: Sequence[float] | None, min_eye_distance: float) -> Detection | None:
+    """The face nearest the landmarks `hint`, or without them the one nearest the centre.
+
+    A face that is far too small for `min_eye_distance` keeps its first, rough landmarks.
+    """
     x, y = (photo.width - 1) / 2, (photo.height - 1) / 2
     if hint is not None:
         left, top, width, height = box_around(hint)
@@ -45,7 +47,7 @@ def detect(network: Network, photo: Photo, hint: Sequence[float] | None) -> Dete
         # Further off, it may be a bystander beside a face that only a larger input shows.
         if best.distance(x, y) < 0.6 * best.height:
             break
-    if best is not None and best.height * best.magnification < _SHARP_HEIGHT:
+    if best is not None and math.dist(best.landmarks[:2], best.landmarks[2:4]) > 0.8 * min_eye_distance:
         return _close_up(network, photo, best.x, best.y, best.height) or best
     return best
 
@@ -62,7 +64,8 @@ def _whole_views(network: Network, photo: Photo, x: float, y: float) -> Iterator
 
 
 def _close_up(network: Network, photo: Photo, x: float, y: float, height: float) -> Detection | None:
-    face = _look(network, photo, (x, y), min(1.9 * height, 4 * max(photo.width, photo.height)), (SIDE, 128), (x, y))
+    extent = min(_CLOSE_UP_COVER * height, 4 * max(photo.width, photo.height))
+    face = _look(network, photo, (x, y), extent, (SIDE, 128), (x, y))
     return face if face is not None and face.distance(x, y) < 0.5 * height else None
 
 
@@ -81,7 +84,8 @@ def _look(
     found = network(photo.warp(view, width, height, exact=False))
     if not len(found.scores):
         return None
-    origin = np.array(view.at(0, 0))
+    # Detectors count from the outer corner of the first pixel.
+    origin = np.array(view.at(-0.5, -0.5))
     nearest = np.linalg.norm(origin + found.centres * factor - target, axis=1).argmin()
     # Several anchors see one face. Their mean is steadier than the best of them.
     same = np.linalg.norm(found.centres - found.centres[nearest], axis=1) < 0.25 * found.heights[nearest]
@@ -94,5 +98,4 @@ def _look(
         x,
         y,
         float(weights @ found.heights) * factor,
-        1 / factor,
     )

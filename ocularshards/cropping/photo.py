@@ -52,9 +52,9 @@ class Photo:
         """
         view = self._to_stored.after(view)
         scale = view.scale
-        shrink = 8 if scale >= 8 else 4 if scale >= 4 else 2 if scale >= 2 else 1
+        shrink = _shrink_for(scale)
         lowest = view.f + max(0, view.d * width) + max(0, view.e * height)
-        pixels = self._pixels(shrink, math.ceil(lowest + scale) + 4 * shrink)
+        pixels = self._pixels(shrink, math.ceil(lowest + scale) + 4 * shrink) if exact else self._overview(shrink)
         # A warp reads the four nearest pixels only, so whatever shrinking is left is done by supersampling.
         samples = max(1, math.ceil(scale / shrink - 0.1)) if exact else 1
         if shrink > 1:
@@ -71,7 +71,7 @@ class Photo:
         """RGBX pixels of the whole photo as a square, through the API that Pillow-SIMD speeds up."""
         from PIL import Image
 
-        shrink = next(s for s in (8, 4, 2, 1) if s == 1 or min(self.width, self.height) >= 2 * s * size)
+        shrink = _shrink_for(min(self.width, self.height) / (2 * size))
         pixels = self._pixels(shrink, MAX_SIDE)
         turn = self._to_stored
         across, down = (turn.a, turn.e) if turn.a else (turn.b, turn.d)
@@ -80,6 +80,14 @@ class Photo:
         image = Image.frombuffer("RGBX", (pixels.shape[1], pixels.shape[0]), pixels, "raw", "RGBX", 0, 1)
         box = (0, 0, self.width / shrink, self.height / shrink)
         return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, box))
+
+    def _overview(self, shrink: int) -> Pixels:
+        """The whole photo from one decode, however many views of it are taken."""
+        finer = min(shrink, _shrink_for(max(self.width, self.height) / 400))
+        pixels = self._pixels(finer, MAX_SIDE)
+        if finer == shrink or min(pixels.shape[:2]) < shrink:
+            return self._pixels(shrink, MAX_SIDE)
+        return cast(Pixels, cv2.resize(pixels, None, fx=finer / shrink, fy=finer / shrink, interpolation=cv2.INTER_AREA))
 
     def _pixels(self, shrink: int, rows: int) -> Pixels:
         if (pixels := self._whole.get(shrink)) is not None:
@@ -92,6 +100,11 @@ class Photo:
             pixels = np.asarray(self._image.reduce(shrink).convert("RGBX"))
         self._whole[shrink] = pixels
         return pixels
+
+
+def _shrink_for(scale: float) -> int:
+    """The most that libjpeg can shrink by while it decodes, short of `scale`."""
+    return 8 if scale >= 8 else 4 if scale >= 4 else 2 if scale >= 2 else 1
 
 
 def _check_size(width: int, height: int) -> None:
