@@ -1,8 +1,35 @@
 """What this process may use of the machine."""
 
+import ctypes
+import os
+import platform
+from functools import cache
+from pathlib import Path
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@cache
 def usable_cores() -> int:
-    """The cores that affinity and a container's quota leave to this process."""
+    """The cores that affinity and a container's quota left to this process when it first asked."""
     import loky
 
     return int(loky.cpu_count())
+
+
+def cores_of_rank() -> int:
+    """An equal share of the cores for each of torchrun's ranks on this node."""
+    return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large block back to the system, and faulting it in again takes a third of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if platform.system() == "Linux" else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())

@@ -19,6 +19,8 @@ from ocularshards.files import StrPath
 from ocularshards.shards.checks import check_file
 from ocularshards.shards.manifest import INDEX, read_manifest
 
+# Networks take (pixel − MEAN) / SPREAD.
+MEAN, SPREAD = 127.5, 128.0
 _PLACE = np.dtype([("shard", "i4"), ("size", "i4"), ("offset", "i8"), ("checksum", "u8")])
 
 
