@@ -1,0 +1,1 @@
+"""The networks, their heads, their files, and fused kernels for training them."""

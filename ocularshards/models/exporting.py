@@ -1,0 +1,53 @@
+"""A model as an ONNX file that needs nothing of ours to run."""
+
+import logging
+import warnings
+from pathlib import Path
+
+import msgspec
+import onnxruntime
+import onnxscript  # noqa: F401 (torch's exporter needs it, and would say so less clearly)
+import torch
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.files import StrPath, publishing
+from ocularshards.models.storage import load_model
+
+TOLERANCE = 1e-3
+
+
+def export(run: StrPath, out: StrPath) -> float:
+    """Write ONNX that takes `crops` (uint8 RGB, N × size × size × 3) to `descriptors`.
+
+    It is written only if ONNX Runtime agrees with PyTorch. Returns their difference, relative to the descriptors.
+    """
+    out = Path(out)
+    if out.suffix.lower() != ".onnx":
+        raise OcularshardsError(f"{out} must end in .onnx.")
+    model = load_model(run).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    size = model.card.geometry.size
+    crops = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            model,
+            (crops[:2],),
+            input_names=["crops"],
+            output_names=["descriptors"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            verbose=False,
+        )
+    assert program is not None
+    program.model.metadata_props["geometry"] = msgspec.json.encode(model.card.geometry).decode()
+    for node in program.model.graph.all_nodes():
+        # The exporter notes the stack trace of each operation, with the paths of this machine.
+        node.metadata_props.clear()
+    with publishing(out) as partial, torch.no_grad():
+        partial.write_bytes(program.model_proto.SerializeToString())
+        session = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"])
+        theirs = torch.cat([torch.from_numpy(session.run(None, {"crops": part.numpy()})[0]) for part in crops.split(4)])
+        ours = model(crops)
+        difference = float((theirs - ours).norm() / ours.norm().clamp(min=1e-30))
+        if not difference < TOLERANCE:
+            raise OcularshardsError(f"ONNX Runtime's descriptors differ from PyTorch's by {difference:.1e}. Nothing was written.")
+    return difference
