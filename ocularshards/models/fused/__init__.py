@@ -1,0 +1,11 @@
+"""Triton kernels that train the built-in backbones with fewer passes over memory.
+
+These networks are bound by memory, and batch norm is half of their traffic. Here it has no pass of its own:
+
+- A convolution writes its raw output, and sums it for the batch statistics on the way out.
+- Whatever reads that output applies the norm and the activation on the way in.
+- Backwards, the reader masks the gradient by the activation and sums it, and the writer finishes the norm's gradient
+  as it loads.
+
+The kernels work on the plain modules' own parameters and buffers, so checkpoints are the same with and without them.
+"""

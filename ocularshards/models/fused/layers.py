@@ -1,0 +1,154 @@
+"""The fused kernels as differentiable layers on maps."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+
+from ocularshards.models.fused import dense, depthwise, elementwise, norm, pooling
+from ocularshards.models.fused.maps import LINEAR, Gradient, Map
+
+# A convolution, its batch norm, and the cap of its activation.
+Unit = tuple[nn.Conv2d, nn.BatchNorm2d, float]
+
+
+class Pass:
+    """One forward and backward pass: the weights cast in one launch, and all accumulators zeroed in another."""
+
+    def __init__(self, network: nn.Module, dtype: torch.dtype):
+        convs = [module for module in network.modules() if isinstance(module, nn.Conv2d)]
+        self._dtype = dtype
+        self._weights = {conv: torch.empty_like(conv.weight, dtype=dtype) for conv in convs if conv.groups == 1}
+        torch._foreach_copy_(list(self._weights.values()), [conv.weight.detach() for conv in self._weights])
+        self._zeros = convs[0].weight.new_zeros(sum(conv.weight.numel() + 4 * conv.out_channels + 96 for conv in convs))
+        self._used = 0
+
+    def _take(self, count: int) -> Tensor:
+        start, self._used = self._used, self._used + count + -count % 32
+        return self._zeros[start : start + count]
+
+    def _blank(self, source: Map, conv: nn.Conv2d, channels: int, cap: float) -> Map:
+        side = (source.values.shape[1] + 2 * int(conv.padding[0]) - conv.kernel_size[0]) // conv.stride[0] + 1
+        values = source.values.new_empty(len(source.values), side, side, channels, dtype=self._dtype)
+        return Map(values, self._zeros.new_empty(4, channels), cap, self._take(2 * channels).view(2, channels))
+
+    def fork(self, source: Map, unit: Unit, out: Map | None = None) -> tuple[Map, Map]:
+        """The unit's output, and `source` again for a second reader, whose gradient is added at no pass of its own."""
+        conv, batch_norm, cap = unit
+        if conv.groups == 1 and conv.kernel_size != (1, 1) and source.affine is not None:
+            source = settle(source)
+        out = out or self._blank(source, conv, conv.out_channels, cap)
+        side = out.values.shape[1]
+        bare = _detached(source)
+        layer = dense.Layer(conv, self._weights[conv], bare, side) if conv.groups == 1 else depthwise.Layer(conv, bare, side)
+        moments = self._take(2 * conv.out_channels)
+        dw = self._take(conv.weight.numel()).as_strided(conv.weight.shape, conv.weight.stride())
+        values, again = _Convolve.apply(source.values, conv.weight, batch_norm.weight, batch_norm.bias, (layer, batch_norm, out, moments, dw))
+        return out.holding(values), Map(again, source.affine, source.cap)
+
+    def unit(self, source: Map, unit: Unit) -> Map:
+        return self.fork(source, unit)[0]
+
+    def side_by_side(self, source: Map, first: Unit, second: Unit) -> Map:
+        """Two units that write their channels into one map."""
+        split = first[0].out_channels
+        out = self._blank(source, first[0], split + second[0].out_channels, first[2])
+        assert out.affine is not None and out.sums is not None
+        parts = [Map(out.values[..., part], out.affine[:, part], out.cap, out.sums[:, part]) for part in (slice(split), slice(split, None))]
+        left, source = self.fork(source, first, parts[0])
+        right, _ = self.fork(source, second, parts[1])
+        return out.holding(_Join.apply(left.values, right.values, out))
+
+
+def settle(source: Map, skip: Map | None = None, cap: float = LINEAR) -> Map:
+    """The map with its norm applied and stored. With `skip`, their sum through the activation `cap`."""
+    assert skip is None or source.cap == LINEAR
+    values = _Settle.apply(source.values, skip and skip.values, _detached(source), skip and _detached(skip), cap)
+    return Map(values, None, cap or source.cap, source.sums, source.values.detach())
+
+
+def pool(source: Map, layer: nn.MaxPool2d) -> Map:
+    assert (layer.kernel_size, layer.stride) == (3, 2) and isinstance(layer.padding, int) and source.affine is not None
+    side = (source.values.shape[1] + 2 * layer.padding - 3 + layer.ceil_mode) // 2 + 1
+    return source.holding(_Pool.apply(source.values, _detached(source), side, layer.padding))
+
+
+def tensor(source: Map, *, averaged: bool = False) -> Tensor:
+    """Back to an ordinary tensor: N × H × W × C, or N × C."""
+    out: Tensor = _Leave.apply(source.values, _detached(source), averaged)
+    return out
+
+
+def _detached(source: Map) -> Map:
+    return replace(source, values=source.values.detach())
+
+
+class _Convolve(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, parts: Any) -> tuple[Tensor, Tensor]:
+        layer, batch_norm, out, moments, dw = parts
+        layer.forward(out.values, moments)
+        norm.forward(batch_norm, moments, out.values.shape[:3].numel(), out.affine)
+        ctx.parts = layer, out, dw
+        ctx.set_materialize_grads(False)
+        if not ctx.needs_input_grad[0]:
+            x = x.detach()
+        return out.values.detach(), x
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor, skip: Tensor | None) -> Any:
+        # Dropped here, so that activations are freed as the pass goes, and autograd can adopt dw without a copy.
+        (layer, out, dw), ctx.parts = ctx.parts, None
+        assert g.stride() == out.values.stride()
+        terms, dgamma, dbeta = norm.backward(out.sums, out.affine, g.shape[:3].numel())
+        dx, dw = layer.backward(Gradient(g, out.values, terms), skip, dw, ctx.needs_input_grad[0])
+        return dx, dw.detach(), dgamma, dbeta, None
+
+
+class _Join(Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, out: Map) -> Tensor:
+        ctx.split = left.shape[3]
+        return out.values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Any:
+        return g[..., : ctx.split], g[..., ctx.split :], None
+
+
+class _Settle(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, added: Tensor | None, source: Map, skip: Map | None, cap: float) -> Tensor:
+        ctx.skip = skip
+        return elementwise.settle(source, skip, cap)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Any:
+        # The reader has paid the debts that the result took over from `source`.
+        skip, ctx.skip = ctx.skip, None
+        return g, skip and elementwise.pay(skip, g), None, None, None
+
+
+class _Pool(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, source: Map, side: int, pad: int) -> Tensor:
+        out, winners = pooling.forward(source, side, pad)
+        ctx.parts = winners, x.shape, pad
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Any:
+        return pooling.backward(g, *ctx.parts), None, None, None
+
+
+class _Leave(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, source: Map, averaged: bool) -> Tensor:
+        ctx.source = source
+        return elementwise.average(source) if averaged else elementwise.settle(source)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Any:
+        return elementwise.pay(ctx.source, g.contiguous()), None, None

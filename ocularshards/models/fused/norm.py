@@ -1,0 +1,61 @@
+"""Batch norm's arithmetic on one number for each channel."""
+
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+
+_BLOCK = 128
+
+
+@triton.jit
+def _statistics(
+    moments, affine, gamma, beta, running_mean, running_var, batches, count, eps, momentum, C, PITCH, BLOCK: tl.constexpr
+):
+    channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    ok = channels < C
+    mean = tl.load(moments + channels, ok) / count
+    variance = tl.maximum(tl.load(moments + C + channels, ok) / count - mean * mean, 0.0)
+    inverse = 1 / tl.sqrt(variance + eps)
+    scale = tl.load(gamma + channels, ok) * inverse
+    tl.store(affine + channels, scale, ok)
+    tl.store(affine + PITCH + channels, tl.load(beta + channels, ok) - mean * scale, ok)
+    tl.store(affine + 2 * PITCH + channels, mean, ok)
+    tl.store(affine + 3 * PITCH + channels, inverse, ok)
+    old_mean, old_variance = tl.load(running_mean + channels, ok), tl.load(running_var + channels, ok)
+    tl.store(running_mean + channels, old_mean + momentum * (mean - old_mean), ok)
+    tl.store(running_var + channels, old_variance + momentum * (variance * count / (count - 1) - old_variance), ok)
+    tl.atomic_add(batches, 1, tl.program_id(0) == 0, sem="relaxed")
+
+
+@triton.jit
+def _terms(sums, affine, terms, dgamma, dbeta, count, C, PITCH, BLOCK: tl.constexpr):
+    channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    ok = channels < C
+    total, product = tl.load(sums + channels, ok), tl.load(sums + PITCH + channels, ok)
+    scale = tl.load(affine + channels, ok)
+    mean, inverse = tl.load(affine + 2 * PITCH + channels, ok), tl.load(affine + 3 * PITCH + channels, ok)
+    slope = (product - mean * total) * inverse
+    b = -scale * inverse * slope / count
+    tl.store(dgamma + channels, slope, ok)
+    tl.store(dbeta + channels, total, ok)
+    tl.store(terms + channels, scale, ok)
+    tl.store(terms + C + channels, b, ok)
+    tl.store(terms + 2 * C + channels, -scale * total / count - b * mean, ok)
+
+
+def forward(norm: nn.BatchNorm2d, moments: Tensor, count: int, affine: Tensor) -> None:
+    """Fill `affine` from Σy and Σy², and update the running statistics."""
+    channels = norm.num_features
+    state = (norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked)
+    _statistics[(triton.cdiv(channels, _BLOCK),)](
+        moments, affine, *state, float(count), norm.eps, norm.momentum, channels, affine.stride(0), _BLOCK
+    )
+
+
+def backward(sums: Tensor, affine: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """From Σg and Σg·y: the terms of a `Gradient`, and the gradients of the norm's weight and bias."""
+    channels = sums.shape[1]
+    terms, dgamma, dbeta = sums.new_empty(3, channels), sums.new_empty(channels), sums.new_empty(channels)
+    grid = (triton.cdiv(channels, _BLOCK),)
+    _terms[grid](sums, affine, terms, dgamma, dbeta, float(count), channels, affine.stride(0), _BLOCK)
+    return terms, dgamma, dbeta
