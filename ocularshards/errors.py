@@ -15,6 +15,8 @@ _EXTRAS = {
 class OcularshardsError(Exception):
     """A problem that the user can mend. The message names the cause and the file."""
 
+    exit_code = 1
+
 
 @contextmanager
 def needs(extra: str | None) -> Iterator[None]:

@@ -28,7 +28,8 @@ class Command(click.Command):
             with needs(None):
                 return super().invoke(context)
         except OcularshardsError as error:
-            raise click.ClickException(str(error)) from None
+            click.echo(f"Error: {error}", err=True)
+            context.exit(error.exit_code)
         except OSError as error:
             if error.filename is None:
                 raise

@@ -42,7 +42,7 @@ class Augmentation(Record, frozen=True):
             cos, sin, middle = np.cos(angle) * zoom, np.sin(angle) * zoom, size / 2
             x, y = middle + self.shift * size * signed[4:6]
             rows = [cos, -sin, x - middle * (cos - sin), sin, cos, y - middle * (sin + cos)]
-            found["matrix"] = np.stack(rows, axis=1)
+            found["matrix"] = np.stack(rows, axis=1).reshape(-1, 2, 3)
         if self.brightness or self.contrast or self.saturation or self.hue or self.grey:
             found["brightness"], found["contrast"] = 1 + self.brightness * signed[6], 1 + self.contrast * signed[7]
             found["saturation"] = np.where(unit[8] < self.grey, 0, 1 + self.saturation * signed[9])

@@ -35,7 +35,14 @@ def empty_batch(crops: int, size: int, device: torch.device) -> tuple[Tensor, Te
 class Feed:
     """A running pipeline over an endless sequence of selections."""
 
-    def __init__(self, shards: ShardSet, selections: Iterator[Selection], device: torch.device, decoder: Decoder, threads: int | None):
+    def __init__(
+        self,
+        shards: ShardSet,
+        selections: Iterator[Selection],
+        device: torch.device,
+        decoder: Decoder,
+        threads: int | None,
+    ):
         self._device = device
         upcoming = deque(islice(selections, _READ_AHEAD))
         gpu = device.type == "cuda"
@@ -55,7 +62,7 @@ class Feed:
         """Copy the next batch, in the order of the current stream. DLPack would let DALI's threads break a capture."""
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
         for output, target in zip(self._pipeline.run(stream), (images.permute(0, 2, 3, 1), labels), strict=True):
-            feed_ndarray(output, target, stream)
+            feed_ndarray(output.as_tensor(), target, stream)
 
 
 def _batches(shards: ShardSet, upcoming: deque[Selection], selections: Iterator[Selection]) -> Iterator[list[Any]]:
@@ -63,7 +70,11 @@ def _batches(shards: ShardSet, upcoming: deque[Selection], selections: Iterator[
         shards.announce(later[0])
         upcoming.append(later)
         rows, labels, arguments = upcoming.popleft()
-        yield [[np.frombuffer(jpeg, np.uint8) for jpeg in shards.jpegs(rows)], labels.astype(np.int64), *arguments.values()]
+        yield [
+            [np.frombuffer(jpeg, np.uint8) for jpeg in shards.jpegs(rows)],
+            labels.astype(np.int64),
+            *arguments.values(),
+        ]
 
 
 class Loader:
@@ -146,7 +157,9 @@ class Sweep:
         device: torch.device,
         decoder: Decoder,
     ):
-        parts: list[Selection] = [(rows[at : at + batch_size], labels[at : at + batch_size], {}) for at in range(0, len(rows), batch_size)]
+        parts: list[Selection] = [
+            (rows[at : at + batch_size], labels[at : at + batch_size], {}) for at in range(0, len(rows), batch_size)
+        ]
         self._counts, self._size, self._device = [len(part[0]) for part in parts], shards.manifest.options.size, device
         if parts:
             self._feed = Feed(shards, cycle(parts), device, decoder, None)

@@ -64,7 +64,9 @@ def _augment(images: Any, arguments: dict[str, Any], size: int) -> Any:
     if "matrix" in arguments:
         images = fn.warp_affine(images, matrix=arguments["matrix"])
     if "hue" in arguments:
-        images = fn.color_twist(images, **{name: arguments[name] for name in ("brightness", "contrast", "saturation", "hue")})
+        images = fn.color_twist(
+            images, **{name: arguments[name] for name in ("brightness", "contrast", "saturation", "hue")}
+        )
     if "sigma" in arguments:
         images = fn.gaussian_blur(images, sigma=arguments["sigma"], window_size=9)
     if "reduced" in arguments:

@@ -53,7 +53,11 @@ def resnet50() -> nn.Module:
     return nn.Sequential(OrderedDict([*list(stock.named_children())[:-2], ("average", Average())]))
 
 
-BACKBONES: dict[str, Callable[[], nn.Module]] = {"squeezenet": squeezenet, "mobilenetv2": mobilenetv2, "resnet50": resnet50}
+BACKBONES: dict[str, Callable[[], nn.Module]] = {
+    "squeezenet": squeezenet,
+    "mobilenetv2": mobilenetv2,
+    "resnet50": resnet50,
+}
 
 
 def make_backbone(name: str) -> nn.Module:

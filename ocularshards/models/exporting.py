@@ -49,5 +49,7 @@ def export(run: StrPath, out: StrPath) -> float:
         ours = model(crops)
         difference = float((theirs - ours).norm() / ours.norm().clamp(min=1e-30))
         if not difference < TOLERANCE:
-            raise OcularshardsError(f"ONNX Runtime's descriptors differ from PyTorch's by {difference:.1e}. Nothing was written.")
+            raise OcularshardsError(
+                f"ONNX Runtime's descriptors differ from PyTorch's by {difference:.1e}. Nothing was written."
+            )
     return difference

@@ -48,7 +48,9 @@ def _squeezenet() -> dict[str, Tensor]:
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "squeezenet.lock"):
         stock = torchvision.models.SqueezeNet1_1_Weights.IMAGENET1K_V1.get_state_dict(progress=False, weights_only=True)
-    return {name.removesuffix("weight") + "0.weight": tensor for name, tensor in stock.items() if name.endswith("weight")}
+    return {
+        name.removesuffix("weight") + "0.weight": tensor for name, tensor in stock.items() if name.endswith("weight")
+    }
 
 
 def _from_timm(name: str) -> str:
@@ -76,5 +78,7 @@ def start_from(model: Model, earlier: Model) -> None:
     if alike and known:
         rows = [places[identity] for identity in now.identities]
         state = earlier.head.state_dict()
-        model.head.load_state_dict({name: value[rows] if name.startswith("classes.") else value for name, value in state.items()})
+        model.head.load_state_dict(
+            {name: value[rows] if name.startswith("classes.") else value for name, value in state.items()}
+        )
     log.info("The head is %s.", "kept: the identities are the same" if alike and known else "new")

@@ -69,6 +69,9 @@ class ShardSet:
     def column(self, name: str) -> NDArray[Any]:
         return np.asarray(self.index(name)[name])
 
+    def has_table(self, name: str) -> bool:
+        return any(file.name == name for file in self.manifest.tables)
+
     def table(self, name: str, **selection: Any) -> pa.Table:
         """Another Parquet table of the set, checked against the manifest."""
         check_file(self.folder, next(file for file in self.manifest.tables if file.name == name), content=True)

@@ -146,14 +146,18 @@ class Layer:
         self._m, self._n, self._k = images * side * side, conv.out_channels, size * size * channels
         self._sizes = {"M": self._m, "N": self._n, "C": channels}
         self._window = {"H": height, "OH": side, "SIZE": size, "STRIDE": self._stride, "PAD": self._pad}
-        self._shape = f"{height}x{channels}>{self._n} k{size}s{self._stride}{' lazy' if source.affine is not None else ''}"
+        self._shape = (
+            f"{height}x{channels}>{self._n} k{size}s{self._stride}{' lazy' if source.affine is not None else ''}"
+        )
 
     def forward(self, y: Tensor, moments: Tensor) -> None:
         default = self._tiles(64, tiles.block(self._n, 128), tiles.block(self._k, 64))
         operands = {**self._source.operands(), **self._window, "y": y, "moments": moments, "PITCH": y.stride(2)}
         self._launch(dense_forward, "", default, self._n, 1, operands)
 
-    def backward(self, gradient: Gradient, skip: Tensor | None, dw: Tensor, needs_dx: bool) -> tuple[Tensor | None, Tensor]:
+    def backward(
+        self, gradient: Gradient, skip: Tensor | None, dw: Tensor, needs_dx: bool
+    ) -> tuple[Tensor | None, Tensor]:
         """The gradients of the input, with `skip` added and its debts paid, and of the weights. `dw` comes zeroed."""
         if not needs_dx:
             self._weight_gradient(gradient, dw)
@@ -183,12 +187,24 @@ class Layer:
     def _by_cublas(self, gradient: Gradient, skip: Tensor | None) -> tuple[Tensor, Tensor]:
         dy = elementwise.whole(gradient)
         dw = dy.view(-1, self._n).T @ self._settled().view(-1, self._k)
-        return self._input_gradient(Gradient(dy), skip), dw.float().as_strided(self._weights.shape, self._weights.stride())
+        return self._input_gradient(Gradient(dy), skip), dw.float().as_strided(
+            self._weights.shape, self._weights.stride()
+        )
 
     def _by_cudnn(self, gradient: Gradient, skip: Tensor | None) -> tuple[Tensor, Tensor]:
         dy, x = (tensor.permute(0, 3, 1, 2) for tensor in (elementwise.whole(gradient), self._settled()))
         dx, dw, _ = torch.ops.aten.convolution_backward(
-            dy, x, self._weights, None, [self._stride] * 2, [self._pad] * 2, [1, 1], False, [0, 0], 1, [True, True, False]
+            dy,
+            x,
+            self._weights,
+            None,
+            [self._stride] * 2,
+            [self._pad] * 2,
+            [1, 1],
+            False,
+            [0, 0],
+            1,
+            [True, True, False],
         )
         dw = torch.empty_like(self._weights, dtype=torch.float32).copy_(dw)
         return elementwise.pay(self._source, dx.permute(0, 2, 3, 1).contiguous(), skip), dw
@@ -218,9 +234,11 @@ class Layer:
 
     @staticmethod
     def _tiles(m: int, n: int, k: int) -> tiles.Tiles:
-        return {"BM": m, "BN": n, "BK": k, "WHOLE": 0, "WAVES": 4, "num_warps": 4, "num_stages": 3}
+        return {"BM": m, "BN": n, "BK": k, "WHOLE": 0, "WAVES": 4, "num_warps": 4, "num_stages": 2}
 
-    def _launch(self, kernel: Any, variant: str, default: tiles.Tiles, n: int, k: int, operands: dict[str, Any]) -> None:
+    def _launch(
+        self, kernel: Any, variant: str, default: tiles.Tiles, n: int, k: int, operands: dict[str, Any]
+    ) -> None:
         """Programs share out `n` output channels and `k` values of a patch, and loop over the rest."""
 
         def grid(sizes: tiles.Tiles) -> tuple[int, int]:

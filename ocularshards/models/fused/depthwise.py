@@ -147,7 +147,8 @@ def depthwise_backward(
             z, total, product = _back(x, dx, norm, gradient, total, product, image, row, column, channels, ok, H, C)
             d_top, d_middle = _add_products(d_top, z, below), _add_products(d_middle, z, level)
             d_bottom = _add_products(d_bottom, z, above)
-            above, level = level, below
+            # Triton does not pipeline a loop that hands one carried value straight on to another.
+            above, level = (level[0] + 0.0, level[1] + 0.0, level[2] + 0.0), below
     else:
         # Each output pixel answers for the 2×2 inputs at and after its centre, which four outputs have seen.
         here = _dy(g, y, abc, image, first, column, channels, ok, OH, C)
@@ -189,7 +190,9 @@ class Layer:
     def backward(self, gradient: Gradient, skip: Tensor | None, dw: Tensor, needs_dx: bool) -> tuple[Tensor, Tensor]:
         assert skip is None
         dx, taps = torch.empty_like(self._source.values), dw.as_strided((9, len(dw)), (len(dw), 1))
-        self._launch(depthwise_backward, g=gradient.g, y=gradient.y, terms=gradient.terms, sums=self._source.sums, dx=dx, dw=taps)
+        self._launch(
+            depthwise_backward, g=gradient.g, y=gradient.y, terms=gradient.terms, sums=self._source.sums, dx=dx, dw=taps
+        )
         return dx, taps.T.contiguous().as_strided(dw.shape, dw.stride())
 
     def _launch(self, kernel: Any, **operands: Any) -> None:

@@ -63,7 +63,9 @@ def settle_backward(
 
 
 @triton.jit
-def gradient_forward(g, y, terms, out, PITCH: tl.constexpr, M: tl.constexpr, C: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr):
+def gradient_forward(
+    g, y, terms, out, PITCH: tl.constexpr, M: tl.constexpr, C: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr
+):
     channels, channels_ok = _columns(C, BC)
     for first in range(tl.program_id(1) * BM, M, tl.num_programs(1) * BM):
         rows = first + tl.arange(0, BM)[:, None]
@@ -73,7 +75,9 @@ def gradient_forward(g, y, terms, out, PITCH: tl.constexpr, M: tl.constexpr, C: 
 
 
 @triton.jit
-def _average(x, affine, out, CAP: tl.constexpr, PIXELS: tl.constexpr, C: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr):
+def _average(
+    x, affine, out, CAP: tl.constexpr, PIXELS: tl.constexpr, C: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr
+):
     channels, channels_ok = _columns(C, BC)
     total = tl.zeros((BM, BC), tl.float32)
     for first in range(0, PIXELS, BM):

@@ -42,10 +42,16 @@ class Pass:
         out = out or self._blank(source, conv, conv.out_channels, cap)
         side = out.values.shape[1]
         bare = _detached(source)
-        layer = dense.Layer(conv, self._weights[conv], bare, side) if conv.groups == 1 else depthwise.Layer(conv, bare, side)
+        layer = (
+            dense.Layer(conv, self._weights[conv], bare, side)
+            if conv.groups == 1
+            else depthwise.Layer(conv, bare, side)
+        )
         moments = self._take(2 * conv.out_channels)
         dw = self._take(conv.weight.numel()).as_strided(conv.weight.shape, conv.weight.stride())
-        values, again = _Convolve.apply(source.values, conv.weight, batch_norm.weight, batch_norm.bias, (layer, batch_norm, out, moments, dw))
+        values, again = _Convolve.apply(
+            source.values, conv.weight, batch_norm.weight, batch_norm.bias, (layer, batch_norm, out, moments, dw)
+        )
         return out.holding(values), Map(again, source.affine, source.cap)
 
     def unit(self, source: Map, unit: Unit) -> Map:
@@ -56,7 +62,10 @@ class Pass:
         split = first[0].out_channels
         out = self._blank(source, first[0], split + second[0].out_channels, first[2])
         assert out.affine is not None and out.sums is not None
-        parts = [Map(out.values[..., part], out.affine[:, part], out.cap, out.sums[:, part]) for part in (slice(split), slice(split, None))]
+        parts = [
+            Map(out.values[..., part], out.affine[:, part], out.cap, out.sums[:, part])
+            for part in (slice(split), slice(split, None))
+        ]
         left, source = self.fork(source, first, parts[0])
         right, _ = self.fork(source, second, parts[1])
         return out.holding(_Join.apply(left.values, right.values, out))

@@ -9,7 +9,19 @@ _BLOCK = 128
 
 @triton.jit
 def _statistics(
-    moments, affine, gamma, beta, running_mean, running_var, batches, count, eps, momentum, C, PITCH, BLOCK: tl.constexpr
+    moments,
+    affine,
+    gamma,
+    beta,
+    running_mean,
+    running_var,
+    batches,
+    count,
+    eps,
+    momentum,
+    C,
+    PITCH,
+    BLOCK: tl.constexpr,
 ):
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     ok = channels < C

@@ -26,7 +26,9 @@ def _place(M: tl.constexpr, SIDE: tl.constexpr, C: tl.constexpr, BM: tl.constexp
 
 @triton.jit
 def _at(image, row, column, channels, ok, SIDE: tl.constexpr, C: tl.constexpr):
-    return ((image * SIDE + row) * SIDE + column) * C + channels, ok & (row >= 0) & (row < SIDE) & (column >= 0) & (column < SIDE)
+    return ((image * SIDE + row) * SIDE + column) * C + channels, ok & (row >= 0) & (row < SIDE) & (column >= 0) & (
+        column < SIDE
+    )
 
 
 @triton.jit
@@ -101,7 +103,9 @@ def forward(source: Map, side: int, pad: int) -> tuple[Tensor, Tensor]:
     """The winning raw values, and their places in their windows."""
     out = source.values.new_empty(len(source.values), side, side, source.values.shape[3])
     winners = torch.empty_like(out, dtype=torch.int8)
-    _launch(pool_forward, source.values, out, side, pad, x=source.values, affine=source.affine, out=out, winners=winners)
+    _launch(
+        pool_forward, source.values, out, side, pad, x=source.values, affine=source.affine, out=out, winners=winners
+    )
     return out, winners
 
 

@@ -1,0 +1,41 @@
+"""Commands that train, evaluate and use models."""
+
+import os
+from typing import Any
+
+import click
+
+import ocularshards
+from ocularshards.cli.plumbing import command, options_of
+from ocularshards.options import TrainOptions
+
+
+@command("torchrun --nproc-per-node 8 -m ocularshards train --data train-set --out run --net resnet50 --init imagenet")
+@click.option("--data", required=True, metavar="SET", help="A set's folder, or its fsspec URL.")
+@click.option("--out", required=True, metavar="RUN", help="The run's folder.")
+@options_of(TrainOptions)
+def train(data: str, out: str, **options: Any) -> None:
+    """Train a network, in one process or under torchrun.
+
+    The same command goes on from the last checkpoint.
+    """
+    position = ocularshards.train(data, out, TrainOptions(**options))
+    if os.environ.get("RANK", "0") == "0":
+        click.echo(f"{out} is at step {position.step:,}. Its model is {click.format_filename(out)}/model.safetensors.")
+
+
+@command("ocularshards prefetch --net resnet50 --data s3://bucket/train-set --cache /scratch/sets")
+@click.option("--data", multiple=True, metavar="URL", help="A set to fetch. May be repeated.")
+@click.option(
+    "--net", multiple=True, metavar="NAME", help="A network whose ImageNet weights to fetch. May be repeated."
+)
+@click.option("--cache", metavar="DIR", help="The folder for sets. Default: in ~/.cache.")
+def prefetch(data: tuple[str, ...], net: tuple[str, ...], cache: str | None) -> None:
+    """Download weights and sets for nodes that have no network.
+
+    It prints each set's folder, to give to --data there.
+    """
+    if not data and not net:
+        raise click.UsageError("Name something to fetch, with --net or --data.")
+    for folder in ocularshards.prefetch(data, net, cache):
+        click.echo(folder)

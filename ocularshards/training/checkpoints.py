@@ -1,0 +1,76 @@
+"""Checkpoints and models, written beside the training rather than in its way."""
+
+import io
+import pickle
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.files import publish
+from ocularshards.models.model import Card
+from ocularshards.models.storage import MODEL, save_model
+from ocularshards.records import Record, decode, encode
+from ocularshards.training.schedule import Position
+from ocularshards.training.setup import Setup
+
+FORMAT_VERSION = 1
+CHECKPOINT = "checkpoint.pt"
+
+
+class Header(Record, frozen=True):
+    setup: Setup
+    card: Card
+    position: Position
+    format_version: int = FORMAT_VERSION
+
+
+def read_checkpoint(folder: Path) -> tuple[Header, dict[str, Any]] | None:
+    """A run's header, and the state that `Step.restore` takes."""
+    path = folder / CHECKPOINT
+    if not path.exists():
+        return None
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+        return decode(stored["header"], Header, FORMAT_VERSION, path), stored["state"]
+    except (RuntimeError, EOFError, KeyError, TypeError, IndexError, OSError, ValueError, pickle.UnpicklingError):
+        raise OcularshardsError(f"{path} is damaged, or was not written by ocularshards.") from None
+
+
+class Saver:
+    """Writes one state at a time in a thread. A file is replaced only once the new one is whole."""
+
+    def __init__(self, folder: Path):
+        self._folder = folder
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def save(self, header: Header, state: dict[str, Any], *, with_model: bool) -> None:
+        self.wait()
+        self._writing = self._thread.submit(self._write, header, state, with_model)
+
+    def wait(self) -> None:
+        """Raises what the last write raised."""
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def _write(self, header: Header, state: dict[str, Any], with_model: bool) -> None:
+        torch.save({"header": encode(header).decode(), "state": state}, buffer := io.BytesIO())
+        files = [lambda: publish(self._folder / CHECKPOINT, buffer.getvalue())]
+        if with_model:
+            weights = {
+                name.removeprefix("model."): value
+                for name, value in state["tensors"].items()
+                if name.startswith("model.")
+            }
+            files.append(
+                lambda: save_model(self._folder / MODEL, replace(header.card, step=header.position.step), weights)
+            )
+        # A kill may fall between the two. A run's first model must not be there without a checkpoint, where it would
+        # look like someone else's. After that, no checkpoint may know of a model that is not there.
+        for write in reversed(files) if header.position.step else files:
+            write()

@@ -1,0 +1,172 @@
+"""The training loop."""
+
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from signal import SIGTERM
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.loading.loader import Loader
+from ocularshards.options import TrainOptions
+from ocularshards.progress import Progress, log
+from ocularshards.training.checkpoints import Header, Saver
+from ocularshards.training.metrics import Metrics, Row, Stopwatch
+from ocularshards.training.ranks import Ranks
+from ocularshards.training.schedule import Position, Schedule
+from ocularshards.training.step import Step
+from ocularshards.training.supervision import Stopped, Supervisor
+from ocularshards.training.validation import Validation
+
+# The host meets the device and the other ranks this often, to log, to notice trouble and to hear signals.
+_STRETCH_SECONDS = 2.0
+_PLOT_SECONDS = 600
+
+
+@dataclass(slots=True)
+class Loop:
+    folder: Path
+    header: Header
+    options: TrainOptions
+    ranks: Ranks
+    schedule: Schedule
+    step: Step
+    loader: Loader
+    validation: Validation
+    supervisor: Supervisor
+    saver: Saver
+    # The leader's alone.
+    metrics: Metrics | None
+    _saved_at: float = 0.0
+    _plotted_at: float = 0.0
+
+    def run(self) -> Position:
+        position, per_epoch = self.header.position, self.schedule.steps_per_epoch
+        limit = (
+            self.schedule.last_step
+            if self.options.max_steps is None
+            else min(self.options.max_steps, self.schedule.last_step)
+        )
+        self._saved_at = self._plotted_at = time.monotonic()
+        saved, stride, signal = position, 1, 0
+        if not position.step:
+            self._save(position)
+        with Progress("Training", limit, "steps", done=position.step) as progress:
+            while not self.schedule.finished(position) and not signal:
+                if position.step == (position.closed_epochs + 1) * per_epoch:
+                    position, signal = self._close_epoch(position)
+                    saved = saved if signal else position
+                elif position.step >= limit:
+                    break
+                else:
+                    steps = min(stride, limit - position.step, per_epoch - position.step % per_epoch)
+                    row, signal, checkpoint_due = self._stretch(position, steps)
+                    position = replace(position, step=position.step + steps)
+                    # Every rank has the same row, and so takes the same stride.
+                    stride = max(
+                        1, min(8 * stride, int(_STRETCH_SECONDS * row["images_per_second"] / self.schedule.batch_size))
+                    )
+                    progress.advance(steps, _describe(row))
+                    if checkpoint_due:
+                        self._save(saved := position)
+        if position != saved:
+            self._save(position)
+        self.saver.wait()
+        # No rank leaves before the checkpoint is whole: torchrun would end the leader.
+        self.ranks.total(0)
+        if signal:
+            raise Stopped(signal, position.step)
+        if self.metrics:
+            self.metrics.plot()
+        return position
+
+    def _stretch(self, position: Position, steps: int) -> tuple[Row, int, bool]:
+        """Take some steps without waiting for the device. Returns their row, any signal, and whether to save."""
+        step, stopwatch, rate = self.step, Stopwatch(self.ranks.device), 0.0
+        for number in range(position.step, position.step + steps):
+            stopwatch.mark()
+            self.loader.read_into(step.images, step.labels)
+            stopwatch.mark()
+            self._seed(number)
+            rate = self.schedule.rate(number, position.rate_index)
+            step(rate, self.schedule.margin_strength(number))
+        loss = step.loss_sum.item() / steps
+        step.loss_sum.zero_()
+        due = time.monotonic() - self._saved_at >= 60 * self.options.checkpoint_minutes
+        # Read once: a signal that comes after the ranks have agreed waits for the next stretch.
+        signal = self.supervisor.signal
+        loss, seconds, waited, due_ranks, signalled = self.ranks.total(loss, *stopwatch.read(), due, signal)
+        self.supervisor.beat()
+        end = position.step + steps
+        if not math.isfinite(loss):
+            raise self._diverged(f"The loss is {loss}", end)
+        row = {
+            "step": end,
+            "epoch": round(end / self.schedule.steps_per_epoch, 4),
+            "loss": loss / self.ranks.size,
+            "lr": rate,
+            "images_per_second": round(steps * self.schedule.batch_size * self.ranks.size / seconds, 2),
+            "data_wait": round(waited / seconds, 4),
+        }
+        if self.metrics:
+            self.metrics.add(row)
+        return row, (signal or SIGTERM) if signalled else 0, due_ranks > 0
+
+    def _seed(self, number: int) -> None:
+        """Dropout follows from the step too, so that a resumed run has no random state to restore."""
+        device = self.ranks.device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator.manual_seed(
+            int(np.random.SeedSequence([self.header.setup.seed, number, 3, self.ranks.rank]).generate_state(1)[0])
+        )
+
+    def _close_epoch(self, position: Position) -> tuple[Position, int]:
+        """Validate and save. A signal cuts that short, and leaves it to the run that goes on."""
+        results = self.validation.run(self.supervisor)
+        if results is None:
+            return position, self.supervisor.signal or SIGTERM
+        position, best = replace(position, closed_epochs=position.closed_epochs + 1), False
+        if "val_loss" in results:
+            if not math.isfinite(results["val_loss"]):
+                raise self._diverged(f"The validation loss is {results['val_loss']}", position.step)
+            before, position = position, self.schedule.validated(position, results["val_loss"])
+            best = position.best_loss != before.best_loss
+        if self.metrics:
+            self.metrics.amend(results)
+            names = {"val_loss": "validation loss {:.3f}", "val_accuracy": "accuracy {:.1f}%", "eer": "EER {:.2f}%"}
+            facts = [layout.format(results[name]) for name, layout in names.items() if name in results]
+            last = [_describe(row) for row in self.metrics.rows[-1:]]
+            log.info("%s%s", ", ".join(last + facts), " (best)" if best else "")
+            if time.monotonic() - self._plotted_at > _PLOT_SECONDS:
+                self.metrics.plot()
+                self._plotted_at = time.monotonic()
+        self._save(position, best=best)
+        return position, 0
+
+    def _save(self, position: Position, *, best: bool = False) -> None:
+        self._saved_at = time.monotonic()
+        if self.ranks.leads:
+            state = self.step.state()
+            # The loss shows what a step did to the weights only a step later.
+            if not all(np.isfinite(tensor.numpy()).all() for tensor in state["tensors"].values()):
+                raise self._diverged("A weight is not finite", position.step)
+            self.saver.save(
+                replace(self.header, position=position), state, with_model=best or position.best_loss is None
+            )
+        self.supervisor.beat()
+
+    def _diverged(self, sign: str, step: int) -> OcularshardsError:
+        return OcularshardsError(
+            f"{sign} at step {step:,}: training has diverged. Try a lower rate. The checkpoint in {self.folder} is from before that."
+        )
+
+
+def _describe(row: Row) -> str:
+    return (
+        f"epoch {row['epoch']:.2f}, loss {row['loss']:.3f}, lr {row['lr']:.2g}, "
+        f"{row['images_per_second']:,.0f} crops/s, data wait {row['data_wait']:.1%}"
+    )

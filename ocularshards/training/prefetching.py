@@ -1,0 +1,15 @@
+"""Getting ready for nodes that have no network."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ocularshards.files import StrPath
+from ocularshards.models.initial import imagenet_weights
+from ocularshards.shards.remote import fetch
+
+
+def prefetch(data: Sequence[StrPath] = (), nets: Sequence[str] = (), cache: StrPath | None = None) -> list[Path]:
+    """Download the ImageNet weights of `nets` and the sets at the URLs `data`. Returns the sets' local folders."""
+    for net in nets:
+        imagenet_weights(net)
+    return [fetch(url, cache) for url in data]

@@ -1,0 +1,62 @@
+"""run.json: what a run is, and the versions, hardware and options of each time that it was started."""
+
+import dataclasses
+import json
+import platform
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from nvidia import dali
+
+from ocularshards import __version__
+from ocularshards.files import StrPath, publish
+from ocularshards.machine import processor, usable_cores
+from ocularshards.options import TrainOptions
+from ocularshards.shards.remote import without_secrets
+from ocularshards.training.checkpoints import Header
+from ocularshards.training.ranks import Ranks
+from ocularshards.training.step import Speedups
+
+RUN = "run.json"
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    gpu = device.type == "cuda"
+    return {
+        "versions": {
+            "ocularshards": __version__,
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "cuda": torch.version.cuda if gpu else None,
+            "dali": dali.__version__,
+        },
+        "hardware": {
+            "cpu": processor(),
+            "cores": usable_cores(),
+            "gpu": torch.cuda.get_device_name(device) if gpu else None,
+        },
+    }
+
+
+def record_start(
+    folder: Path, header: Header, data: StrPath, options: TrainOptions, ranks: Ranks, speedups: Speedups
+) -> None:
+    given = {"data": data, **dataclasses.asdict(options)}
+    start = {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "step": header.position.step,
+        "ranks": ranks.size,
+        **environment(ranks.device),
+        "speedups": dataclasses.asdict(speedups),
+        "options": {
+            name: without_secrets(value) if isinstance(value, str | Path) else value for name, value in given.items()
+        },
+    }
+    earlier = (
+        json.loads((folder / RUN).read_bytes())["starts"] if header.position.step and (folder / RUN).exists() else []
+    )
+    record = {"setup": msgspec.to_builtins(header.setup), "starts": [*earlier, start]}
+    publish(folder / RUN, json.dumps(record, indent=2).encode() + b"\n")

@@ -1,0 +1,91 @@
+"""This process among the others of a run, as torchrun describes them."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+from torch import Tensor, distributed
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.machine import cores_of_rank, keep_freed_memory
+from ocularshards.models.model import choose_device
+from ocularshards.options import Device
+
+
+@dataclass(frozen=True, slots=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    # Whether there is a process group. There can be one of a single rank.
+    joined: bool = False
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def total(self, *values: float) -> list[float]:
+        """Each value summed over the ranks. It waits for them all."""
+        if not self.joined:
+            return list(values)
+        sums = torch.tensor(values, dtype=torch.float64, device=self.device)
+        distributed.all_reduce(sums)
+        return list(sums.tolist())
+
+    def take_leaders(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.joined else ():
+            distributed.broadcast(tensor, 0)
+
+
+@contextmanager
+def join(name: Device, timeout: float) -> Iterator[Ranks]:
+    rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    device = choose_device(name, int(os.environ.get("LOCAL_RANK", "0")))
+    # torchrun sets OMP_NUM_THREADS=1, which would leave most of a CPU idle.
+    torch.set_num_threads(cores_of_rank())
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
+            pin_near(device)
+    else:
+        keep_freed_memory()
+    ours = size > 1 and not distributed.is_initialized()
+    if ours:
+        _start_group(device, rank, size, timeout)
+    try:
+        yield Ranks(device, rank, size, joined=size > 1)
+    except RuntimeError as error:
+        if isinstance(error, distributed.DistError) or "gloo" in str(error).lower():
+            cause = str(error).splitlines()[0][:300]
+            raise OcularshardsError(
+                f"Rank {rank} lost another rank, whose own log gives the cause. ({cause})"
+            ) from None
+        raise
+    # Not after an error: that would wait for ranks that are stuck in a collective.
+    if ours:
+        distributed.destroy_process_group()
+
+
+def _start_group(device: torch.device, rank: int, size: int, timeout: float) -> None:
+    # The ranks may be minutes apart while they fetch data and compile. After that, the watchdog keeps time.
+    limit = timedelta(seconds=max(timeout, 4 * 3600))
+    gpu = device.type == "cuda"
+    distributed.init_process_group(
+        "nccl" if gpu else "gloo", timeout=limit, rank=rank, world_size=size, device_id=device if gpu else None
+    )
+
+
+def pin_near(device: torch.device) -> None:
+    """Keep this thread, and those that it starts, on the cores of the GPU's own socket."""
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+        words = pynvml.nvmlDeviceGetCpuAffinity(handle, (os.cpu_count() or 1) // 64 + 1)
+        near = {core for core in os.sched_getaffinity(0) if words[core // 64] >> core % 64 & 1}
+        if len(near) >= cores_of_rank():
+            os.sched_setaffinity(0, near)

@@ -1,0 +1,125 @@
+"""A training run from start to end."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.evaluation.cautions import check_geometry
+from ocularshards.files import StrPath, locked, remove_partials
+from ocularshards.loading.loader import Loader, empty_batch
+from ocularshards.loading.order import Order
+from ocularshards.models.model import Model
+from ocularshards.models.storage import MODEL
+from ocularshards.options import TrainOptions
+from ocularshards.progress import log
+from ocularshards.shards.remote import fetch
+from ocularshards.shards.shardset import ShardSet
+from ocularshards.training.checkpoints import CHECKPOINT, Header, Saver, read_checkpoint
+from ocularshards.training.loop import Loop
+from ocularshards.training.metrics import Metrics
+from ocularshards.training.provenance import record_start
+from ocularshards.training.ranks import Ranks, join
+from ocularshards.training.schedule import Position, Schedule
+from ocularshards.training.setup import make_setup, refuse_changes, starting_model
+from ocularshards.training.split import split
+from ocularshards.training.starting import new_model
+from ocularshards.training.step import Step
+from ocularshards.training.supervision import Supervisor
+from ocularshards.training.tuning import choose_speedups, tune
+from ocularshards.training.validation import Validation
+
+
+def train(data: StrPath, out: StrPath, options: TrainOptions | None = None) -> Position:
+    """Train on the set or fsspec URL `data`, as one process or as one of torchrun's. Returns how far the run has got.
+
+    The same call goes on from the last checkpoint in `out`. A signal saves one, and raises `Stopped`.
+    """
+    options = options or TrainOptions()
+    try:
+        with join(options.device, options.timeout) as ranks, ExitStack() as cleanup:
+            return _train(data, Path(out), options, ranks, cleanup)
+    except torch.OutOfMemoryError:
+        raise OcularshardsError(
+            "The GPU is out of memory. Start a run with a smaller --batch-size, or use more GPUs."
+        ) from None
+
+
+def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cleanup: ExitStack) -> Position:
+    shards = ShardSet(fetch(data, options.cache))
+    watched = None if options.eval_data is None else ShardSet(fetch(options.eval_data, options.cache))
+    header, state = _resume_point(folder, ranks)
+    setup = make_setup(options, shards, ranks.size if ranks.device.type == "cuda" else 0, header and header.setup)
+    if header is not None:
+        refuse_changes(header.setup, setup, folder)
+    parts = split(shards, setup)
+    order = Order(len(parts.train.rows), setup.batch_size, setup.seed)
+    if not 2 * ranks.size <= order.batch_size <= order.size:
+        raise OcularshardsError(
+            f"A batch of {order.batch_size} must give each of {ranks.size} rank(s) two crops, and cannot be more than "
+            f"the {order.size:,} training crops of {shards.folder}. Choose another --batch-size."
+        )
+    model = Model(header.card) if header else new_model(setup, shards, parts.identities, starting_model(options))
+    header = replace(header, setup=setup) if header else Header(setup, model.card, Position())
+    schedule = Schedule(setup.recipe, setup.batch_size, order.steps_per_epoch)
+    if watched is not None:
+        check_geometry(model.card, watched, folder)
+    if schedule.finished(header.position):
+        log.info("%s is finished already.", folder)
+        return header.position
+    if ranks.leads:
+        cleanup.enter_context(locked(folder / ".lock", f"Another run is writing to {folder}."))
+        remove_partials(folder)
+    log.info(
+        "%s from %s: %s crops of %s identities, batch %d on %d × %s, %s steps an epoch%s.",
+        setup.net, options.init, f"{order.size:,}", f"{len(parts.identities):,}", order.batch_size, ranks.size,
+        torch.cuda.get_device_name() if ranks.device.type == "cuda" else "CPU", f"{order.steps_per_epoch:,}",
+        f", going on from step {header.position.step:,}" if state else "",
+    )  # fmt: skip
+
+    share = len(order.share(ranks.rank, ranks.size))
+    buffers = empty_batch(share, model.card.geometry.size, ranks.device)
+    step = Step(model.to(ranks.device), setup.recipe, *buffers, share * ranks.size / order.batch_size)
+    cleanup.callback(step.release)
+    speedups, started = choose_speedups(options, step, ranks), time.monotonic()
+    if speedups.compiled:
+        log.info("Compiling the step. That takes a minute or two the first time.")
+    if tune(step, speedups, ranks):
+        log.info("The fast step matches the plain one (%s, %.0f s).", speedups, time.monotonic() - started)
+    if state is not None:
+        step.restore(state)
+        del state
+
+    # Pipelines start only now: their threads would break a capture.
+    loader = Loader(
+        shards, order.batch_size, seed=setup.seed, step=header.position.step, rank=ranks.rank, world_size=ranks.size,
+        augmentation=setup.recipe.augmentation, rows=parts.train.rows, labels=parts.train.classes,
+        device=ranks.device, decoder=options.decoder,
+    )  # fmt: skip
+    validation = Validation(step, ranks, shards, parts.validation, options, watched)
+    saver, metrics = Saver(folder), None
+    cleanup.callback(saver.wait)
+    if ranks.leads:
+        record_start(folder, header, data, options, ranks, speedups)
+        cleanup.callback((metrics := Metrics(folder, header.position.step)).close)
+    ranks.total(0)
+    supervisor = cleanup.enter_context(Supervisor(options.timeout))
+    return Loop(folder, header, options, ranks, schedule, step, loader, validation, supervisor, saver, metrics).run()
+
+
+def _resume_point(folder: Path, ranks: Ranks) -> tuple[Header | None, dict[str, dict[str, torch.Tensor]] | None]:
+    if folder.is_file():
+        raise OcularshardsError(f"{folder} is a file. --out names a folder.")
+    header, state = read_checkpoint(folder) or (None, None)
+    if header is None and (folder / MODEL).exists():
+        raise OcularshardsError(f"{folder} holds a {MODEL} and no {CHECKPOINT} to go on from. Choose another --out.")
+    step = 0 if header is None else header.position.step
+    if ranks.total(step)[0] != step * ranks.size:
+        raise OcularshardsError(
+            f"The ranks see different checkpoints in {folder}. It must be on a file system that all share."
+        )
+    # A run that got no further than its start has nothing to lose, and any other may take its place.
+    return (header, state) if step else (None, None)

@@ -1,0 +1,58 @@
+"""Signals that ask a run to stop, and a watchdog for a run that hangs."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+from ocularshards.errors import OcularshardsError
+
+
+class Stopped(OcularshardsError):
+    """A signal ended the run, after a checkpoint."""
+
+    def __init__(self, number: int, step: int):
+        super().__init__(
+            f"Stopped by {signal.Signals(number).name} at step {step:,}. The same command goes on from there."
+        )
+        self.exit_code = 128 + number
+
+
+class Supervisor:
+    """NCCL's own watchdog does not see the collectives in a captured step, so hangs are timed here."""
+
+    def __init__(self, timeout: float):
+        self.signal = 0
+        self._timeout, self._last_beat = timeout, time.monotonic()
+        self._ended = threading.Event()
+        self._previous: dict[int, Callable[..., Any] | int | None] = {}
+
+    def beat(self) -> None:
+        self._last_beat = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {
+                number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+            }
+        threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        self.signal = number
+
+    def _watch(self) -> None:
+        while not self._ended.wait(1):
+            if time.monotonic() - self._last_beat > self._timeout:
+                rank = os.environ.get("RANK", "0")
+                message = f"Error: Rank {rank} made no progress for {self._timeout:g} s: it or another rank hangs (see --timeout)."
+                print(message, "The last checkpoint is kept.", file=sys.stderr, flush=True)
+                os._exit(1)
