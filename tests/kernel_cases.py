@@ -67,7 +67,10 @@ def results(network, forward, direction):
 def errors(found, expected):
     """Relative errors. A gradient that is zero but for rounding is measured against a typical one."""
     floor = 1e-2 * torch.stack([value.double().norm() for value in expected.values()]).median()
-    return {name: float((found[name] - value).double().norm() / (value.double().norm() + floor)) for name, value in expected.items()}
+    return {
+        name: float((found[name] - value).double().norm() / (value.double().norm() + floor))
+        for name, value in expected.items()
+    }
 
 
 def check_small(net, route, device):

@@ -87,7 +87,9 @@ class Photo:
         pixels = self._pixels(finer, MAX_SIDE)
         if finer == shrink or min(pixels.shape[:2]) < shrink:
             return self._pixels(shrink, MAX_SIDE)
-        return cast(Pixels, cv2.resize(pixels, None, fx=finer / shrink, fy=finer / shrink, interpolation=cv2.INTER_AREA))
+        return cast(
+            Pixels, cv2.resize(pixels, None, fx=finer / shrink, fy=finer / shrink, interpolation=cv2.INTER_AREA)
+        )
 
     def _pixels(self, shrink: int, rows: int) -> Pixels:
         if (pixels := self._whole.get(shrink)) is not None:

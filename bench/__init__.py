@@ -1,0 +1,1 @@
+"""Benchmarks of each stage beside its baselines: python -m bench."""

@@ -1,0 +1,36 @@
+"""Our training step, set up as a run sets it up, for a head as large as VGGFace2's."""
+
+import torch
+
+from ocularshards import TrainOptions
+from ocularshards.loading.loader import empty_batch
+from ocularshards.models.heads import HeadSpec
+from ocularshards.models.model import Card, Model
+from ocularshards.shards.manifest import Geometry
+from ocularshards.training.ranks import Ranks
+from ocularshards.training.recipe import read_recipe
+from ocularshards.training.step import Step
+from ocularshards.training.tuning import choose_speedups, tune
+
+CLASSES = 8631
+RATE = 0.01
+
+
+def untrained(net: str, classes: int = CLASSES, size: int = 113) -> Model:
+    identities = [str(number) for number in range(classes)]
+    return Model(
+        Card(net, HeadSpec(), Geometry("eyes", size, size), "nobody", identities, [0.0] * 64, {}, None, net, 0)
+    )
+
+
+def tuned_step(options: TrainOptions, batch_size: int, ranks: Ranks, classes: int = CLASSES, size: int = 113) -> Step:
+    images, labels = empty_batch(batch_size, size, ranks.device)
+    model = untrained(options.net, classes, size).to(ranks.device)
+    step = Step(model, read_recipe("paper"), images.uniform_(-1, 1), labels.random_(classes))
+    tune(step, choose_speedups(options, step, ranks), ranks)
+    return step
+
+
+def finish(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()

@@ -1,0 +1,1 @@
+"""Descriptors, scores, protocols, fusion and the report."""

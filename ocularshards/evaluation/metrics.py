@@ -1,0 +1,72 @@
+"""Error rates of verification. A higher score means more alike, and a pair is accepted at or above a threshold."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+FMRS = (1e-2, 1e-3, 1e-4)
+# An FMR is reported where it stands for at least this many false matches.
+_LEAST_ERRORS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Roc:
+    """Corners of the ROC, from accepting nothing to accepting all. Tied scores are joined by a straight line."""
+
+    fmr: NDArray[np.float64]
+    fnmr: NDArray[np.float64]
+
+    @classmethod
+    def of_sorted(cls, genuine: NDArray[np.floating], impostor: NDArray[np.floating]) -> "Roc":
+        # Between two genuine scores the curve is level, so its corners lie just above and at each of them.
+        levels = np.unique(genuine)
+
+        def below(scores: NDArray[np.floating]) -> NDArray[np.float64]:
+            counts = np.stack(
+                [np.searchsorted(scores, levels, "left"), np.searchsorted(scores, levels, "right")], axis=1
+            )
+            return np.concatenate([[0], counts.ravel(), [len(scores)]])[::-1] / len(scores)
+
+        return cls(1 - below(impostor), below(genuine))
+
+    @property
+    def eer(self) -> float:
+        """Where the curve crosses FMR = FNMR."""
+        gap = self.fmr - self.fnmr
+        after = int(np.argmax(gap >= 0))
+        share = -gap[after - 1] / (gap[after] - gap[after - 1])
+        return float(self.fmr[after - 1] + share * (self.fmr[after] - self.fmr[after - 1]))
+
+    @property
+    def auc(self) -> float:
+        return float(np.trapezoid(1 - self.fnmr, self.fmr))
+
+    def fnmr_at(self, fmr: float) -> float:
+        """At the most lenient threshold whose FMR is no higher."""
+        return float(self.fnmr[np.searchsorted(self.fmr, fmr * (1 + 1e-9), "right") - 1])
+
+
+def measurable(impostors: int) -> list[float]:
+    return [fmr for fmr in FMRS if impostors * fmr >= _LEAST_ERRORS]
+
+
+def fnmr_name(fmr: float) -> str:
+    return f"fnmr_at_{fmr:.0e}".replace("e-0", "e-")
+
+
+def rates(roc: Roc, impostors: int) -> dict[str, float]:
+    """In percent."""
+    found = {"eer": roc.eer, "auc": roc.auc} | {fnmr_name(fmr): roc.fnmr_at(fmr) for fmr in measurable(impostors)}
+    return {name: 100 * value for name, value in found.items()}
+
+
+def sorted_scores(
+    scores: NDArray[np.float32], genuine: NDArray[np.bool_]
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    return np.sort(scores[genuine]), np.sort(scores[~genuine])
+
+
+def threshold_at(impostor: NDArray[np.float32], fmr: float) -> float:
+    """The lowest threshold that no more than `fmr` of the sorted impostor scores reach."""
+    return float(np.nextafter(impostor[len(impostor) - 1 - int(fmr * len(impostor) + 1e-9)], np.float32(np.inf)))

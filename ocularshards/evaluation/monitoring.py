@@ -1,0 +1,37 @@
+"""A model's EER while it trains."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from ocularshards.evaluation import protocols
+from ocularshards.evaluation.cautions import cautions
+from ocularshards.evaluation.descriptors import describe_rows
+from ocularshards.evaluation.metrics import Roc, sorted_scores
+from ocularshards.evaluation.scoring import rows_needed, scorable, score_trials
+from ocularshards.models.model import Model
+from ocularshards.options import EvaluateOptions
+from ocularshards.progress import log
+from ocularshards.shards.shardset import ShardSet
+
+
+def eer_monitor(model: Model, shards: ShardSet, device: torch.device) -> Callable[[Callable[[], None]], float]:
+    """A function that gives the cosine EER in percent, under the set's own protocol, and calls `alive` as it goes."""
+    trials = protocols.choose(shards, EvaluateOptions(max_pairs=1_000_000)).trials
+    trials = [
+        part for part in trials if part.headline and (part.subset == "all" or part.fold == (model.card.fold or 1))
+    ]
+    part = scorable(trials[0], np.ones(len(shards), bool), shards)
+    rows = rows_needed([part], len(shards))
+    for caution in cautions("the model", model.card, shards, rows):
+        log.warning("%s", caution)
+
+    def measure(alive: Callable[[], None]) -> float:
+        descriptors = describe_rows(model, shards, rows, device, lambda _: alive())
+        return (
+            100
+            * Roc.of_sorted(*sorted_scores(score_trials(part, rows, descriptors, "cosine", device), part.genuine)).eer
+        )
+
+    return measure

@@ -1,0 +1,45 @@
+"""Every face against every other, or a sample of those pairs."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ocularshards.evaluation.trials import Faces, Protocol
+from ocularshards.shards.shardset import ShardSet
+
+Numbers = NDArray[np.int64]
+
+
+def protocol(shards: ShardSet, max_pairs: int, seed: int) -> Protocol:
+    faces, rng = Faces.of(shards), np.random.default_rng(seed)
+    # In the order of identities, a face's later partners are a run of genuine ones and then a run of impostors.
+    order = np.argsort(faces.labels, kind="stable")
+    after, ends = np.arange(1, len(order) + 1), np.searchsorted(faces.labels[order], faces.labels[order], "right")
+    genuine, impostor = int((ends - after).sum()), int((len(order) - ends).sum())
+    # Genuine pairs are the scarce ones, so a sample keeps as many as half of it will hold.
+    some_genuine = min(genuine, max(max_pairs // 2, max_pairs - impostor))
+    some_impostor = min(impostor, max_pairs - some_genuine)
+    runs = _pairs(after, ends - after, some_genuine, rng), _pairs(ends, len(order) - ends, some_impostor, rng)
+    first, second = order.astype(np.int32)[np.concatenate(runs, axis=1)]
+    trials = faces.trials("all", first, second, np.arange(len(first)) < some_genuine)
+    notes = []
+    if len(first) < genuine + impostor:
+        notes.append(
+            f"A sample (seed {seed}): {some_genuine:,} of {genuine:,} genuine pairs and {some_impostor:,} of {impostor:,} impostor pairs."
+        )
+    return Protocol("all-pairs", [trials], notes)
+
+
+def _pairs(starts: Numbers, lengths: Numbers, count: int, rng: np.random.Generator) -> NDArray[np.int32]:
+    """`count` of the pairs (i, j) with j in the run of `lengths[i]` from `starts[i]`."""
+    ends = np.cumsum(lengths)
+    picked = np.arange(count) if count == ends[-1] else _distinct(int(ends[-1]), count, rng)
+    first = np.searchsorted(ends, picked, "right")
+    return np.array([first, starts[first] + picked - (ends - lengths)[first]], np.int32)
+
+
+def _distinct(total: int, count: int, rng: np.random.Generator) -> Numbers:
+    """One number from each of `count` equal stretches. `rng.choice` would need memory for up to fifty times as many."""
+    quotient, remainder = divmod(total, count)
+    edges = np.arange(count + 1)
+    edges = edges * quotient + edges * remainder // count
+    return rng.integers(edges[:-1], edges[1:])

@@ -1,0 +1,47 @@
+"""A user's own file of pairs."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.evaluation.trials import Faces, Protocol, make_trials
+from ocularshards.shards.manifest import FACES
+from ocularshards.shards.shardset import ShardSet
+from ocularshards.sources import names
+from ocularshards.sources.pairs import read_pairs
+
+
+def protocol(shards: ShardSet, path: Path) -> Protocol:
+    """Names are those of photos, whose eyes are averaged; in UFPR, those of single eyes."""
+    pairs, inputs = read_pairs(path), shards.table(FACES, columns=["source", "identity"])
+    first, second = (
+        _find(pairs[column].combine_chunks(), inputs["source"], path, shards) for column in ("first", "second")
+    )
+    identity = np.asarray(inputs["identity"].combine_chunks().dictionary_encode().indices)
+    genuine = np.asarray(pairs["genuine"]) if "genuine" in pairs.column_names else identity[first] == identity[second]
+    if shards.manifest.options.format == "ufpr":
+        crops, sources = np.append(np.arange(len(shards)), -1)[None], shards.index("source")["source"]
+    else:
+        faces = Faces.of(shards)
+        crops, sources = faces.crops, faces.sources
+    crops = crops[:, np.asarray(pc.index_in(inputs["source"], sources).fill_null(-1))]
+    notes = []
+    if odd := int((genuine != (identity[first] == identity[second])).sum()):
+        notes.append(
+            f"{odd:,} pairs of {path.name} are marked otherwise than the set's identities say. The file's marks are used."
+        )
+    return Protocol(path.name, [make_trials("all", crops[:, first], crops[:, second], genuine)], notes)
+
+
+def _find(written: pa.DictionaryArray, sources: pa.ChunkedArray, path: Path, shards: ShardSet) -> np.ndarray:
+    found = names.find(pa.chunked_array([names.tidy(written.dictionary)]), sources)
+    if found.null_count:
+        example = written.dictionary.filter(found.is_null().combine_chunks())[0].as_py()
+        raise OcularshardsError(
+            f"{path} has {found.null_count:,} name(s) that {shards.folder} was not built from, such as {example!r}. "
+            f"The set's names look like {sources[0].as_py()!r}."
+        )
+    return np.asarray(found)[np.asarray(written.indices)]

@@ -1,0 +1,61 @@
+"""UFPR's open-world protocol with closed validation, in the three ways that the literature counts its pairs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.evaluation.trials import Protocol, Trials, make_trials
+from ocularshards.shards.manifest import FACES, PAIRS
+from ocularshards.shards.shardset import ShardSet
+
+AS_LISTED, NO_OWN_EYE, BOTH_EYES = "pair files", "no own-eye impostors", "both eyes averaged"
+NOTE = (
+    f"“{AS_LISTED}” is the headline: one eye at a time, as in the paper's Table 1. “{NO_OWN_EYE}” leaves out the "
+    f"impostor pairs that are one person's two eyes. “{BOTH_EYES}” scores pairs of photos, as the paper's text says."
+)
+
+
+def protocol(shards: ShardSet) -> Protocol:
+    pairs = shards.table(PAIRS, filters=[("protocol", "=", "open_world")])
+    if not len(pairs):
+        raise OcularshardsError(f"{shards.folder} was built without the pair files of open_world.")
+    # Pairs are sorted out by name, so that one whose photo was lost still counts as expected.
+    names = shards.table(FACES, columns=["source"])["source"].combine_chunks()
+    rows = np.asarray(pc.index_in(names, shards.index("source")["source"]).fill_null(-1))
+    trials: list[Trials] = []
+    for fold in sorted(pc.unique(pairs["fold"]).to_pylist()):
+        trials += _countings(pairs.filter(pc.equal(pairs["fold"], fold)), fold, names, rows)
+    order = (AS_LISTED, NO_OWN_EYE, BOTH_EYES)
+    return Protocol("ufpr", sorted(trials, key=lambda part: order.index(part.subset)), [NOTE])
+
+
+def _countings(pairs: pa.Table, fold: int, names: pa.Array, rows: np.ndarray) -> Iterator[Trials]:
+    first, second = (
+        np.concatenate(
+            [np.asarray(pc.index_in(chunk.dictionary, names).take(chunk.indices)) for chunk in pairs[column].chunks]
+        )
+        for column in ("first", "second")
+    )
+    genuine = np.asarray(pairs["genuine"])
+    yield make_trials(AS_LISTED, rows[first][None], rows[second][None], genuine, fold=fold)
+
+    subject, photo = (
+        np.asarray(pc.dictionary_encode(pc.utf8_slice_codeunits(names, 0, end)).indices) for end in (5, -1)
+    )
+    fair = genuine | (subject[first] != subject[second])
+    first, second, genuine = first[fair], second[fair], genuine[fair]
+    yield make_trials(NO_OWN_EYE, rows[first][None], rows[second][None], genuine, fold=fold, headline=False)
+
+    right = np.asarray(pc.ends_with(names, "R")).astype(int)
+    eyes = np.full((2, photo.max() + 1), -1, np.int32)
+    eyes[right, photo] = rows
+    alike = right[first] == right[second]
+    a, b = photo[first[alike]].astype(np.int64), photo[second[alike]].astype(np.int64)
+    keys = np.minimum(a, b) * len(names) + np.maximum(a, b)
+    keys = np.sort(keys << 1 | genuine[alike])
+    keys = keys[np.diff(keys, prepend=-1) > 0]
+    a, b = np.divmod(keys >> 1, len(names))
+    yield make_trials(BOTH_EYES, eyes[:, a], eyes[:, b], (keys & 1).astype(bool), fold=fold, headline=False)

@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import ocularshards
+from ocularshards import BuildOptions
+from ocularshards.drawing.vggface2 import draw_split, names_for
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+# The tests' own networks must be importable by the processes that the tests start.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def real():
+    """The folder of sample photos of real people, which cannot be part of the repository."""
+    folder = os.environ.get("OCULARSHARDS_SAMPLES")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs real faces: set OCULARSHARDS_SAMPLES")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Drawn faces in VGGFace2's layout: 24 identities to train on, and 10 others."""
+    root = tmp_path_factory.mktemp("drawn") / "vggface2"
+    draw_split(root, "train", names_for(range(24), 14), eye_distance=70)
+    draw_split(root, "test", names_for(range(100, 110), 8), eye_distance=70)
+    return root
+
+
+@pytest.fixture(scope="session")
+def train_set(photos, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sets") / "train"
+    ocularshards.build(photos, folder, BuildOptions(shard_size=64, workers=1))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def test_set(photos, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sets") / "test"
+    ocularshards.build(photos, folder, BuildOptions(split="test", workers=1))
+    return folder

@@ -1,0 +1,28 @@
+"""A network and a head small enough to train in a test, given as module:factory."""
+
+from torch import nn
+
+
+def net():
+    def block(inputs, outputs, size, stride):
+        return [nn.Conv2d(inputs, outputs, size, stride, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    return nn.Sequential(
+        *block(3, 8, 5, 4), *block(8, 16, 3, 2), *block(16, 16, 3, 2), nn.AdaptiveAvgPool2d(2), nn.Flatten()
+    )
+
+
+def dropping_net():
+    return nn.Sequential(net(), nn.Dropout(0.2))
+
+
+class Head(nn.Module):
+    def __init__(self, features, classes):
+        super().__init__()
+        self.neck, self.out = nn.Linear(features, 7), nn.Linear(7, classes)
+
+    def describe(self, features):
+        return self.neck(features)
+
+    def forward(self, features, labels):
+        return self.out(self.describe(features))
