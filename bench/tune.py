@@ -6,10 +6,11 @@ setting only if it gives the same results.
 
 import importlib
 import json
+import multiprocessing
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import as_completed
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -18,7 +19,6 @@ from typing import Any
 from unittest import mock
 
 import click
-import loky
 import torch
 import triton
 from triton.runtime.jit import MockTensor
@@ -39,7 +39,7 @@ VALUES = {
     "num_stages": (1, 2, 3, 4, 5),
 }
 WAVES = (1, 2, 3, 4, 6, 8, 16)
-OUTPUTS = ("out", "winners", "moments", "sums", "dx", "dw")
+OUTPUTS = ("out", "winners", "moments", "totals", "sums", "dx", "dw")
 
 
 @dataclass
@@ -52,11 +52,13 @@ class Launch:
     # How often a pass makes it whatever the route, and the routes that make it.
     uses: int = 0
     tried: set[str] = field(default_factory=set)
+    # Whether the table had nothing for it, so that it has the most to gain.
+    new: bool = False
 
     def fitted(self, sizes: Mapping[str, int]) -> dict[str, int] | None:
         """`sizes` cut down to this shape, unless they would never fit in registers."""
         given, sizes = self.arguments, dict(sizes)
-        lengths = {"BN": given.get("N", 0), "BK": given["C"] * given.get("SIZE", 1) ** 2, "BC": given["C"]}
+        lengths = {"BN": given.get("N", 0), "BK": given.get("RUN", given["C"]) * given.get("SIZE", 1), "BC": given["C"]}
         sizes |= {name: min(sizes[name], tiles.block(length, 256)) for name, length in lengths.items() if name in sizes}
         if "ROWS" in sizes:
             sizes["ROWS"] = min(sizes["ROWS"], next(rows for rows in VALUES["ROWS"] if rows >= min(113, given["OH"])))
@@ -67,7 +69,7 @@ class Launch:
             sizes["BN"] = tiles.block(given["N"], 256) if given["dx"] is not None else sizes["BN"]
             sizes["WHOLE"] *= given["sums"] is not None
         m, n, k = sizes["BM"], sizes["BN"], sizes["BK"]
-        summed = m * (n if self.kernel.__name__ == "dense_forward" else k)
+        summed = {"dense_forward": m * n, "project_forward": 0}.get(self.kernel.__name__, m * k)
         return sizes if m >= 16 and max(m * n, m * k, n * k, 2 * summed * sizes["WHOLE"]) <= 128 * threads else None
 
     def run(self, sizes: Mapping[str, int]) -> None:
@@ -76,8 +78,7 @@ class Launch:
     def results(self, sizes: Mapping[str, int]) -> list[torch.Tensor]:
         names = (*OUTPUTS, "y") if "moments" in self.arguments else OUTPUTS
         outputs = [self.arguments[name] for name in names if self.arguments.get(name) is not None]
-        if self.kernel.__name__ == "pool_backward":
-            outputs = [self.arguments["dx"]]
+        outputs = outputs[-1:] if self.kernel.__name__ == "pool_backward" else outputs
         for output in outputs:
             output.zero_()
         self.run(sizes)
@@ -139,6 +140,7 @@ def record(nets: tuple[str, ...], batch_size: int, device: str = "cuda") -> tupl
     def launch(kernel: Any, shape: str, grid: tiles.Grid, default: tiles.Tiles, **arguments: Any) -> None:
         key = f"{kernel.__name__} {shape}"
         launches.setdefault(key, Launch(kernel, grid, arguments, dict(tiles.measured().get(key, default))))
+        launches[key].new = key not in tiles.measured()
         if inside:
             inside[-1].append(key)
         else:
@@ -200,7 +202,10 @@ def weights(launches: dict[str, Launch], forks: dict[str, Fork]) -> dict[str, fl
         for name, keys in fork.launches.items():
             for key in keys:
                 uses[key] += fork.uses * (min(fork.microseconds.values()) / fork.microseconds[name]) ** 3
-    return {key: (uses[key] * min(launch.microseconds, 1e4)) ** 0.7 for key, launch in launches.items()}
+    return {
+        key: (uses[key] * min(launch.microseconds, 1e4)) ** 0.7 * (3 if launch.new else 1)
+        for key, launch in launches.items()
+    }
 
 
 def proposals(launches: dict[str, Launch], shares: dict[str, float]) -> Iterator[tuple[Launch, dict[str, int]]]:
@@ -225,8 +230,9 @@ def proposals(launches: dict[str, Launch], shares: dict[str, float]) -> Iterator
 
 
 def settle_routes(launches: dict[str, Launch], forks: dict[str, Fork]) -> dict[str, Any]:
-    """Time each route whole. Returns the table: the best routes, and the sizes of the launches that are still made."""
+    """Time each route whole. Returns the table, which the kernels now use."""
     table = tiles.measured()
+    table.clear()
     table |= {key: launch.best for key, launch in launches.items()}
     for key, fork in forks.items():
         for name, take in fork.routes.items():
@@ -243,17 +249,15 @@ def settle_routes(launches: dict[str, Launch], forks: dict[str, Fork]) -> dict[s
 
 
 @click.command(help=__doc__)
-@click.option(
-    "--net", "nets", multiple=True, default=tuple(networks.NETWORKS), type=click.Choice(list(networks.NETWORKS))
-)
 @click.option("--batch-size", default=128, show_default=True)
 @click.option("--seconds", default=600.0, show_default=True)
 @click.option("--out", default=tiles.TABLE, type=click.Path(path_type=Path), help="Default: the package's own table.")
-def main(nets: tuple[str, ...], batch_size: int, seconds: float, out: Path) -> None:
+def main(batch_size: int, seconds: float, out: Path) -> None:
     end, workers = time.monotonic() + seconds, max(1, usable_cores() - 1)
-    pool = loky.ProcessPoolExecutor(workers)
-    pool.submit(int)
-    launches, forks = record(nets, batch_size)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    for _ in range(workers):
+        pool.submit(int)
+    launches, forks = record(tuple(networks.NETWORKS), batch_size)
     try_all(pool, [(launch, launch.best) for launch in launches.values()], 600)
     while True:
         table = settle_routes(launches, forks)
@@ -275,7 +279,8 @@ def main(nets: tuple[str, ...], batch_size: int, seconds: float, out: Path) -> N
                 [trial for trial, _ in zip(proposals(launches, shares), range(16 * workers), strict=False)],
                 min(left, 16),
             )
-    pool.shutdown(kill_workers=True)
+    for worker in multiprocessing.active_children():
+        worker.kill()
     times = {key: [each.uses, round(each.microseconds)] for key, each in launches.items()}
     times |= {key: [fork.uses, *map(round, fork.microseconds.values())] for key, fork in forks.items()}
     out.with_suffix(".times").write_text("".join(f"{key}: {values}\n" for key, values in times.items()))

@@ -80,7 +80,7 @@ def check_small(net, route, device):
     direction = torch.randn(3, 128, device=device)
     expected = results(copy.deepcopy(network).double(), lambda plain: plain(images.double()), direction)
     with (
-        mock.patch.object(tiles, "route", lambda shape, default, routes: routes[route]()),
+        mock.patch.object(tiles, "route", lambda shape, default, routes: routes.get(route, routes[default])()),
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
     ):
         found = results(network, lambda fused: networks.features(net, fused, images, torch.float32), direction)

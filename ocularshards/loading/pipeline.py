@@ -23,7 +23,7 @@ def define(
 
     It gives HWC images, float16 on a GPU (which holds the normalised values exactly) and float32 on the CPU.
     """
-    pipeline = Pipeline(batch_size, threads, device_id, exec_dynamic=True, prefetch_queue_depth=2)
+    pipeline = Pipeline(batch_size, threads, device_id, exec_dynamic=True, prefetch_queue_depth=4)
     with pipeline:
         jpegs, labels, *values = fn.external_source(batches, num_outputs=2 + len(argument_names))
         arguments = dict(zip(argument_names, values, strict=True))

@@ -32,8 +32,11 @@ class Softmax(nn.Module):
         nn.init.zeros_(self.classes.bias)
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
-        logits: Tensor = self.classes(features)
-        return logits
+        # Tensor cores want a multiple of eight classes, and VGGFace2 has 8,631.
+        count, weight, bias = self.classes.out_features, self.classes.weight, self.classes.bias
+        if features.is_cuda:
+            weight, bias = functional.pad(weight, (0, 0, 0, -count % 8)), functional.pad(bias, (0, -count % 8))
+        return functional.linear(features, weight, bias)[:, :count]
 
 
 class Margin(nn.Module):

@@ -1,6 +1,7 @@
 """One training step on fixed buffers. It never waits for the host, so that a CUDA graph can hold all of it."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,7 @@ class Objective(nn.Module):
         self._rest: Callable[[Tensor, Tensor], Tensor] = self._loss
         if speedups.compiled:
             # With the eager random numbers, dropout does not spoil the check against the plain step.
+            warnings.filterwarnings("ignore", r"\s*(Online softmax is disabled|TensorFloat32 tensor cores)")
             self._rest = torch.compile(self._loss, dynamic=False, options={"fallback_random": True})
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:

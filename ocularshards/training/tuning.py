@@ -1,6 +1,7 @@
 """Making the step fast on a GPU, and checking that it still is the plain step."""
 
 import re
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,11 +53,12 @@ def tune(step: Step, speedups: Speedups, ranks: Ranks) -> dict[str, tuple[float,
         step.restore(start)
         return {}
     torch.backends.cudnn.benchmark = False
-    plain, rounded = _trial(step, start, 0), _trial(step, start, 2**-8)
+    calm = _calmed(step)
+    plain, rounded = _trial(step, calm, 0), _trial(step, calm, 2**-8)
     torch.cuda.empty_cache()
     torch.backends.cudnn.benchmark = True
     step.speed_up(speedups, distributed=ranks.joined)
-    fast = _trial(step, start, 0)
+    fast = _trial(step, calm, 0)
     step.restore(start)
     errors = {kind: (_distance(fast[kind], plain[kind]), _distance(rounded[kind], plain[kind])) for kind in plain}
     for kind, (error, noise) in errors.items():
@@ -68,7 +70,17 @@ def tune(step: Step, speedups: Speedups, ranks: Ranks) -> dict[str, tuple[float,
     return errors
 
 
-def _trial(step: Step, start: dict[str, dict[str, Tensor]], jitter: float) -> dict[str, Tensor]:
+def _calmed(step: Step) -> dict[str, Any]:
+    """A state in which nearly all units are active. In a fresh deep network, rounding alone changes the whole gradient."""
+    with torch.no_grad():
+        for module in step.model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d) and module.affine:
+                module.weight.fill_(1)
+                module.bias.fill_(2)
+    return step.state()
+
+
+def _trial(step: Step, start: dict[str, Any], jitter: float) -> dict[str, Tensor]:
     """What one step on a made-up batch changes. Every rank makes the same batch, so averaging gradients changes none."""
     step.restore(start)
     if step.scaler.is_enabled():

@@ -1,247 +1,139 @@
-"""Convolutions over all channels, as matrix products: M output pixels, N output channels, K values in a patch."""
+"""A convolution over all channels: its launches, and the routes that its backward pass can take."""
 
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ocularshards.models.fused import elementwise, tiles
-from ocularshards.models.fused.maps import (
-    Gradient,
-    Map,
-    activated,
-    add_tile,
-    hand_back,
-    load_gradient,
-    new_totals,
-    publish_totals,
-    within,
-)
+from ocularshards.models.fused.maps import Gradient, Map
+from ocularshards.models.fused.products import dense_forward, dense_inputs, dense_weights
 
 
-@triton.jit
-def _patches(
-    x, affine, rows, rows_ok, ks, ks_ok, CAP: tl.constexpr,
-    H: tl.constexpr, OH: tl.constexpr, C: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr, PAD: tl.constexpr,
-):  # fmt: skip
-    """A tile of the input's patches: as stored, and what that stands for."""
-    ok = rows_ok & ks_ok
-    if SIZE == 1 and STRIDE == 1:
-        at = rows * C + ks
-    else:
-        top, left = rows // OH % OH * STRIDE - PAD, rows % OH * STRIDE - PAD
-        down, across = ks // (SIZE * C), ks // C % SIZE
-        at = ((rows // (OH * OH) * H + top) * H + left) * C + (down * ((H - SIZE) * C) + ks)
-        if PAD > 0:
-            ok &= (top + down >= 0) & (top + down < H) & (left + across >= 0) & (left + across < H)
-    values = tl.load(x + at, ok, 0.0)
-    z = values
-    if affine is not None:
-        tl.static_assert(SIZE == 1)
-        z = tl.where(rows_ok, activated(values, affine, ks, ks_ok, C, CAP), 0.0)
-    return values, z
+class Product:
+    """The launches for one input. `weights` are N × rows × columns × C, in the compute type."""
 
+    def __init__(self, weights: Tensor, source: Map, side: int, stride: int = 1, pad: int = 0):
+        self.weights, self.source = weights, source
+        images, height, _, channels = source.values.shape
+        self.m, self.n, self.k, size = images * side * side, len(weights), weights[0].numel(), weights.shape[1]
+        self._sizes = {"M": self.m, "N": self.n, "C": channels}
+        self._window = {"H": height, "OH": side, "SIZE": size, "RUN": self.k // size, "STRIDE": stride, "PAD": pad}
+        self.shape = f"{height}x{channels}>{self.n} k{size}s{stride}{' lazy' if source.affine is not None else ''}"
 
-@triton.jit
-def dense_forward(
-    x, affine, w, y, moments, CAP: tl.constexpr, PITCH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-    H: tl.constexpr, OH: tl.constexpr, C: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr, PAD: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, WHOLE: tl.constexpr,
-):  # fmt: skip
-    K: tl.constexpr = SIZE * SIZE * C
-    ns = tl.program_id(0) * BN + tl.arange(0, BN)[None, :]
-    ns_ok = within(ns, N, BN)
-    total, squares = new_totals(BM, BN, WHOLE)
-    for first in range(tl.program_id(1) * BM, M, tl.num_programs(1) * BM):
-        rows = first + tl.arange(0, BM)[:, None]
-        rows_ok = within(rows, M, BM)
-        out = tl.zeros((BM, BN), tl.float32)
-        for k in range(0, K, BK):
-            ks, weight_ks = k + tl.arange(0, BK)[None, :], k + tl.arange(0, BK)[:, None]
-            _, z = _patches(x, affine, rows, rows_ok, ks, within(ks, K, BK), CAP, H, OH, C, SIZE, STRIDE, PAD)
-            weights = tl.load(w + ns * K + weight_ks, ns_ok & within(weight_ks, K, BK), 0.0)
-            out = tl.dot(z.to(weights.dtype), weights, out, input_precision="ieee")
-        rounded = out.to(y.dtype.element_ty)
-        tl.store(y + rows * PITCH + ns, rounded, rows_ok & ns_ok)
-        # The statistics are those of the stored values: in a nearly constant channel, rounding is all the variance.
-        out = rounded.to(tl.float32)
-        total, squares = add_tile(total, out), add_tile(squares, out * out)
-    publish_totals(moments, total, squares, ns, ns_ok, N)
+    def forward(self, y: Tensor, moments: Tensor) -> None:
+        operands = {**self.source.operands(), **self._window, "y": y, "moments": moments, "PITCH": y.stride(2)}
+        self.launch(dense_forward, "", (128, 64), self.n, 1, operands)
 
+    def input_gradient(self, gradient: Gradient, skip: Tensor | None, **extra: Tensor) -> Tensor:
+        dx = torch.empty_like(self.source.values)
+        variant = self.variant(skip) + (" projection" if extra else " whole" if gradient.terms is None else "")
+        operands = gradient.operands() | self._input_operands(skip, dx) | dict.fromkeys(("settled", "square", "offset"))
+        self.launch(dense_inputs, variant, (64, 64), 1, self.k, operands | extra)
+        return dx
 
-@triton.jit
-def dense_inputs(
-    g, y, terms, w, x, affine, skip, sums, raw, dx, CAP: tl.constexpr, PITCH: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, C: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, WHOLE: tl.constexpr,
-):  # fmt: skip
-    """The input's gradient of a 1×1 convolution."""
-    ks = tl.program_id(0) * BK + tl.arange(0, BK)[None, :]
-    ks_ok = within(ks, C, BK)
-    total, product = new_totals(BM, BK, WHOLE)
-    for first in range(tl.program_id(1) * BM, M, tl.num_programs(1) * BM):
-        rows = first + tl.arange(0, BM)[:, None]
-        rows_ok = within(rows, M, BM)
-        at, ok = rows * C + ks, rows_ok & ks_ok
-        values = tl.load(x + at, ok, 0.0)
-        gradient = tl.zeros((BM, BK), tl.float32)
-        for n in range(0, N, BN):
-            ns, weight_ns = n + tl.arange(0, BN)[None, :], n + tl.arange(0, BN)[:, None]
-            dy = load_gradient(g, y, terms, rows, rows_ok, ns, within(ns, N, BN), N, PITCH)
-            weights = tl.load(w + weight_ns * C + ks, within(weight_ns, N, BN) & ks_ok, 0.0)
-            gradient = tl.dot(dy, weights, gradient, input_precision="ieee")
-        z = activated(values, affine, ks, ks_ok, C, CAP)
-        gradient, weighted = hand_back(dx, gradient, values, z, skip, sums, raw, at, ok, CAP)
-        total, product = add_tile(total, gradient), add_tile(product, weighted)
-    if sums is not None:
-        publish_totals(sums, total, product, ks, ks_ok, C)
+    def weight_gradient(self, gradient: Gradient, dw: Tensor) -> None:
+        unused = dict.fromkeys(("skip", "sums", "raw", "dx"))
+        operands = {**gradient.operands(), **self.source.operands(), **unused, **self._window, "dw": dw}
+        self.launch(dense_weights, " whole" if gradient.terms is None else "", (64, 64), self.n, self.k, operands)
 
+    def both_gradients(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> Tensor:
+        dx = torch.empty_like(self.source.values)
+        operands = {**gradient.operands(), **self._input_operands(skip, dx), **self._window, "dw": dw}
+        most = (256, 64 if self.n <= 64 else 32)
+        self.launch(dense_weights, " together" + self.variant(skip), most, self.n, self.k, operands)
+        return dx
 
-@triton.jit
-def dense_weights(
-    g, y, terms, w, x, affine, skip, sums, raw, dx, dw, CAP: tl.constexpr, PITCH: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr,
-    H: tl.constexpr, OH: tl.constexpr, C: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr, PAD: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, WHOLE: tl.constexpr,
-):  # fmt: skip
-    """The weights' gradient. Where one tile spans N, the same loads give a 1×1 convolution's `dx` too."""
-    K: tl.constexpr = SIZE * SIZE * C
-    K_TILES: tl.constexpr = (K + BK - 1) // BK
-    ks = tl.program_id(0) % K_TILES * BK + tl.arange(0, BK)[None, :]
-    n = tl.program_id(0) // K_TILES * BN
-    ns, weight_ns = n + tl.arange(0, BN)[None, :], n + tl.arange(0, BN)[:, None]
-    ks_ok = within(ks, K, BK)
-    weights_at, weights_ok = weight_ns * K + ks, within(weight_ns, N, BN) & ks_ok
-    if dx is not None:
-        tl.static_assert(BN >= N)
-        weights = tl.load(w + weights_at, weights_ok, 0.0)
-    total, product = new_totals(BM, BK, WHOLE)
-    out = tl.zeros((BN, BK), tl.float32)
-    for first in range(tl.program_id(1) * BM, M, tl.num_programs(1) * BM):
-        rows = first + tl.arange(0, BM)[:, None]
-        rows_ok = within(rows, M, BM)
-        dy = load_gradient(g, y, terms, rows, rows_ok, ns, within(ns, N, BN), N, PITCH)
-        values, z = _patches(x, affine, rows, rows_ok, ks, ks_ok, CAP, H, OH, C, SIZE, STRIDE, PAD)
-        out = tl.dot(tl.trans(dy), z.to(dy.dtype), out, input_precision="ieee")
-        if dx is not None:
-            gradient = tl.dot(dy, weights, input_precision="ieee")
-            at, ok = rows * C + ks, rows_ok & ks_ok
-            gradient, weighted = hand_back(dx, gradient, values, z, skip, sums, raw, at, ok, CAP)
-            total, product = add_tile(total, gradient), add_tile(product, weighted)
-    tl.atomic_add(dw + weights_at, out, weights_ok, sem="relaxed")
-    if sums is not None:
-        publish_totals(sums, total, product, ks, ks_ok, C)
+    def _input_operands(self, skip: Tensor | None, dx: Tensor) -> dict[str, Any]:
+        return {**self.source.operands(), **self.source.debts(), "skip": skip, "dx": dx}
+
+    def variant(self, skip: Tensor | None) -> str:
+        return "".join(f" {name}" for name, part in {"skip": skip, **self.source.debts()}.items() if part is not None)
+
+    def launch(
+        self, kernel: Any, variant: str, most: tuple[int, int], n: int, k: int, operands: dict[str, Any]
+    ) -> None:
+        """Programs share out `n` output channels and `k` values of a patch, and loop over the rest.
+
+        Where nothing is measured, tiles are at `most` so large in N and K, which fits any GPU from Ampere on.
+        """
+
+        def grid(sizes: tiles.Tiles) -> tuple[int, int]:
+            return tiles.spread(self.m, triton.cdiv(n, sizes["BN"]) * triton.cdiv(k, sizes["BK"]), sizes)
+
+        blocks = {"BM": 64, "BN": tiles.block(self.n, most[0]), "BK": tiles.block(self.k, most[1])}
+        default = blocks | {"WHOLE": 0, "WAVES": 4, "num_warps": 4, "num_stages": 2}
+        tiles.launch(kernel, self.shape + variant, grid, default, w=self.weights, **self._sizes, **operands)
 
 
 class Layer:
-    """A dense convolution of one input. `weights` are the layer's in the compute type, channels-last."""
+    """A dense convolution of a map. `weights` are the layer's in the compute type, channels-last."""
 
     def __init__(self, conv: nn.Conv2d, weights: Tensor, source: Map, side: int):
-        self._weights, self._source = weights, source
-        images, height, _, channels = source.values.shape
-        size, self._stride, self._pad = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
-        self._pointwise = size == self._stride == 1
-        self._m, self._n, self._k = images * side * side, conv.out_channels, size * size * channels
-        self._sizes = {"M": self._m, "N": self._n, "C": channels}
-        self._window = {"H": height, "OH": side, "SIZE": size, "STRIDE": self._stride, "PAD": self._pad}
-        self._shape = (
-            f"{height}x{channels}>{self._n} k{size}s{self._stride}{' lazy' if source.affine is not None else ''}"
-        )
+        self._conv, self._weights, self._source = conv, weights, source
+        # Applying the norm for each of nine taps would cost more than a pass that stores it.
+        read = source if conv.kernel_size == (1, 1) else Map(self._settled)
+        self._product = Product(weights.permute(0, 2, 3, 1), read, side, conv.stride[0], int(conv.padding[0]))
+        self.forward = self._product.forward
 
-    def forward(self, y: Tensor, moments: Tensor) -> None:
-        default = self._tiles(64, tiles.block(self._n, 128), tiles.block(self._k, 64))
-        operands = {**self._source.operands(), **self._window, "y": y, "moments": moments, "PITCH": y.stride(2)}
-        self._launch(dense_forward, "", default, self._n, 1, operands)
-
-    def backward(
-        self, gradient: Gradient, skip: Tensor | None, dw: Tensor, needs_dx: bool
-    ) -> tuple[Tensor | None, Tensor]:
-        """The gradients of the input, with `skip` added and its debts paid, and of the weights. `dw` comes zeroed."""
-        if not needs_dx:
-            self._weight_gradient(gradient, dw)
-            return None, dw
-        if not self._pointwise:
-            return self._by_cudnn(gradient, skip)
-        routes = {
-            "apart": lambda: self._apart(gradient, skip, dw),
-            "whole": lambda: self._apart(Gradient(elementwise.whole(gradient)), skip, dw),
-            "cublas": lambda: self._by_cublas(gradient, skip),
-        }
-        if self._n <= 256:
-            routes["together"] = lambda: self._together(gradient, skip, dw)
-        return tiles.route(self._shape + self._variant(skip), "together" if self._n <= 128 else "apart", routes)
-
-    def _together(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> tuple[Tensor, Tensor]:
-        dx, height = torch.empty_like(self._source.values), tiles.block(self._n, 256)
-        operands = {**gradient.operands(), **self._input_operands(skip, dx), **self._window, "dw": dw}
-        default = self._tiles(64, height, tiles.block(self._k, 64 if height <= 64 else 32))
-        self._launch(dense_weights, " together" + self._variant(skip), default, self._n, self._k, operands)
-        return dx, dw
-
-    def _apart(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> tuple[Tensor, Tensor]:
-        self._weight_gradient(gradient, dw)
-        return self._input_gradient(gradient, skip), dw
-
-    def _by_cublas(self, gradient: Gradient, skip: Tensor | None) -> tuple[Tensor, Tensor]:
-        dy = elementwise.whole(gradient)
-        dw = dy.view(-1, self._n).T @ self._settled().view(-1, self._k)
-        return self._input_gradient(Gradient(dy), skip), dw.float().as_strided(
-            self._weights.shape, self._weights.stride()
-        )
-
-    def _by_cudnn(self, gradient: Gradient, skip: Tensor | None) -> tuple[Tensor, Tensor]:
-        dy, x = (tensor.permute(0, 3, 1, 2) for tensor in (elementwise.whole(gradient), self._settled()))
-        dx, dw, _ = torch.ops.aten.convolution_backward(
-            dy,
-            x,
-            self._weights,
-            None,
-            [self._stride] * 2,
-            [self._pad] * 2,
-            [1, 1],
-            False,
-            [0, 0],
-            1,
-            [True, True, False],
-        )
-        dw = torch.empty_like(self._weights, dtype=torch.float32).copy_(dw)
-        return elementwise.pay(self._source, dx.permute(0, 2, 3, 1).contiguous(), skip), dw
-
+    @cached_property
     def _settled(self) -> Tensor:
         return self._source.values if self._source.affine is None else elementwise.settle(self._source)
 
-    def _input_gradient(self, gradient: Gradient, skip: Tensor | None) -> Tensor:
-        dx = torch.empty_like(self._source.values)
-        variant = self._variant(skip) + (" whole" if gradient.terms is None else "")
-        default = self._tiles(64, tiles.block(self._n, 64), tiles.block(self._k, 64))
-        self._launch(dense_inputs, variant, default, 1, self._k, gradient.operands() | self._input_operands(skip, dx))
-        return dx
+    def backward(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> Tensor:
+        """Fills the zeroed `dw`. Returns the input's gradient, with `skip` added and its debts paid."""
+        product = self._product
+        if (self._conv.kernel_size, self._conv.stride) != ((1, 1), (1, 1)):
+            return self._by_cudnn(gradient, skip, dw)
 
-    def _weight_gradient(self, gradient: Gradient, dw: Tensor) -> None:
-        unused = dict.fromkeys(("skip", "sums", "raw", "dx"))
-        operands = {**gradient.operands(), **self._source.operands(), **unused, **self._window, "dw": dw}
-        default = self._tiles(64, tiles.block(self._n, 64), tiles.block(self._k, 64))
-        self._launch(dense_weights, " whole" if gradient.terms is None else "", default, self._n, self._k, operands)
+        def apart(weight_gradient: Callable[[Gradient, Tensor], None], whole: bool) -> Tensor:
+            dy = Gradient(elementwise.whole(gradient)) if whole else gradient
+            return tiles.side_by_side(lambda: weight_gradient(dy, dw), lambda: product.input_gradient(dy, skip))
 
-    def _input_operands(self, skip: Tensor | None, dx: Tensor) -> dict[str, Any]:
-        return {**self._source.operands(), **self._source.debts(), "skip": skip, "dx": dx}
+        routes = {
+            "apart": partial(apart, product.weight_gradient, False),
+            "whole": partial(apart, product.weight_gradient, True),
+        }
+        if self._source.affine is None:
+            routes["cublas"] = partial(apart, self._by_cublas, True)
+        if product.n <= 256:
+            routes["together"] = partial(product.both_gradients, gradient, skip, dw)
+        return tiles.route(product.shape + product.variant(skip), "together" if product.n <= 128 else "apart", routes)
 
-    def _variant(self, skip: Tensor | None) -> str:
-        parts = {"skip": skip, **self._source.debts()}
-        return "".join(f" {name}" for name, part in parts.items() if part is not None)
+    def _by_cublas(self, dy: Gradient, dw: Tensor) -> None:
+        dw.flatten(1).copy_(dy.g.flatten(0, 2).T @ self._source.values.flatten(0, 2))
 
-    @staticmethod
-    def _tiles(m: int, n: int, k: int) -> tiles.Tiles:
-        return {"BM": m, "BN": n, "BK": k, "WHOLE": 0, "WAVES": 4, "num_warps": 4, "num_stages": 2}
+    def _by_cudnn(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> Tensor:
+        dy, x = (tensor.permute(0, 3, 1, 2) for tensor in (elementwise.whole(gradient), self._settled))
+        settings = (None, self._conv.stride, self._conv.padding, (1, 1), False, (0, 0), 1)
 
-    def _launch(
-        self, kernel: Any, variant: str, default: tiles.Tiles, n: int, k: int, operands: dict[str, Any]
-    ) -> None:
-        """Programs share out `n` output channels and `k` values of a patch, and loop over the rest."""
+        def part(number: int) -> Tensor:
+            wanted = [number == other for other in range(3)]
+            found: Tensor = torch.ops.aten.convolution_backward(dy, x, self._weights, *settings, wanted)[number]
+            return found
 
-        def grid(sizes: tiles.Tiles) -> tuple[int, int]:
-            return tiles.spread(self._m, triton.cdiv(n, sizes["BN"]) * triton.cdiv(k, sizes["BK"]), sizes)
+        return tiles.side_by_side(
+            lambda: dw.copy_(part(1)),
+            lambda: elementwise.pay(self._source, part(0).permute(0, 2, 3, 1).contiguous(), skip),
+        )
 
-        tiles.launch(kernel, self._shape + variant, grid, default, w=self._weights, **self._sizes, **operands)
+
+class Stem:
+    """The convolution of the images. With a fourth channel and one more column, a patch's rows load as vectors."""
+
+    def __init__(self, conv: nn.Conv2d, weights: Tensor, source: Map, side: int):
+        pad = int(conv.padding[0])
+        images = functional.pad(source.values.to(weights.dtype), (0, 1, pad, pad + 1, pad, pad + 1))
+        self._product = Product(
+            functional.pad(weights.permute(0, 2, 3, 1), (0, 1, 0, 1)), Map(images), side, conv.stride[0]
+        )
+        self.forward = self._product.forward
+
+    def backward(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> None:
+        padded = dw.new_zeros(self._product.weights.shape)
+        self._product.weight_gradient(gradient, padded)
+        dw.copy_(padded[:, :, :-1, :-1].permute(0, 3, 1, 2))

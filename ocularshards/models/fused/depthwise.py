@@ -4,6 +4,7 @@ A program owns BM columns of pixels and BC channels, and walks down ROWS rows, s
 three times rather than nine.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -180,20 +181,22 @@ def depthwise_backward(
 class Layer:
     """A depthwise convolution of one input. It reads the float32 weights: there are too few to be worth casting."""
 
-    def __init__(self, conv: nn.Conv2d, source: Map, side: int):
+    def __init__(self, conv: nn.Conv2d, source: Map, side: int, zeros: Callable[[int], Tensor]):
+        self._taps = zeros(conv.weight.numel())
         assert source.cap == RELU6 and source.affine is not None and conv.kernel_size == (3, 3)
         self._weights, self._source, self._side, self._stride = conv.weight.detach(), source, side, conv.stride[0]
 
     def forward(self, y: Tensor, moments: Tensor) -> None:
         self._launch(depthwise_forward, y=y, moments=moments)
 
-    def backward(self, gradient: Gradient, skip: Tensor | None, dw: Tensor, needs_dx: bool) -> tuple[Tensor, Tensor]:
+    def backward(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> Tensor:
         assert skip is None
-        dx, taps = torch.empty_like(self._source.values), dw.as_strided((9, len(dw)), (len(dw), 1))
+        dx, terms = torch.empty_like(self._source.values), gradient.terms
         self._launch(
-            depthwise_backward, g=gradient.g, y=gradient.y, terms=gradient.terms, sums=self._source.sums, dx=dx, dw=taps
+            depthwise_backward, g=gradient.g, y=gradient.y, terms=terms, sums=self._source.sums, dx=dx, dw=self._taps
         )
-        return dx, taps.T.contiguous().as_strided(dw.shape, dw.stride())
+        dw.view(-1, 9).copy_(self._taps.view(9, -1).T)
+        return dx
 
     def _launch(self, kernel: Any, **operands: Any) -> None:
         images, height, _, channels = self._source.values.shape

@@ -13,6 +13,7 @@ from ocularshards.models.fused.maps import (
     Gradient,
     Map,
     activated,
+    add_columns,
     hand_back,
     load_gradient,
     new_totals,
@@ -29,17 +30,22 @@ def _columns(C: tl.constexpr, BC: tl.constexpr):
 
 @triton.jit
 def settle_forward(
-    x, affine, skip, skip_affine, out, CAP: tl.constexpr, OUT_CAP: tl.constexpr,
+    x, affine, skip, skip_affine, out, totals, CAP: tl.constexpr,
     M: tl.constexpr, C: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     channels, channels_ok = _columns(C, BC)
+    total = tl.zeros((BM, BC), tl.float32)
     for first in range(tl.program_id(1) * BM, M, tl.num_programs(1) * BM):
         rows = first + tl.arange(0, BM)[:, None]
         at, ok = rows * C + channels, within(rows, M, BM) & channels_ok
         z = activated(tl.load(x + at, ok), affine, channels, channels_ok, C, CAP)
         if skip is not None:
             z += activated(tl.load(skip + at, ok), skip_affine, channels, channels_ok, C, 0)
-        tl.store(out + at, tl.maximum(z, 0.0) if OUT_CAP > 0 else z, ok)
+        rounded = z.to(out.dtype.element_ty)
+        tl.store(out + at, rounded, ok)
+        total += tl.where(ok, rounded.to(tl.float32), 0.0)
+    if totals is not None:
+        add_columns(totals + channels, total, channels_ok)
 
 
 @triton.jit
@@ -102,11 +108,12 @@ def _launch(kernel: Any, like: Tensor, variant: str, **arguments: Any) -> None:
     )
 
 
-def settle(source: Map, skip: Map | None = None, cap: float = LINEAR) -> Tensor:
-    """What `source` stands for, plus what a linear `skip` stands for, through a last ReLU if `cap` asks for one."""
+def settle(source: Map, skip: Map | None = None, totals: Tensor | None = None) -> Tensor:
+    """What `source` stands for, plus what a linear `skip` stands for. Each channel's sum is added to `totals`."""
     out = torch.empty_like(source.values)
     added = {"skip": skip and skip.values, "skip_affine": skip and skip.affine}
-    _launch(settle_forward, out, " skip" if skip else "", **source.operands(), **added, out=out, OUT_CAP=cap)
+    variant = " skip" if skip else "" if totals is None else " totals"
+    _launch(settle_forward, out, variant, **source.operands(), **added, out=out, totals=totals)
     return out
 
 

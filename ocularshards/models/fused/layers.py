@@ -8,10 +8,18 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from ocularshards.models.fused import dense, depthwise, elementwise, norm, pooling
-from ocularshards.models.fused.maps import LINEAR, Gradient, Map
+from ocularshards.models.fused.maps import LINEAR, RELU, Gradient, Map
+from ocularshards.models.fused.projection import Projection
 
 # A convolution, its batch norm, and the cap of its activation.
 Unit = tuple[nn.Conv2d, nn.BatchNorm2d, float]
+
+
+def _accumulators(conv: nn.Conv2d) -> int:
+    """No less than a convolution takes, whichever layer runs it."""
+    outputs, inputs = conv.weight.shape[:2]
+    extra = 9 * outputs if conv.groups > 1 else inputs * (inputs + 2) if outputs > inputs else 0
+    return conv.weight.numel() + 4 * outputs + extra + 6 * 32
 
 
 class Pass:
@@ -22,7 +30,7 @@ class Pass:
         self._dtype = dtype
         self._weights = {conv: torch.empty_like(conv.weight, dtype=dtype) for conv in convs if conv.groups == 1}
         torch._foreach_copy_(list(self._weights.values()), [conv.weight.detach() for conv in self._weights])
-        self._zeros = convs[0].weight.new_zeros(sum(conv.weight.numel() + 4 * conv.out_channels + 96 for conv in convs))
+        self._zeros = convs[0].weight.new_zeros(sum(map(_accumulators, convs)))
         self._used = 0
 
     def _take(self, count: int) -> Tensor:
@@ -37,16 +45,13 @@ class Pass:
     def fork(self, source: Map, unit: Unit, out: Map | None = None) -> tuple[Map, Map]:
         """The unit's output, and `source` again for a second reader, whose gradient is added at no pass of its own."""
         conv, batch_norm, cap = unit
-        if conv.groups == 1 and conv.kernel_size != (1, 1) and source.affine is not None:
-            source = settle(source)
         out = out or self._blank(source, conv, conv.out_channels, cap)
-        side = out.values.shape[1]
-        bare = _detached(source)
-        layer = (
-            dense.Layer(conv, self._weights[conv], bare, side)
-            if conv.groups == 1
-            else depthwise.Layer(conv, bare, side)
-        )
+        side, bare = out.values.shape[1], _detached(source)
+        layer: dense.Layer | dense.Stem | depthwise.Layer
+        if conv.groups > 1:
+            layer = depthwise.Layer(conv, bare, side, self._take)
+        else:
+            layer = (dense.Stem if conv.in_channels == 3 else dense.Layer)(conv, self._weights[conv], bare, side)
         moments = self._take(2 * conv.out_channels)
         dw = self._take(conv.weight.numel()).as_strided(conv.weight.shape, conv.weight.stride())
         values, again = _Convolve.apply(
@@ -70,12 +75,20 @@ class Pass:
         right, _ = self.fork(source, second, parts[1])
         return out.holding(_Join.apply(left.values, right.values, out))
 
+    def project(self, source: Map, conv: nn.Conv2d, batch_norm: nn.BatchNorm2d, skip: Map) -> Map:
+        """A widening 1×1 unit added to a linear `skip`, and a ReLU."""
+        layer = Projection(self._weights[conv].flatten(1), batch_norm, _detached(source), self._take)
+        values = _Project.apply(
+            source.values, skip.values, conv.weight, batch_norm.weight, batch_norm.bias, layer, _detached(skip)
+        )
+        return Map(values, cap=RELU, sums=layer.sums)
 
-def settle(source: Map, skip: Map | None = None, cap: float = LINEAR) -> Map:
-    """The map with its norm applied and stored. With `skip`, their sum through the activation `cap`."""
-    assert skip is None or source.cap == LINEAR
-    values = _Settle.apply(source.values, skip and skip.values, _detached(source), skip and _detached(skip), cap)
-    return Map(values, None, cap or source.cap, source.sums, source.values.detach())
+
+def add(source: Map, skip: Map) -> Map:
+    """The sum of two linear maps, of which `skip` has no debts. Its reader pays those of `source`."""
+    assert source.cap == skip.cap == LINEAR and skip.sums is None
+    values = _Add.apply(source.values, skip.values, _detached(source), _detached(skip))
+    return Map(values, sums=source.sums, raw=source.values.detach())
 
 
 def pool(source: Map, layer: nn.MaxPool2d) -> Map:
@@ -112,7 +125,7 @@ class _Convolve(Function):
         (layer, out, dw), ctx.parts = ctx.parts, None
         assert g.stride() == out.values.stride()
         terms, dgamma, dbeta = norm.backward(out.sums, out.affine, g.shape[:3].numel())
-        dx, dw = layer.backward(Gradient(g, out.values, terms), skip, dw, ctx.needs_input_grad[0])
+        dx = layer.backward(Gradient(g, out.values, terms), skip, dw)
         return dx, dw.detach(), dgamma, dbeta, None
 
 
@@ -127,17 +140,29 @@ class _Join(Function):
         return g[..., : ctx.split], g[..., ctx.split :], None
 
 
-class _Settle(Function):
+class _Add(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, added: Tensor | None, source: Map, skip: Map | None, cap: float) -> Tensor:
-        ctx.skip = skip
-        return elementwise.settle(source, skip, cap)
+    def forward(ctx: Any, x: Tensor, added: Tensor, source: Map, skip: Map) -> Tensor:
+        return elementwise.settle(source, skip)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:
-        # The reader has paid the debts that the result took over from `source`.
-        skip, ctx.skip = ctx.skip, None
-        return g, skip and elementwise.pay(skip, g), None, None, None
+        return g, g, None, None
+
+
+class _Project(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, added: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, layer: Projection, skip: Map
+    ) -> Tensor:
+        ctx.parts = layer, skip, weight.shape, weight.stride()
+        return layer.forward(skip)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Any:
+        (layer, skip, *layout), ctx.parts = ctx.parts, None
+        dx, dw, dgamma, dbeta = layer.backward(g)
+        return dx, elementwise.pay(skip, g), dw.as_strided(*layout), dgamma, dbeta, None, None
 
 
 class _Pool(Function):

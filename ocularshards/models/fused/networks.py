@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ocularshards.models.fused.layers import Pass, Unit, pool, settle, tensor
+from ocularshards.models.fused.layers import Pass, Unit, add, pool, tensor
 from ocularshards.models.fused.maps import LINEAR, RELU, RELU6, Map
 
 # The widest map of any of the networks has this many values for each pixel of the input.
@@ -19,7 +19,7 @@ def _unit(layers: Iterable[Any], cap: float) -> Unit:
 
 
 def fire(run: Pass, x: Map, block: Any) -> Map:
-    x = settle(run.unit(x, _unit(block.squeeze, RELU)))
+    x = run.unit(x, _unit(block.squeeze, RELU))
     return run.side_by_side(x, _unit(block.expand1x1, RELU), _unit(block.expand3x3, RELU))
 
 
@@ -29,7 +29,7 @@ def inverted_residual(run: Pass, x: Map, block: Any) -> Map:
     for layers in wide[1:]:
         y = run.unit(y, _unit(layers, RELU6))
     y = run.unit(y, (projection, batch_norm, LINEAR))
-    return settle(y, skip) if block.use_res_connect else y
+    return add(y, skip) if block.use_res_connect else y
 
 
 def bottleneck(run: Pass, x: Map, block: Any) -> Map:
@@ -37,7 +37,7 @@ def bottleneck(run: Pass, x: Map, block: Any) -> Map:
     if block.downsample is not None:
         skip = run.unit(skip, _unit(block.downsample, LINEAR))
     y = run.unit(y, (block.conv2, block.bn2, RELU))
-    return settle(run.unit(y, (block.conv3, block.bn3, LINEAR)), skip, RELU)
+    return run.project(y, block.conv3, block.bn3, skip)
 
 
 def _squeezenet(run: Pass, x: Map, network: Any) -> Map:

@@ -22,11 +22,12 @@ def _statistics(
     C,
     PITCH,
     BLOCK: tl.constexpr,
+    CENTRED: tl.constexpr,
 ):
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     ok = channels < C
     mean = tl.load(moments + channels, ok) / count
-    variance = tl.maximum(tl.load(moments + C + channels, ok) / count - mean * mean, 0.0)
+    variance = tl.maximum(tl.load(moments + C + channels, ok) / count - (0.0 if CENTRED else mean * mean), 0.0)
     inverse = 1 / tl.sqrt(variance + eps)
     scale = tl.load(gamma + channels, ok) * inverse
     tl.store(affine + channels, scale, ok)
@@ -55,12 +56,12 @@ def _terms(sums, affine, terms, dgamma, dbeta, count, C, PITCH, BLOCK: tl.conste
     tl.store(terms + 2 * C + channels, -scale * total / count - b * mean, ok)
 
 
-def forward(norm: nn.BatchNorm2d, moments: Tensor, count: int, affine: Tensor) -> None:
-    """Fill `affine` from Σy and Σy², and update the running statistics."""
+def forward(norm: nn.BatchNorm2d, moments: Tensor, count: int, affine: Tensor, *, centred: bool = False) -> None:
+    """Fill `affine` from Σy and Σy² (or Σ(y − mean)², if `centred`), and update the running statistics."""
     channels = norm.num_features
     state = (norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked)
     _statistics[(triton.cdiv(channels, _BLOCK),)](
-        moments, affine, *state, float(count), norm.eps, norm.momentum, channels, affine.stride(0), _BLOCK
+        moments, affine, *state, float(count), norm.eps, norm.momentum, channels, affine.stride(0), _BLOCK, centred
     )
 
 

@@ -45,6 +45,28 @@ def launch(kernel: Any, shape: str, grid: Grid, default: Tiles, **arguments: Any
     start(kernel, grid, measured().get(f"{kernel.__name__} {shape}", default), arguments)
 
 
+@cache
+def _second_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def side_by_side(aside: Callable[[], object], main: Callable[[], T]) -> T:
+    """Run `aside` on a second stream, so that each fills the other's gaps and finds in the cache what that has read.
+
+    It must leave its results in tensors that exist already.
+    """
+    if not torch.cuda.is_available():
+        aside()
+        return main()
+    first, second = torch.cuda.current_stream(), _second_stream(torch.cuda.current_device())
+    second.wait_stream(first)
+    with torch.cuda.stream(second):
+        aside()
+    result = main()
+    first.wait_stream(second)
+    return result
+
+
 def route(shape: str, default: str, routes: Mapping[str, Callable[[], T]]) -> T:
     """Take the fastest of several ways to the same result."""
     return routes[measured().get(f"route {shape}", default)]()
