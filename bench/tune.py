@@ -7,6 +7,7 @@ setting only if it gives the same results.
 import importlib
 import json
 import multiprocessing
+import os
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -279,11 +280,13 @@ def main(batch_size: int, seconds: float, out: Path) -> None:
                 [trial for trial, _ in zip(proposals(launches, shares), range(16 * workers), strict=False)],
                 min(left, 16),
             )
-    for worker in multiprocessing.active_children():
-        worker.kill()
     times = {key: [each.uses, round(each.microseconds)] for key, each in launches.items()}
     times |= {key: [fork.uses, *map(round, fork.microseconds.values())] for key, fork in forks.items()}
     out.with_suffix(".times").write_text("".join(f"{key}: {values}\n" for key, values in times.items()))
+    # A compiler that is stuck on a setting would keep its worker for minutes.
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,19 @@ def start(kernel: Any, grid: Grid, tiles: Tiles, arguments: Mapping[str, Any]) -
 
 
 def launch(kernel: Any, shape: str, grid: Grid, default: Tiles, **arguments: Any) -> None:
-    start(kernel, grid, measured().get(f"{kernel.__name__} {shape}", default), arguments)
+    sizes = measured().get(f"{kernel.__name__} {shape}", default)
+    while True:
+        try:
+            return start(kernel, grid, sizes, arguments)
+        except triton.OutOfResources:
+            # The shared memory that a kernel takes changes with the batch size and with Triton's version.
+            stages = "STAGES" if "STAGES" in sizes else "num_stages"
+            if sizes.get(stages, 1) > 1:
+                sizes = {**sizes, stages: sizes[stages] - 1}
+            elif sizes["BM"] > 16:
+                sizes = {**sizes, "BM": sizes["BM"] // 2}
+            else:
+                raise
 
 
 @cache
