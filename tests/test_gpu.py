@@ -39,7 +39,7 @@ def test_fused_networks_in_bf16_are_as_close_to_float32_as_the_plain_ones(net):
     network = BACKBONES[net]().to(CUDA, memory_format=torch.channels_last)
     for module in network.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
-            torch.nn.init.constant_(module.bias, 2)
+            torch.nn.init.constant_(module.bias, 3)
     images = torch.nn.functional.interpolate(torch.randn(32, 3, 9, 9, device=CUDA), 113, mode="bilinear")
     images = images.bfloat16().contiguous(memory_format=torch.channels_last)
     direction = torch.randn(32, 2048, device=CUDA)

@@ -1,6 +1,6 @@
 """A build from start to end."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +31,11 @@ def build(source: StrPath, out: StrPath, options: BuildOptions | None = None) ->
     """Turn a face data set into a shard set. After any interruption, the same call goes on where that one stopped."""
     options, source = options or BuildOptions(), Path(source)
     _, read = sources.FORMATS[sources.recognise(source, options.format)]
-    workspace = Workspace(Path(out).absolute())
+    return build_from(read, source, Path(out), options)
+
+
+def build_from(read: Callable[[Request], Catalog], source: Path, out: Path, options: BuildOptions) -> Manifest:
+    workspace = Workspace(out.absolute())
 
     def drops(table: pa.Table) -> NDArray[np.bool_]:
         return (screen_table(table, *filters(options)) != 0) & (options.detect != "always")

@@ -3,7 +3,7 @@
 import click
 
 import ocularshards
-from ocularshards.cli import runs, sets
+from ocularshards.cli import models, runs, sets
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, epilog="\b\nExample:\n  ocularshards demo")
@@ -12,5 +12,7 @@ def main() -> None:
     """Build eye-crop shards from face data sets, train periocular networks on them, and evaluate those."""
 
 
-for _command in (sets.build, sets.info, sets.verify, sets.preview, runs.train, runs.prefetch):
-    main.add_command(_command)
+for _module in (sets, runs, models):
+    for _command in vars(_module).values():
+        if isinstance(_command, click.Command):
+            main.add_command(_command)

@@ -1,4 +1,4 @@
-"""Commands that train, evaluate and use models."""
+"""Commands that train."""
 
 import os
 from typing import Any
@@ -39,3 +39,20 @@ def prefetch(data: tuple[str, ...], net: tuple[str, ...], cache: str | None) -> 
         raise click.UsageError("Name something to fetch, with --net or --data.")
     for folder in ocularshards.prefetch(data, net, cache):
         click.echo(folder)
+
+
+@command("ocularshards demo")
+@click.argument("folder", metavar="[DIR]", default="demo")
+def demo(folder: str) -> None:
+    """Draw faces, build, train and evaluate, in a few minutes on any CPU."""
+    found = ocularshards.demo(folder)
+    click.echo(
+        f"\nEER on {found.identities} unseen identities: {found.untrained_eer:.1f}% before training, {found.trained_eer:.1f}% after.\n"
+        "These faces are drawn, so the numbers say nothing about real ones.\n"
+        f"Look at {found.report} and {folder}/sheet.png.\n\n"
+        "With real data:\n"
+        "  ocularshards build /data/vggface2 train-set\n"
+        "  ocularshards build /data/vggface2 test-set --split pose\n"
+        "  torchrun --nproc-per-node gpu -m ocularshards train --data train-set --out run --init imagenet\n"
+        "  ocularshards evaluate run --data test-set --out report"
+    )

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ocularshards.machine import usable_cores
 
 Metric = Literal["cosine", "chi2"]
+METRICS: tuple[Metric, ...] = ("cosine", "chi2")
 Floats = NDArray[np.float32]
 Rows = NDArray[np.int32]
 # Makes 0/0 into 0, and is lost in rounding beside any value that matters.
@@ -46,15 +47,25 @@ def _sum_pairs(
         out[pair] = total
 
 
+def as_reported(scores: Floats, metric: Metric) -> Floats:
+    """χ² as the distance that it is. Applied again, it gives the scores back."""
+    return scores if metric == "cosine" else -scores
+
+
 def metrics_for(descriptors: Floats) -> list[Metric]:
     """χ² means nothing on signed values, such as those of a margin head."""
-    return ["cosine", "chi2"] if descriptors.min() >= 0 else ["cosine"]
+    return list(METRICS) if descriptors.min() >= 0 else ["cosine"]
+
+
+def unit_length(descriptors: Floats) -> Floats:
+    lengths: Floats = np.sqrt(np.einsum("ij,ij->i", descriptors, descriptors))
+    return descriptors / np.maximum(lengths, _TINY)[:, None]
 
 
 def score_pairs(descriptors: Floats, first: Rows, second: Rows, metric: Metric, device: torch.device) -> Floats:
     """The score of rows `first[i]` and `second[i]`, for each i."""
     if metric == "cosine":
-        descriptors = descriptors / np.maximum(np.sqrt(np.einsum("ij,ij->i", descriptors, descriptors)), _TINY)[:, None]
+        descriptors = unit_length(descriptors)
     if device.type == "cuda":
         return _on_gpu(descriptors, first, second, _product if metric == "cosine" else _chi2_term, device)
     # Pairs are taken by blocks of their second rows, which stay in the cache while the first rows pass by.

@@ -45,6 +45,8 @@ class ScheduleSpec(Record, frozen=True):
 class Recipe(Record, frozen=True):
     # The batch that the rates are meant for.
     batch_size: Annotated[int, Meta(ge=2, le=65536)] = 128
+    # On a large set that batch doubles, at the same rates, until an epoch has no more steps than this.
+    max_steps_per_epoch: Annotated[int, Meta(ge=1)] | None = None
     epochs: Annotated[int, Meta(ge=1)] = 100
     validation: Annotated[float, Meta(ge=0, le=0.5)] = 0.02
     margin_warmup_epochs: Epochs = 0.0

@@ -44,6 +44,8 @@ def starting_model(options: TrainOptions) -> Path | None:
 def make_setup(options: TrainOptions, shards: ShardSet, gpus: int, earlier: Setup | None) -> Setup:
     recipe = read_recipe(options.recipe)
     recipe = replace(recipe, epochs=options.epochs or recipe.epochs)
+    while recipe.max_steps_per_epoch and len(shards) > recipe.batch_size * recipe.max_steps_per_epoch:
+        recipe = replace(recipe, batch_size=2 * recipe.batch_size)
     if options.head is not None:
         try:
             head = msgspec.convert(msgspec.to_builtins(recipe.head) | {"kind": options.head}, HeadSpec)

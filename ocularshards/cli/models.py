@@ -1,0 +1,78 @@
+"""Commands that evaluate and use a trained model."""
+
+import sys
+from typing import Any
+
+import click
+
+import ocularshards
+from ocularshards.cli.plumbing import command, options_of
+from ocularshards.options import EvaluateOptions, LandmarkOptions
+
+
+@command("ocularshards evaluate run other-run --data test-set --out report")
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option("--data", required=True, metavar="SET", help="The set to test on.")
+@click.option("--out", required=True, metavar="DIR", help="The report's folder.")
+@options_of(EvaluateOptions)
+def evaluate(runs: tuple[str, ...], data: str, out: str, **options: Any) -> None:
+    """Measure error rates, fuse the models, and write tables, figures and report.html.
+
+    A RUN may also be a model file, or a Parquet file of descriptors as `embed` writes them.
+    """
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    evaluation = ocularshards.evaluate(runs, data, out, EvaluateOptions(**options))
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    for table in evaluation.tables:
+        if table.in_terminal:
+            columns = [Column(name, justify="left" if at < table.labels else "right", overflow="fold") for at, name in enumerate(table.header)]
+            shown = Table(*columns, box=box.SIMPLE_HEAD)
+            for row in table.rows:
+                shown.add_row(*row)
+            console.print(f"{table.title}. {table.caption}".strip(), shown)
+    for note in evaluation.notes:
+        click.echo(f"Note: {note}")
+    click.echo(f"Wrote {out}/report.html and results.json.")
+
+
+@command("ocularshards embed run photos/ descriptors.parquet --landmarks photos/landmarks.csv")
+@click.argument("run")
+@click.argument("data", metavar="SET_OR_PHOTOS")
+@click.argument("out", metavar="OUT.parquet")
+@options_of(LandmarkOptions)
+def embed(run: str, data: str, out: str, **options: Any) -> None:
+    """Write a descriptor for each crop of a set, or each eye in some photos."""
+    click.echo(f"Wrote {ocularshards.embed(run, data, out, LandmarkOptions(**options)):,} descriptors to {out}.")
+
+
+@command("ocularshards compare run a.jpg b.jpg --fmr 0.01")
+@click.argument("run")
+@click.argument("first", metavar="A.jpg")
+@click.argument("second", metavar="B.jpg")
+@click.option("--fmr", type=float, metavar="RATE", help="0.01, 0.001 or 0.0001. Default: 0.001, or the nearest measured.")
+@options_of(LandmarkOptions)
+def compare(run: str, first: str, second: str, fmr: float | None, **options: Any) -> None:
+    """Score two photos, and decide whether they show one person.
+
+    The threshold is the one that the model's latest evaluation measured.
+    """
+    found = ocularshards.compare(run, first, second, LandmarkOptions(**options), fmr=fmr)
+    click.echo(f"Cosine: {found.score:.4f}")
+    if (threshold := found.threshold) is None:
+        click.echo("No decision: this model has no measured threshold. `ocularshards evaluate` measures one.")
+    else:
+        click.echo(
+            f"Decision: {'the same person' if found.same else 'different people'}, at the threshold {threshold.score:.4f}.\n"
+            f"That gave an FMR of {threshold.fmr:.3%} and an FNMR of {threshold.fnmr:.1%} on {found.measured_on}"
+        )
+
+
+@command("ocularshards export run model.onnx")
+@click.argument("run")
+@click.argument("out", metavar="OUT.onnx")
+def export(run: str, out: str) -> None:
+    """Write a model as ONNX, from uint8 RGB crops to descriptors."""
+    click.echo(f"Wrote {out}. ONNX Runtime agrees with PyTorch to {ocularshards.export(run, out):.0e}.")

@@ -1,0 +1,53 @@
+"""The whole way from photos to a report, on drawn faces."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ocularshards.building.run import build
+from ocularshards.drawing.vggface2 import draw_split, names_for
+from ocularshards.errors import OcularshardsError
+from ocularshards.evaluation.run import evaluate
+from ocularshards.files import StrPath
+from ocularshards.options import BuildOptions, TrainOptions
+from ocularshards.progress import log
+from ocularshards.shards.looks import preview
+from ocularshards.training.run import train
+
+_MARKER = "DRAWN.txt"
+_SPLITS = {"train": names_for(range(100), 12), "test": names_for(range(1000, 1030), 10)}
+# A third of the pixels of the usual 113, so that two cores can take enough steps.
+_SIZE = 65
+
+
+@dataclass(frozen=True, slots=True)
+class Demo:
+    """Cosine EERs in percent, on identities that training never saw."""
+
+    untrained_eer: float
+    trained_eer: float
+    identities: int
+    report: Path
+
+
+def demo(folder: StrPath = "demo") -> Demo:
+    """Draw faces, build two sets, train SqueezeNet and evaluate it. It needs no data, network or GPU."""
+    folder = Path(folder)
+    if folder.exists() and not (folder / _MARKER).exists() and any(folder.iterdir()):
+        raise OcularshardsError(f"{folder} holds other files. Name a new folder: ocularshards demo DIR")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARKER).write_text("Made by `ocularshards demo`. Every face here is drawn.\n")
+    for split, names in _SPLITS.items():
+        log.info("Drawing %d photos for the %s set.", len(names), split)
+        draw_split(folder / "photos", split, names, eye_distance=72)
+    for options in (BuildOptions(split="train", size=_SIZE), BuildOptions(split="test", size=_SIZE)):
+        counts = build(folder / "photos", folder / f"{options.split}-set", options).counts
+        dropped = ", ".join(f"{count} {reason}" for reason, count in counts.rejected.items())
+        log.info("Built %s-set: %d crops of %d identities; dropped %s.", options.split, counts.crops, counts.identities, dropped)
+    preview(folder / "train-set", folder / "sheet.png")
+    # So short a run would not earn back the time that compiling takes.
+    training = TrainOptions(net="squeezenet", recipe="demo", compile=False, cuda_graph=False, batch_size=32)
+    train(folder / "train-set", folder / "untrained", replace(training, max_steps=0))
+    train(folder / "train-set", folder / "trained", training)
+    rows = evaluate([folder / "untrained", folder / "trained"], folder / "test-set", folder / "report").results
+    eers = {row["model"]: row["eer"] for row in rows if row["metric"] == "cosine"}
+    return Demo(eers["untrained"], eers["trained"], rows[0]["subjects"], folder / "report" / "report.html")

@@ -1,0 +1,90 @@
+"""From the scores of one list of trials to results, fusions, curves and the worst mistakes."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import combinations, product
+from typing import Literal
+
+import numpy as np
+
+from ocularshards.evaluation import fusion
+from ocularshards.evaluation.bootstrap import Bootstrap
+from ocularshards.evaluation.metrics import Roc, rates, sorted_scores
+from ocularshards.evaluation.results import Curves, Findings, Mistake, Result, Sweep
+from ocularshards.evaluation.scores import Floats, Metric, as_reported
+from ocularshards.evaluation.trials import Trials
+from ocularshards.machine import usable_cores
+
+# Fusions of up to this many models get intervals, which take twenty times as long as the rates.
+MOST_WITH_INTERVALS = 4
+_MISTAKES = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Analysis:
+    trials: Trials
+    metric: Metric
+    bootstrap: Bootstrap
+    findings: Findings
+
+    def add_model(self, name: str, scores: Floats, scores_file: str) -> None:
+        genuine, impostor = sorted_scores(scores, self.trials.genuine)
+        roc = Roc.of_sorted(genuine, impostor)
+        self.findings.results.append(self._result(name, "model", roc, scores, scores_file))
+        if self.trials.headline:
+            self.findings.curves.append(self._curves(name, roc, genuine, impostor))
+            # Those of the last list stay: the pooled one, where there is one.
+            self.findings.mistakes[name] = list(self._mistakes(name, scores))
+
+    def add_fusions(self, scores: dict[str, Floats]) -> None:
+        names, fused = list(scores), fusion.Fusion(list(scores.values()), self.trials.genuine)
+
+        def equal(members: tuple[int, ...], scaling: str) -> Result:
+            weights = dict.fromkeys(members, 1 / len(members))
+            name = " + ".join(names[member] for member in members) + ("" if scaling == "raw" else f" ({scaling})")
+            resample = fused.scores(weights, scaling) if len(names) <= MOST_WITH_INTERVALS else None
+            return self._result(name, "fusion", fused.roc(weights, scaling), resample, None)
+
+        def sweep(pair: tuple[int, int], scaling: str) -> Sweep:
+            eers = [100 * fused.roc({pair[0]: weight, pair[1]: 1 - weight}, scaling).eer for weight in fusion.WEIGHTS]
+            return Sweep(names[pair[0]], names[pair[1]], self.trials.subset, self.metric, scaling, eers)
+
+        with ThreadPoolExecutor(min(16, usable_cores())) as threads:
+            self.findings.results += threads.map(lambda job: equal(*job), product(fusion.groups(len(names)), fusion.SCALINGS))
+            self.findings.sweeps += threads.map(lambda job: sweep(*job), product(combinations(range(len(names)), 2), fusion.SCALINGS))
+
+    def _result(self, name: str, kind: Literal["model", "fusion"], roc: Roc, scores: Floats | None, file: str | None) -> Result:
+        trials = self.trials
+        return Result(
+            model=name,
+            kind=kind,
+            group=trials.subset,
+            fold=trials.fold,
+            metric=self.metric,
+            rates=rates(roc, trials.counts[1]),
+            counts=trials.counts,
+            expected=trials.expected,
+            subjects=self.bootstrap.subjects,
+            resampled={} if scores is None else self.bootstrap(scores),
+            scores_file=file,
+        )
+
+    def _curves(self, name: str, roc: Roc, genuine: Floats, impostor: Floats) -> Curves:
+        # Corners are thinned from both ends, where normal-deviate axes stretch the curve.
+        steps = np.geomspace(1, len(roc.fmr), 300).astype(int) - 1
+        corners = np.unique([steps, len(roc.fmr) - 1 - steps])
+        shown = [as_reported(scores, self.metric) for scores in (genuine, impostor)]
+        ends = np.concatenate([scores[[len(scores) // 1000, -1 - len(scores) // 1000]] for scores in shown]).astype(float)
+        edges = np.linspace(ends.min(), max(ends.max(), ends.min() + 1e-6), 61)
+        first, second = (np.histogram(scores, edges)[0] / len(scores) for scores in shown)
+        return Curves(name, self.trials.name, self.metric, roc.fmr[corners], roc.fnmr[corners], edges, (first, second))
+
+    def _mistakes(self, name: str, scores: Floats) -> Iterator[Mistake]:
+        for genuine in (False, True):
+            among = np.flatnonzero(self.trials.genuine == genuine)
+            badness = scores[among] if genuine else -scores[among]
+            worst = np.argpartition(badness, min(_MISTAKES, len(among)) - 1)[:_MISTAKES]
+            for trial in among[worst[np.argsort(badness[worst])]]:
+                sides = self.trials.first[:, trial].tolist(), self.trials.second[:, trial].tolist()
+                yield Mistake(name, self.metric, genuine, float(as_reported(scores[trial], self.metric)), sides)

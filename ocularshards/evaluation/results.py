@@ -1,0 +1,167 @@
+"""What an evaluation finds, and the means over folds and over seeds."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ocularshards.evaluation.bootstrap import Resampled, interval
+from ocularshards.evaluation.scores import Metric
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    model: str
+    kind: Literal["model", "fusion", "seeds"]
+    group: str
+    fold: int | Literal["mean"] | None
+    metric: Metric
+    # In percent: the rates, each in every resample, and their deviations over folds or seeds.
+    rates: dict[str, float]
+    counts: tuple[int, int]
+    expected: tuple[int, int]
+    subjects: int
+    resampled: Resampled = field(default_factory=dict)
+    deviations: dict[str, float] = field(default_factory=dict)
+    scores_file: str | None = None
+
+    @property
+    def subset(self) -> str:
+        return self.group if self.fold is None else f"{self.group}, {'mean' if self.fold == 'mean' else f'fold {self.fold}'}"
+
+    def interval(self, name: str) -> list[float] | None:
+        return interval(self.resampled[name]) if name in self.resampled else None
+
+    def as_row(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "subset": self.subset,
+            "metric": self.metric,
+            **self.rates,
+            "genuine": self.counts[0],
+            "impostor": self.counts[1],
+            "expected_genuine": self.expected[0],
+            "expected_impostor": self.expected[1],
+            "subjects": self.subjects,
+            **{f"{name}_interval": self.interval(name) for name in self.resampled},
+            **{f"{name}_std": value for name, value in self.deviations.items()},
+            "kind": self.kind,
+            "fold": self.fold,
+            "scores": self.scores_file,
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    """The EER at each weight of the first model."""
+
+    first: str
+    second: str
+    group: str
+    metric: Metric
+    scaling: str
+    eers: list[float]
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    """The first model's EER minus the second's."""
+
+    first: str
+    second: str
+    subset: str
+    metric: Metric
+    eer_difference: float
+    interval: list[float] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Curves:
+    """What the figures draw for one model."""
+
+    model: str
+    subset: str
+    metric: Metric
+    fmr: NDArray[np.float64]
+    fnmr: NDArray[np.float64]
+    edges: NDArray[np.float64]
+    densities: tuple[NDArray[np.float64], NDArray[np.float64]]
+
+
+@dataclass(frozen=True, slots=True)
+class Mistake:
+    model: str
+    metric: Metric
+    genuine: bool
+    score: float
+    # The rows of each side's crops.
+    sides: tuple[list[int], list[int]]
+
+
+@dataclass(slots=True)
+class Findings:
+    results: list[Result] = field(default_factory=list)
+    sweeps: list[Sweep] = field(default_factory=list)
+    curves: list[Curves] = field(default_factory=list)
+    mistakes: dict[str, list[Mistake]] = field(default_factory=dict)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def _mean(results: Sequence[Result]) -> Result:
+    def mean_counts(pairs: Iterable[tuple[int, int]]) -> tuple[int, int]:
+        genuine, impostor = np.mean(list(pairs), axis=0)
+        return round(genuine), round(impostor)
+
+    names = [name for name in results[0].rates if all(name in result.rates for result in results)]
+    values = {name: [result.rates[name] for result in results] for name in names}
+    resampled = [name for name in names if all(name in result.resampled for result in results)]
+    return replace(
+        results[0],
+        rates={name: float(np.mean(each)) for name, each in values.items()},
+        deviations={name: float(np.std(each, ddof=1)) for name, each in values.items()},
+        resampled={name: np.mean([result.resampled[name] for result in results], axis=0) for name in resampled},
+        counts=mean_counts(result.counts for result in results),
+        expected=mean_counts(result.expected for result in results),
+        scores_file=None,
+    )
+
+
+def with_fold_means(results: Sequence[Result]) -> list[Result]:
+    return [
+        each
+        for folds in grouped(results, lambda result: (result.model, result.group, result.metric))
+        for each in (folds if len(folds) == 1 else [*folds, replace(_mean(folds), fold="mean")])
+    ]
+
+
+def seed_means(results: Sequence[Result], families: dict[str, str]) -> Iterator[Result]:
+    """`families` has the runs that differ from some other only in their seed."""
+    runs = (result for result in results if result.kind == "model" and result.model in families)
+    for seeds in grouped(runs, lambda result: (families[result.model], result.subset, result.metric)):
+        if len(seeds) > 1:
+            yield replace(_mean(seeds), model="mean of " + ", ".join(result.model for result in seeds), kind="seeds")
+
+
+def differences(results: Sequence[Result]) -> Iterator[Difference]:
+    models = (result for result in results if result.kind == "model")
+    for alike in grouped(models, lambda result: (result.subset, result.metric)):
+        for a, b in combinations(alike, 2):
+            paired = interval(a.resampled["eer"] - b.resampled["eer"]) if a.resampled and b.resampled else None
+            yield Difference(a.model, b.model, a.subset, a.metric, a.rates["eer"] - b.rates["eer"], paired)
+
+
+def sweep_means(sweeps: Sequence[Sweep]) -> list[Sweep]:
+    """Over the folds."""
+    groups = grouped(sweeps, lambda sweep: (sweep.first, sweep.second, sweep.group, sweep.metric, sweep.scaling))
+    return [replace(folds[0], eers=np.mean([sweep.eers for sweep in folds], axis=0).tolist()) for folds in groups]

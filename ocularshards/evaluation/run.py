@@ -1,0 +1,142 @@
+"""An evaluation from start to end."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.evaluation import fusion, protocols
+from ocularshards.evaluation.analysis import Analysis
+from ocularshards.evaluation.bootstrap import Bootstrap
+from ocularshards.evaluation.cautions import cautions
+from ocularshards.evaluation.descriptors import read_descriptors
+from ocularshards.evaluation.entrants import Entrant, gather
+from ocularshards.evaluation.report import write_report
+from ocularshards.evaluation.report.tables import Table, make_tables
+from ocularshards.evaluation.results import Findings, differences, seed_means, sweep_means, with_fold_means
+from ocularshards.evaluation.saved import SavedScores
+from ocularshards.evaluation.scores import METRICS, metrics_for
+from ocularshards.evaluation.scoring import rows_needed, scorable, score_trials
+from ocularshards.evaluation.thresholds import save_thresholds
+from ocularshards.evaluation.trials import Trials
+from ocularshards.files import StrPath, publish
+from ocularshards.models.model import choose_device
+from ocularshards.options import EvaluateOptions
+from ocularshards.progress import Progress
+from ocularshards.records import encode
+from ocularshards.shards.remote import fetch
+from ocularshards.shards.shardset import ShardSet
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluation:
+    # The rows of results.json.
+    results: list[dict[str, Any]]
+    # What a reader of those must know.
+    notes: list[str]
+    tables: list[Table]
+
+
+def evaluate(runs: StrPath | Sequence[StrPath], data: StrPath, out: StrPath, options: EvaluateOptions | None = None) -> Evaluation:
+    """Evaluate runs, model files or Parquet files of descriptors on a set, and write the report into `out`."""
+    options, out, shards = options or EvaluateOptions(), Path(out), ShardSet(fetch(data))
+    device = choose_device(options.device)
+    entrants = gather([runs] if isinstance(runs, str | os.PathLike) else runs, shards)
+    protocol = protocols.choose(shards, options)
+    available = _available(entrants, shards)
+    wanted = [part for part in protocol.trials if any(entrant.takes(part) for entrant in entrants)]
+    saved = [SavedScores(out, scorable(part, available, shards)) for part in wanted]
+    notes = [*_data_notes(shards, [each.trials for each in saved]), *protocol.notes]
+    warnings = {entrant.name: _score(entrant, number, saved, shards, device) for number, entrant in enumerate(entrants)}
+
+    findings = Findings()
+    with Progress("Measuring", len(saved), "lists") as progress:
+        for each in saved:
+            each.write_pairs(shards)
+            _analyse(each, entrants, Bootstrap(each.trials, shards.labels, options.resamples, options.seed), findings)
+            progress.advance(1)
+    results = with_fold_means(findings.results)
+    findings.results = [*results, *seed_means(results, _families(entrants))]
+    findings.sweeps = sweep_means(findings.sweeps)
+    if len(entrants) > fusion.MOST_MODELS:
+        notes.append(f"With over {fusion.MOST_MODELS} models, only pairs and all of them together are fused.")
+
+    common = {"protocol": protocol.name, "dataset": shards.manifest.dataset, "drawn": shards.manifest.drawn}
+    rows = [result.as_row() | common | {"notes": notes + warnings.get(result.model, [])} for result in findings.results]
+    notes += [warning for each in warnings.values() for warning in each]
+    paired = list(differences(results))
+    publish(out / "results.json", encode(rows))
+    publish(out / "comparisons.json", encode({"differences": paired, "weights": fusion.WEIGHTS, "sweeps": findings.sweeps}))
+    drawn = shards.manifest.drawn or any(entrant.card and entrant.card.people.startswith("drawn ") for entrant in entrants)
+    tables = make_tables(findings.results, paired, None if drawn else protocol.name)
+    write_report(out, f"{protocol.name} on {shards.manifest.people}", notes, tables, findings, shards if options.pictures else None)
+    return Evaluation(rows, notes, tables)
+
+
+def _available(entrants: Sequence[Entrant], shards: ShardSet) -> np.ndarray:
+    """The crops that every entrant can describe, so that all are compared on the same pairs."""
+    available = np.ones(len(shards), bool)
+    for entrant in entrants:
+        if entrant.card is None:
+            available &= np.isin(np.arange(len(shards)), read_descriptors(entrant.path, shards)[0])
+    return available
+
+
+def _data_notes(shards: ShardSet, lists: Sequence[Trials]) -> Iterator[str]:
+    if shards.manifest.drawn:
+        yield "These faces are drawn. The results say nothing about real ones."
+    counts = shards.manifest.counts
+    if counts.rejected and shards.manifest.options.split != "pose":
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.rejected.items())
+        yield f"The set left out {sum(counts.rejected.values()):,} of its {counts.inputs:,} inputs: {reasons}."
+    for trials in lists:
+        if trials.counts != trials.expected:
+            (genuine, impostor), (all_genuine, all_impostor) = trials.counts, trials.expected
+            yield (
+                f"“{trials.name}” is incomplete: {genuine:,} of {all_genuine:,} genuine and {impostor:,} of {all_impostor:,} "
+                "impostor pairs. The rest lack a crop or a descriptor. Lost faces are often the hard ones, so this flatters."
+            )
+
+
+def _score(entrant: Entrant, number: int, saved: Sequence[SavedScores], shards: ShardSet, device: torch.device) -> list[str]:
+    """Save an entrant's scores, and a model's thresholds. Returns what its results must be read with."""
+    mine = [each for each in saved if entrant.takes(each.trials)]
+    if not mine:
+        raise OcularshardsError(f"{shards.folder} has no pairs for the fold that {entrant.name} was trained on.")
+    needed = rows_needed([each.trials for each in mine], len(shards))
+    warnings = cautions(entrant.name, entrant.card, shards, needed) if entrant.card else []
+    rows, descriptors = entrant.descriptors(shards, needed, saved[0].folder / "descriptors", device)
+    metrics = metrics_for(descriptors)
+    # `compare` averages both eyes, so its thresholds come from a list that does.
+    calibrating = max(reversed(mine), key=lambda each: len(each.trials.first))
+    for each in mine:
+        scores = {metric: score_trials(each.trials, rows, descriptors, metric, device) for metric in metrics}
+        each.write(each.name(number, entrant.name), scores)
+        if each is calibrating and entrant.card:
+            where = f"{each.trials.counts[1]:,} impostor pairs of {shards.manifest.people}."
+            save_thresholds(entrant.path, scores["cosine"], each.trials.genuine, " ".join([where, *warnings]))
+    return warnings if "chi2" in metrics else [*warnings, f"{entrant.name} has signed descriptors, on which χ² means nothing."]
+
+
+def _analyse(saved: SavedScores, entrants: Sequence[Entrant], bootstrap: Bootstrap, findings: Findings) -> None:
+    files = {entrant.name: saved.name(number, entrant.name) for number, entrant in enumerate(entrants) if entrant.takes(saved.trials)}
+    for metric in METRICS:
+        analysis = Analysis(saved.trials, metric, bootstrap, findings)
+        scores = {name: values for name, file in files.items() if (values := saved.read(file, metric)) is not None}
+        for name, values in scores.items():
+            analysis.add_model(name, values, files[name])
+        if saved.trials.headline and len(scores) > 1:
+            analysis.add_fusions(scores)
+
+
+def _families(entrants: Sequence[Entrant]) -> dict[str, str]:
+    """Two models of one seed are two moments of one run, or copies, and make no sample of seeds."""
+    cards = {entrant.name: entrant.card for entrant in entrants if entrant.card}
+    runs = Counter((card.family, card.seed) for card in cards.values())
+    return {name: card.family for name, card in cards.items() if runs[card.family, card.seed] == 1}

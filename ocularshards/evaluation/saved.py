@@ -1,0 +1,43 @@
+"""The scores of an evaluation on disk: for each list of trials a table of its pairs, and one for each model."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ocularshards.evaluation.scores import Floats, Metric, as_reported
+from ocularshards.evaluation.trials import Trials
+from ocularshards.files import publishing
+from ocularshards.shards.shardset import ShardSet
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:60]
+
+
+@dataclass(frozen=True, slots=True)
+class SavedScores:
+    folder: Path
+    trials: Trials
+
+    def name(self, number: int, model: str) -> str:
+        return f"scores/{slug(self.trials.name)}/{number + 1}-{slug(model)}.parquet"
+
+    def write_pairs(self, shards: ShardSet) -> None:
+        sources = shards.index("source")["source"].combine_chunks().dictionary_encode()
+        columns = {"first": sources.take(self.trials.first[0]), "second": sources.take(self.trials.second[0])}
+        self._write(f"scores/{slug(self.trials.name)}/pairs.parquet", pa.table(columns | {"genuine": self.trials.genuine}))
+
+    def write(self, name: str, scores: dict[Metric, Floats]) -> None:
+        self._write(name, pa.table({metric: as_reported(values, metric) for metric, values in scores.items()}))
+
+    def read(self, name: str, metric: Metric) -> Floats | None:
+        file = pq.ParquetFile(self.folder / name)
+        return as_reported(np.asarray(file.read([metric])[0]), metric) if metric in file.schema.names else None
+
+    def _write(self, name: str, table: pa.Table) -> None:
+        with publishing(self.folder / name) as partial:
+            pq.write_table(table, partial, use_dictionary=["first", "second"], write_statistics=False)

@@ -1,0 +1,39 @@
+"""Photos of anyone, for a model in use: one file, or a folder in any arrangement."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.options import LandmarkOptions
+from ocularshards.sources import names
+from ocularshards.sources.catalog import Catalog
+from ocularshards.sources.folders import own_table
+from ocularshards.sources.landmarks import attach, read_landmarks
+from ocularshards.sources.photos import list_photos, named
+
+
+def read(path: Path, options: LandmarkOptions) -> Catalog:
+    """Without --landmarks, a landmarks.csv beside the photos or one folder up is used for those that it names."""
+    if not path.exists():
+        raise OcularshardsError(f"{path} does not exist.")
+    folder = path.absolute() if path.is_dir() else path.absolute().parent
+    files = pa.chunked_array([[path.name]])
+    faces = list_photos(path) if path.is_dir() else named(files, {"file": files}, folder)
+    given = [Path(options.landmarks)] if options.landmarks else filter(None, map(own_table, (folder, folder.parent)))
+    for file in given:
+        table = read_landmarks(file)
+        # The table may name the photos with their folder in front.
+        prefix = pc.binary_join_element_wise(folder.name, faces["source"], "/")
+        prefixed = faces.set_column(0, "source", prefix)
+        if names.find(table["source"], prefix).drop_null():
+            located = attach(prefixed, table, file, None).set_column(0, "source", faces["source"])
+        elif options.landmarks or pc.any(pc.is_in(table["source"], faces["source"])).as_py():
+            if path.is_file():
+                table = table.filter(pc.equal(pc.count_substring(table["source"], "/"), 0))
+            located = attach(faces, table, file, None)
+        else:
+            continue
+        return Catalog("folders", "photos", folder, located, landmark_file=file)
+    return Catalog("folders", "photos", folder, faces)
