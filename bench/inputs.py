@@ -1,12 +1,16 @@
 """What the benchmarks run on: the user's own photos and set, or drawn ones."""
 
 import shutil
-from itertools import count, islice
+import tarfile
+from itertools import count, cycle, islice
 from pathlib import Path
 
 from bench.timing import Settings
 from ocularshards import BuildOptions, ShardSet, build
+from ocularshards.cropping.geometry import box_around
+from ocularshards.drawing import ms1m, ufpr
 from ocularshards.drawing.vggface2 import draw_split, names_for
+from ocularshards.shards.writing import Sample, write_shard
 
 TABLE = Path("bb_landmark/loose_landmark_train.csv")
 
@@ -39,3 +43,52 @@ def shard_set(settings: Settings) -> ShardSet:
     if not folder.exists() and settings.data is None:
         build(drawn_photos(settings.scratch / "set-photos", 256, 24, 75), folder, BuildOptions())
     return ShardSet(folder)
+
+
+def as_downloads(source: Path, folder: Path) -> Path:
+    folder.mkdir()
+    for name, part in (("vggface2_train", "train"), ("bb_landmark", "bb_landmark")):
+        with tarfile.open(folder / f"{name}.tar.gz", "w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as tar:
+            tar.add(source / part, part)
+    return folder
+
+
+def with_boxes(source: Path) -> Path:
+    rows = [line.split(",") for line in (source / TABLE).read_text().splitlines()[1:]]
+    boxes = [
+        f"{name},{','.join(f'{value:.0f}' for value in box_around(list(map(float, cells))))}\n" for name, *cells in rows
+    ]
+    (source / "bb_landmark/loose_bb_train.csv").write_text("".join(["NAME_ID,X,Y,W,H\n", *boxes]))
+    return source
+
+
+def _albums(total: int) -> list[list[bytes]]:
+    return list(islice(cycle(ms1m.aligned_photos(10, 50)), max(2, total // 50)))
+
+
+def ms1m_records(folder: Path, total: int) -> Path:
+    ms1m.write_records(folder, _albums(total))
+    return folder
+
+
+def ms1m_tars(folder: Path, total: int) -> Path:
+    folder.mkdir()
+    samples = [
+        Sample(f"{label}_{at}", jpeg, label)
+        for label, album in enumerate(_albums(total))
+        for at, jpeg in enumerate(album)
+    ]
+    for start in range(0, len(samples), 1000):
+        write_shard(folder / f"{start:07d}.tar", samples[start : start + 1000], folder)
+    for index in folder.glob("*.idx"):
+        index.unlink()
+    return folder
+
+
+def ufpr_eyes(folder: Path, subjects: int) -> Path:
+    """The eyes of four drawn subjects, under the names of many."""
+    ufpr.draw_eyes(folder, 4)
+    for path in sorted((folder / "periocularCropped").iterdir()):
+        for subject in range(int(path.name[1:5]) + 4, subjects + 1, 4):
+            shutil.copyfile(path, path.with_name(f"C{subject:04d}{path.name[5:]}"))
+    return folder

@@ -1,8 +1,10 @@
 """Our training step, set up as a run sets it up, for a head as large as VGGFace2's."""
 
+from collections.abc import Callable
+
 import torch
 
-from ocularshards import TrainOptions
+from ocularshards import Loader, TrainOptions
 from ocularshards.loading.loader import empty_batch
 from ocularshards.models.heads import HeadSpec
 from ocularshards.models.model import Card, Model
@@ -31,6 +33,22 @@ def tuned_step(options: TrainOptions, batch_size: int, ranks: Ranks, classes: in
     return step
 
 
-def finish(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()
+def repeating(action: Callable[[], object], times: int, crops: int, device: torch.device) -> Callable[[], float]:
+    """A contender that does `action` so many times, and waits until the device is done."""
+
+    def run() -> float:
+        for _ in range(times):
+            action()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return times * crops
+
+    return run
+
+
+def fed(step: Step, loader: Loader) -> Callable[[], None]:
+    def take() -> None:
+        loader.read_into(step.images, step.labels)
+        step(RATE)
+
+    return take

@@ -158,7 +158,7 @@ def record(nets: tuple[str, ...], batch_size: int, device: str = "cuda") -> tupl
 
     with mock.patch.multiple(tiles, launch=launch, route=route):
         for net in nets:
-            backbone = make_backbone(net).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            backbone = make_backbone(net).to(device, memory_format=torch.channels_last)
             images = torch.randn(batch_size, 113, 113, 3, device=device).half().permute(0, 3, 1, 2)
             networks.features(net, backbone, images).sum().backward()
     return launches, forks
@@ -268,7 +268,8 @@ def main(batch_size: int, seconds: float, out: Path) -> None:
         total = sum(launch.uses * launch.microseconds for launch in launches.values() if launch.uses)
         total += sum(fork.uses * min(fork.microseconds.values()) for fork in forks.values())
         click.echo(
-            f"{total / 1000:.2f} ms for one pass of each, after {sum(len(each.tried) for each in launches.values())} tries"
+            f"{total / 1000:.2f} ms for one pass of each, after {sum(len(each.tried) for each in launches.values())} "
+            "tries"
         )
         if (left := end - time.monotonic()) < 5:
             break

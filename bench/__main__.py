@@ -1,0 +1,67 @@
+"""python -m bench [STAGE]..."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bench import build, evaluate, load, report, train
+from bench.timing import Race, Settings
+from ocularshards.cli.plumbing import command
+from ocularshards.models.backbones import BACKBONES
+from ocularshards.models.model import choose_device
+from ocularshards.training.provenance import environment
+from ocularshards.training.ranks import join
+
+STAGES = ("build", "load", "step", "train", "evaluate")
+_EXISTING = click.Path(exists=True, path_type=Path)
+
+
+def _races(settings: Settings, stages: tuple[str, ...]) -> Iterator[Race]:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        with join("auto", 600) as ranks:
+            yield from train.scaling(settings, ranks)
+        return
+    for name, stage in (("build", build), ("load", load), ("evaluate", evaluate)):
+        if name in stages:
+            yield from stage.races(settings)
+    if "step" in stages or "train" in stages:
+        yield from train.races(settings, stages)
+
+
+@command("python -m bench step train --net resnet50")
+@click.argument("stages", nargs=-1, type=click.Choice(STAGES))
+@click.option("--out", default="bench-results", show_default=True, type=click.Path(path_type=Path))
+@click.option("--photos", type=_EXISTING, help="An unpacked VGGFace2 to build from. Default: drawn faces.")
+@click.option("--data", type=_EXISTING, help="A set to load and train from. Default: a drawn one.")
+@click.option("--detector", type=_EXISTING, help="A SCRFD ONNX file, for the build that detects.")
+@click.option("--simd-python", type=_EXISTING, help="The Python of an environment with Pillow-SIMD and ocularshards.")
+@click.option("--count", default=30_000, show_default=True, type=click.IntRange(150), help="Photos in a build.")
+@click.option("--case", "cases", multiple=True, help="Only the builds whose name holds this.")
+@click.option("--net", "nets", multiple=True, default=tuple(BACKBONES), type=click.Choice(list(BACKBONES)))
+@click.option(
+    "--batch-size", "batch_sizes", multiple=True, type=click.IntRange(2), help="Default: 128 and 512 on a GPU."
+)
+@click.option("--repeats", default=3, show_default=True, type=click.IntRange(1))
+def main(stages: tuple[str, ...], out: Path, **options: Any) -> None:
+    """Time stages beside their baselines, all by default. Under torchrun, it measures scaling instead."""
+    leads, races, text = os.environ.get("RANK", "0") == "0", [], ""
+    given = {
+        "photos": str(options["photos"] or "drawn"),
+        "set": str(options["data"] or "drawn"),
+        "rounds": options["repeats"],
+    }
+    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+        for race in _races(Settings(Path(scratch), **options), stages or STAGES):
+            races.append(race)
+            # After each race, so that a run that is cut short keeps what it has.
+            if leads:
+                text = report.write(out, races, environment(choose_device("auto")) | {"input": given})
+    click.echo(text, nl=False)
+
+
+if __name__ == "__main__":
+    main()

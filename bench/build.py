@@ -1,0 +1,128 @@
+"""Building, as whole commands, beside the scripts that one would write. Rates count the photos that give crops."""
+
+import importlib.util
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+
+from bench import inputs
+from bench.quality import median_psnr
+from bench.timing import OURS, Contender, Race, Settings, race
+from ocularshards import ShardSet, info
+
+_SCRIPT = Path(__file__).parent / "baselines" / "build_script.py"
+
+
+class _Builds:
+    """Each build gets a new folder. They are removed after the race, so that deleting is not timed."""
+
+    def __init__(self, settings: Settings, source: Path, outputs: Path):
+        self._settings, self._source, self._outputs = settings, source, outputs
+        self.latest = outputs
+
+    def _run(self, *command: object) -> str:
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise RuntimeError(done.stderr)
+        return done.stdout
+
+    def _fresh(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._outputs)) / "set"
+
+    def ours(self, *options: object, simd: bool = False) -> Contender:
+        def run() -> float:
+            self.latest = self._fresh()
+            self._run(python, "-m", "ocularshards", "build", self._source, self.latest, *options)
+            facts = info(self.latest)
+            return float(facts["inputs"] - sum(facts["rejected"].values()))
+
+        python = self._settings.simd_python if simd else sys.executable
+        return run if python else "no --simd-python was given"
+
+    def script(self, kind: str, *options: object, simd: bool = False) -> Contender:
+        python = self._settings.simd_python if simd else sys.executable
+        return (
+            (lambda: float(self._run(python, _SCRIPT, kind, self._source, self._fresh(), *options).split()[-1]))
+            if python
+            else "no --simd-python was given"
+        )
+
+    def eyes(self) -> dict[str, Contender]:
+        pillows = {"Pillow script": self.script("pillow"), "Pillow-SIMD script": self.script("pillow", simd=True)}
+        return {OURS: self.ours(), "OpenCV script": self.script("opencv"), **pillows}
+
+    def eyes_cut_out(self) -> dict[str, Contender]:
+        simd = {"Pillow-SIMD script": self.script("ufpr", simd=True), f"{OURS} with Pillow-SIMD": self.ours(simd=True)}
+        return {OURS: self.ours(), "Pillow script": self.script("ufpr"), **simd}
+
+    def detecting(self) -> dict[str, Contender]:
+        if self._settings.detector is None:
+            return {OURS: "no --detector was given"}
+        from ocularshards.cropping.detection import SIDE
+
+        model = _any_size(self._settings.detector, self._outputs / "detector.onnx")
+        installed = importlib.util.find_spec("insightface")
+        theirs = {
+            f"insightface at {size} px": self.script("detect", model, size)
+            if installed
+            else "insightface is not installed"
+            for size in (640, SIDE)
+        }
+        return {OURS: self.ours("--detect", "always", "--detector", model), **theirs}
+
+
+def _any_size(source: Path, path: Path) -> Path:
+    """insightface keeps to the size that a file declares."""
+    import onnx
+
+    model = onnx.load(source)
+    dimensions = [
+        *model.graph.input[0].type.tensor_type.shape.dim[2:],
+        *(out.type.tensor_type.shape.dim[-2] for out in model.graph.output),
+    ]
+    for number, dimension in enumerate(dimensions):
+        dimension.dim_param = f"free{number}"
+    onnx.save(model, path)
+    return path
+
+
+def races(settings: Settings) -> Iterator[Race]:
+    scratch, count = settings.scratch, settings.count
+
+    @cache
+    def vggface2(total: int) -> Path:
+        return inputs.repeated(
+            settings.photos or inputs.drawn_photos(scratch / "drawn", 50, 20, 44), scratch / f"vggface2-{total}", total
+        )
+
+    def large() -> Path:
+        return inputs.repeated(
+            inputs.drawn_photos(scratch / "drawn-large", 10, 10, 220), scratch / "large", count // 15
+        )
+
+    def against(kind: str, *options: str) -> Callable[[_Builds], dict[str, Contender]]:
+        return lambda builds: {OURS: builds.ours(*options), "OpenCV script": builds.script(kind)}
+
+    cases: dict[str, tuple[Callable[[], Path], Callable[[_Builds], dict[str, Contender]]]] = {
+        "VGGFace2 folder": (lambda: vggface2(count), _Builds.eyes),
+        "large drawn photos": (large, _Builds.eyes),
+        "VGGFace2 .tar.gz": (lambda: inputs.as_downloads(vggface2(count), scratch / "downloads"), against("archive")),
+        "face crops": (lambda: inputs.with_boxes(vggface2(count // 2)), against("face", "--crop", "face")),
+        "detecting": (lambda: vggface2(count // 10), _Builds.detecting),
+        "drawn MS1M RecordIO": (lambda: inputs.ms1m_records(scratch / "ms1m", count), against("ms1m")),
+        "drawn MS1M tars": (lambda: inputs.ms1m_tars(scratch / "tars", count), against("tars")),
+        "drawn UFPR": (lambda: inputs.ufpr_eyes(scratch / "ufpr", count // 30), _Builds.eyes_cut_out),
+    }
+    for case, (make_source, contenders) in cases.items():
+        if settings.wants(case):
+            source = make_source()
+            with tempfile.TemporaryDirectory(dir=scratch) as outputs:
+                builds = _Builds(settings, source, Path(outputs))
+                # The input was written a moment ago, so it is in the page cache for all alike.
+                result = race("build", case, "photos/s", contenders(builds), settings.repeats, warm_up=False)
+                if contenders is _Builds.eyes:
+                    result.facts["median PSNR (dB)"] = round(median_psnr(ShardSet(builds.latest), source / "train"), 1)
+            yield result

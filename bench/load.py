@@ -1,0 +1,35 @@
+"""Loading alone, with a warp and a change of colour."""
+
+from collections.abc import Iterator
+
+from bench import inputs
+from bench.baselines import loading
+from bench.steps import repeating
+from bench.timing import OURS, Race, Settings, race
+from ocularshards import Augmentation, Loader
+from ocularshards.loading.loader import empty_batch
+from ocularshards.machine import usable_cores
+from ocularshards.models.model import choose_device
+
+
+def races(settings: Settings) -> Iterator[Race]:
+    shards, device = inputs.shard_set(settings), choose_device("auto")
+    batch_size = min(len(shards), 1024 if device.type == "cuda" else 128)
+    # Its workers are forked, so before any pipeline has threads.
+    pillow, ahead = loading.pillow_reader(shards, batch_size, device, usable_cores())
+    loader = Loader(shards, batch_size, augmentation=Augmentation(turn=10, brightness=0.2), device=device)
+    batch = empty_batch(batch_size, shards.manifest.options.size, device)
+    readers = {
+        OURS: lambda: loader.read_into(*batch),
+        "DALI's own reader": loading.dali_reader(shards, batch_size, device),
+        "webdataset with Pillow": pillow,
+    }
+    # Enough batches that those prepared between the rounds hardly count.
+    contenders = {name: repeating(read, max(40, 6 * ahead), batch_size, device) for name, read in readers.items()}
+    yield race(
+        "load",
+        f"batch {batch_size} on the {'GPU' if device.type == 'cuda' else 'CPU'}",
+        "crops/s",
+        contenders,
+        settings.repeats,
+    )

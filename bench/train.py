@@ -1,0 +1,149 @@
+"""Training: what loading costs the step, our step from shards beside stock PyTorch's, and scaling over ranks."""
+
+import gc
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import product
+from pathlib import Path
+
+import loky
+import torch
+
+from bench import inputs
+from bench.baselines import training
+from bench.steps import CLASSES, RATE, fed, repeating, tuned_step
+from bench.timing import OURS, Contender, Race, Settings, race
+from ocularshards import Loader, ShardSet, TrainOptions
+from ocularshards.models.model import choose_device
+from ocularshards.options import Decoder
+from ocularshards.training.ranks import Ranks, join
+
+# Crops in a round on a GPU: about a second's worth on an H100.
+_CROPS = {"squeezenet": 40_960, "mobilenetv2": 20_480, "resnet50": 8_192}
+_CPU_BATCH, _CPU_STEPS = 32, 2
+RESIDENT = "one repeated batch"
+_OTHER_DECODERS: dict[str, Decoder] = {"--decoder cpu": "cpu", "--decoder hardware": "hardware"}
+
+
+def _classes(shards: ShardSet) -> int:
+    return max(CLASSES, shards.manifest.counts.classes)
+
+
+def races(settings: Settings, stages: Sequence[str]) -> Iterator[Race]:
+    """The stages `step` and `train` together, so that each network is compiled once."""
+    shards, gpu = inputs.shard_set(settings), torch.cuda.is_available()
+    for net, batch_size in product(settings.nets, settings.batch_sizes or ((128, 512) if gpu else (_CPU_BATCH,))):
+        yield from (_on_gpu if gpu else _on_cpu)(settings, stages, shards, net, batch_size)
+        gc.collect()
+        torch.compiler.reset()
+        torch.cuda.empty_cache()
+
+
+def _on_gpu(settings: Settings, stages: Sequence[str], shards: ShardSet, net: str, batch_size: int) -> Iterator[Race]:
+    device, size, case = choose_device("cuda"), shards.manifest.options.size, f"{net}, batch {batch_size}"
+
+    def timed(action: Callable[[], object], share: int = 1) -> Contender:
+        return repeating(action, max(8, _CROPS[net] // batch_size // share), batch_size, device)
+
+    # Every capture comes before any pipeline starts.
+    step = tuned_step(TrainOptions(net=net), batch_size, Ranks(device), _classes(shards), size)
+    stock = partial(training.gpu_step, net, _classes(shards), batch_size, size)
+    theirs = (
+        {"compiled, in a graph": stock(graphed=True), "eager bf16": stock(graphed=False)} if "train" in stages else {}
+    )
+    ours = {OURS: timed(fed(step, Loader(shards, batch_size)))}
+    if "train" in stages:
+        yield race(
+            "train",
+            case,
+            "crops/s",
+            ours | {name: timed(action, 2) for name, action in theirs.items()},
+            settings.repeats,
+        )
+    if "step" in stages:
+        others = {
+            name: timed(fed(step, Loader(shards, batch_size, decoder=decoder)))
+            for name, decoder in _OTHER_DECODERS.items()
+        }
+        yield race("step", case, "crops/s", ours | {RESIDENT: timed(lambda: step(RATE))} | others, settings.repeats)
+
+
+def _on_cpu(settings: Settings, stages: Sequence[str], shards: ShardSet, net: str, batch_size: int) -> Iterator[Race]:
+    """Each side has a process of its own, because ours changes how its process keeps memory."""
+    case = f"{net}, batch {batch_size}, CPU"
+    with (
+        tempfile.TemporaryDirectory(dir=settings.scratch) as folder,
+        loky.ProcessPoolExecutor(1) as ours,
+        loky.ProcessPoolExecutor(1) as theirs,
+    ):
+        rows = range(min(len(shards), _CPU_STEPS * batch_size * (settings.repeats + 2)))
+        for row, jpeg in zip(rows, shards.jpegs(rows), strict=True):
+            (album := Path(folder, str(shards.labels[row]))).mkdir(exist_ok=True)
+            (album / f"{row}.jpg").write_bytes(jpeg)
+
+        def contender(pool: loky.Executor, kind: str) -> Contender:
+            return lambda: float(pool.submit(_cpu_round, kind, shards.folder, Path(folder), net, batch_size).result())
+
+        if "train" in stages:
+            yield race(
+                "train",
+                case,
+                "crops/s",
+                {OURS: contender(ours, "fed"), "eager fp32": contender(theirs, "stock")},
+                settings.repeats,
+            )
+        if "step" in stages:
+            yield race(
+                "step",
+                case,
+                "crops/s",
+                {OURS: contender(ours, "fed"), RESIDENT: contender(ours, "resident")},
+                settings.repeats,
+            )
+
+
+def _cpu_round(kind: str, data: Path, folder: Path, net: str, batch_size: int) -> float:
+    action = _cpu_actions(kind == "stock", data, folder, net, batch_size)[kind]
+    return repeating(action, _CPU_STEPS, batch_size, torch.device("cpu"))()
+
+
+@cache
+def _cpu_actions(stock: bool, data: Path, folder: Path, net: str, batch_size: int) -> dict[str, Callable[[], None]]:
+    shards = ShardSet(data)
+    if stock:
+        return {"stock": training.cpu_training(folder, net, _classes(shards), batch_size)}
+    with join("cpu", 600) as ranks:
+        step = tuned_step(TrainOptions(net=net), batch_size, ranks, _classes(shards), shards.manifest.options.size)
+    return {"fed": fed(step, Loader(shards, batch_size, device="cpu")), "resident": lambda: step(RATE)}
+
+
+def scaling(settings: Settings, ranks: Ranks) -> Iterator[Race]:
+    """All ranks as one run, beside the same ranks each on its own. The ratio is what exchanging gradients leaves."""
+    shards, gpu = inputs.shard_set(settings), ranks.device.type == "cuda"
+    for net, batch_size in product(settings.nets, settings.batch_sizes or ((128,) if gpu else (_CPU_BATCH,))):
+        variants = {OURS: (ranks, False), "each rank alone": (Ranks(ranks.device), True)}
+        variants |= {"--cuda-graph": (ranks, True)} if gpu else {}
+        steps = {
+            name: tuned_step(
+                TrainOptions(net=net, cuda_graph=graph),
+                batch_size,
+                among,
+                _classes(shards),
+                shards.manifest.options.size,
+            )
+            for name, (among, graph) in variants.items()
+        }
+        loader = Loader(shards, batch_size, seed=ranks.rank, device=ranks.device)
+        times = max(8, _CROPS[net] // batch_size) if gpu else _CPU_STEPS
+        rounds = {name: repeating(fed(step, loader), times, batch_size, ranks.device) for name, step in steps.items()}
+        contenders: dict[str, Contender] = {name: partial(_on_all_ranks, run, ranks) for name, run in rounds.items()}
+        yield race(
+            "scaling", f"{net}, {ranks.size} ranks of batch {batch_size}", "crops/s", contenders, settings.repeats
+        )
+        for step in steps.values():
+            step.release()
+
+
+def _on_all_ranks(run: Callable[[], float], ranks: Ranks) -> float:
+    return ranks.total(run())[0]
