@@ -42,7 +42,13 @@ def demo(folder: StrPath = "demo") -> Demo:
     for options in (BuildOptions(split="train", size=_SIZE), BuildOptions(split="test", size=_SIZE)):
         counts = build(folder / "photos", folder / f"{options.split}-set", options).counts
         dropped = ", ".join(f"{count} {reason}" for reason, count in counts.rejected.items())
-        log.info("Built %s-set: %d crops of %d identities; dropped %s.", options.split, counts.crops, counts.identities, dropped)
+        log.info(
+            "Built %s-set: %d crops of %d identities; dropped %s.",
+            options.split,
+            counts.crops,
+            counts.identities,
+            dropped,
+        )
     preview(folder / "train-set", folder / "sheet.png")
     # So short a run would not earn back the time that compiling takes.
     training = TrainOptions(net="squeezenet", recipe="demo", compile=False, cuda_graph=False, batch_size=32)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from ocularshards.errors import OcularshardsError
 
@@ -12,7 +12,7 @@ Decoder = Literal["hybrid", "hardware", "cpu"]
 
 
 def option(default: T, help: str, metavar: str | None = None, low: float | None = None, high: float | None = None) -> T:
-    return cast(T, field(default=default, metadata={"help": help, "metavar": metavar, "low": low, "high": high}))
+    return field(default=default, metadata={"help": help, "metavar": metavar, "low": low, "high": high})
 
 
 def choices(annotation: Any) -> tuple[str, ...]:

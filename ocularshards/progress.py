@@ -34,7 +34,7 @@ class Progress:
             layout = "{desc}: {n:,}/{total:,}{unit}, {remaining} left" if self._total else "{desc}: {n:,}{unit}"
             line = tqdm.format_meter(
                 self._done,
-                self._total,
+                self._total or 0,
                 now - self._started,
                 prefix=self._title,
                 unit=self._unit,

@@ -60,6 +60,7 @@ def _pack(name: str) -> Path:
     except Exception as error:  # insightface lets every kind through, and asserts.
         raise OcularshardsError(
             f"insightface could not download or load the pack {name} ({type(error).__name__}). Without a network, "
-            f"unpack it into {root / 'models' / name}, or give an ONNX file with --detector, or a table with --landmarks."
+            f"unpack it into {root / 'models' / name}, or give an ONNX file with --detector, "
+            "or a table with --landmarks."
         ) from None
     return Path(pack.det_model.model_file)

@@ -28,7 +28,10 @@ def evaluate(runs: tuple[str, ...], data: str, out: str, **options: Any) -> None
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
     for table in evaluation.tables:
         if table.in_terminal:
-            columns = [Column(name, justify="left" if at < table.labels else "right", overflow="fold") for at, name in enumerate(table.header)]
+            columns = [
+                Column(name, justify="left" if at < table.labels else "right", overflow="fold")
+                for at, name in enumerate(table.header)
+            ]
             shown = Table(*columns, box=box.SIMPLE_HEAD)
             for row in table.rows:
                 shown.add_row(*row)
@@ -52,7 +55,9 @@ def embed(run: str, data: str, out: str, **options: Any) -> None:
 @click.argument("run")
 @click.argument("first", metavar="A.jpg")
 @click.argument("second", metavar="B.jpg")
-@click.option("--fmr", type=float, metavar="RATE", help="0.01, 0.001 or 0.0001. Default: 0.001, or the nearest measured.")
+@click.option(
+    "--fmr", type=float, metavar="RATE", help="0.01, 0.001 or 0.0001. Default: 0.001, or the nearest measured."
+)
 @options_of(LandmarkOptions)
 def compare(run: str, first: str, second: str, fmr: float | None, **options: Any) -> None:
     """Score two photos, and decide whether they show one person.
@@ -65,7 +70,8 @@ def compare(run: str, first: str, second: str, fmr: float | None, **options: Any
         click.echo("No decision: this model has no measured threshold. `ocularshards evaluate` measures one.")
     else:
         click.echo(
-            f"Decision: {'the same person' if found.same else 'different people'}, at the threshold {threshold.score:.4f}.\n"
+            f"Decision: {'the same person' if found.same else 'different people'}, "
+            f"at the threshold {threshold.score:.4f}.\n"
             f"That gave an FMR of {threshold.fmr:.3%} and an FNMR of {threshold.fnmr:.1%} on {found.measured_on}"
         )
 

@@ -16,8 +16,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Command(click.Command):
     def __init__(self, *args: Any, example: str, **settings: Any):
-        context = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
-        super().__init__(*args, **settings | {"epilog": f"\b\nExample:\n  {example}", "context_settings": context})
+        super().__init__(*args, **settings)
+        self.epilog = f"\b\nExample:\n  {example}"
+        self.context_settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
     def invoke(self, context: click.Context) -> Any:
         log = logging.getLogger("ocularshards")

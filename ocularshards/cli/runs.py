@@ -47,7 +47,8 @@ def demo(folder: str) -> None:
     """Draw faces, build, train and evaluate, in a few minutes on any CPU."""
     found = ocularshards.demo(folder)
     click.echo(
-        f"\nEER on {found.identities} unseen identities: {found.untrained_eer:.1f}% before training, {found.trained_eer:.1f}% after.\n"
+        f"\nEER on {found.identities} unseen identities: {found.untrained_eer:.1f}% before training, "
+        f"{found.trained_eer:.1f}% after.\n"
         "These faces are drawn, so the numbers say nothing about real ones.\n"
         f"Look at {found.report} and {folder}/sheet.png.\n\n"
         "With real data:\n"

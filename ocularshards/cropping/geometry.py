@@ -45,7 +45,10 @@ class Affine(NamedTuple):
 
 
 def eye_strip(landmarks: Sequence[float], size: int, spacing: int) -> Affine:
-    """From a strip `size` high to the photo. The eyes are `spacing` apart, each in the middle of a square at one end."""
+    """From a strip `size` high to the photo.
+
+    The eyes are `spacing` apart, each in the middle of a square at one end.
+    """
     x1, y1, x2, y2 = landmarks[:4]
     cos, sin, middle = (x2 - x1) / spacing, (y2 - y1) / spacing, (size - 1) / 2
     return Affine(cos, -sin, x1 - middle * (cos - sin), sin, cos, y1 - middle * (sin + cos))

@@ -51,10 +51,16 @@ class Analysis:
             return Sweep(names[pair[0]], names[pair[1]], self.trials.subset, self.metric, scaling, eers)
 
         with ThreadPoolExecutor(min(16, usable_cores())) as threads:
-            self.findings.results += threads.map(lambda job: equal(*job), product(fusion.groups(len(names)), fusion.SCALINGS))
-            self.findings.sweeps += threads.map(lambda job: sweep(*job), product(combinations(range(len(names)), 2), fusion.SCALINGS))
+            self.findings.results += threads.map(
+                lambda job: equal(*job), product(fusion.groups(len(names)), fusion.SCALINGS)
+            )
+            self.findings.sweeps += threads.map(
+                lambda job: sweep(*job), product(combinations(range(len(names)), 2), fusion.SCALINGS)
+            )
 
-    def _result(self, name: str, kind: Literal["model", "fusion"], roc: Roc, scores: Floats | None, file: str | None) -> Result:
+    def _result(
+        self, name: str, kind: Literal["model", "fusion"], roc: Roc, scores: Floats | None, file: str | None
+    ) -> Result:
         trials = self.trials
         return Result(
             model=name,
@@ -75,7 +81,9 @@ class Analysis:
         steps = np.geomspace(1, len(roc.fmr), 300).astype(int) - 1
         corners = np.unique([steps, len(roc.fmr) - 1 - steps])
         shown = [as_reported(scores, self.metric) for scores in (genuine, impostor)]
-        ends = np.concatenate([scores[[len(scores) // 1000, -1 - len(scores) // 1000]] for scores in shown]).astype(float)
+        ends = np.concatenate([scores[[len(scores) // 1000, -1 - len(scores) // 1000]] for scores in shown]).astype(
+            float
+        )
         edges = np.linspace(ends.min(), max(ends.max(), ends.min() + 1e-6), 61)
         first, second = (np.histogram(scores, edges)[0] / len(scores) for scores in shown)
         return Curves(name, self.trials.name, self.metric, roc.fmr[corners], roc.fnmr[corners], edges, (first, second))

@@ -1,4 +1,7 @@
-"""Error rates under resampling of the subjects. Pairs that share a subject are not independent, so pairs will not do."""
+"""Error rates under resampling of the subjects.
+
+Pairs that share a subject are not independent, so pairs will not do.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -48,7 +51,9 @@ class Bootstrap:
         edges = np.stack([levels, np.nextafter(levels, np.float32(np.inf))], axis=1).ravel()
         bins = (np.searchsorted(edges, scores, "right") * 2 + self._trials.genuine).astype(np.int32)
         with ThreadPoolExecutor(usable_cores()) as threads:
-            chunks = threads.map(lambda start: self._chunk(bins, len(edges) + 1, start), range(0, self._resamples, _CHUNK))
+            chunks = threads.map(
+                lambda start: self._chunk(bins, len(edges) + 1, start), range(0, self._resamples, _CHUNK)
+            )
             found = [each for chunk in chunks for each in chunk]
         return {name: np.array([each.get(name, np.nan) for each in found]) for name in max(found, key=len, default={})}
 
@@ -59,7 +64,9 @@ class Bootstrap:
         _count(bins, self._first, self._second, np.ascontiguousarray(weights.T, np.int32), counts)
         accepted = np.pad(counts.reshape(count, 2, size)[::-1].cumsum(axis=0), ((1, 0), (0, 0), (0, 0)))
         return [
-            rates(Roc(impostor / impostor[-1], 1 - genuine / genuine[-1]), self._trials.counts[1]) if impostor[-1] and genuine[-1] else {}
+            rates(Roc(impostor / impostor[-1], 1 - genuine / genuine[-1]), self._trials.counts[1])
+            if impostor[-1] and genuine[-1]
+            else {}
             for impostor, genuine in accepted.transpose(2, 1, 0)
         ]
 

@@ -35,13 +35,17 @@ class Comparison:
         return None if self.threshold is None else self.score >= self.threshold.score
 
 
-def compare(run: StrPath, first: StrPath, second: StrPath, options: LandmarkOptions | None = None, *, fmr: float | None = None) -> Comparison:
+def compare(
+    run: StrPath, first: StrPath, second: StrPath, options: LandmarkOptions | None = None, *, fmr: float | None = None
+) -> Comparison:
     """`fmr` chooses among the measured thresholds. The default is 0.001, or the nearest that the pairs sufficed for."""
     options = options or LandmarkOptions()
     # Starting a GPU takes longer than four crops do.
     device = choose_device("cuda") if options.device == "cuda" else torch.device("cpu")
     model = load_model(run, device)
-    jpegs = [jpeg for photo in (first, second) for jpeg in _crops(Path(photo), as_trained(model.card.geometry, options))]
+    jpegs = [
+        jpeg for photo in (first, second) for jpeg in _crops(Path(photo), as_trained(model.card.geometry, options))
+    ]
     a, b = np.split(unit_length(np.concatenate(list(describe(model, jpegs, device)))), 2)
     score = float((a * b).sum(axis=1).mean())
     if (thresholds := load_thresholds(model_path(run))) is None:
@@ -56,7 +60,9 @@ def _choose(thresholds: Thresholds, fmr: float | None) -> Threshold:
         if name in thresholds.points:
             return thresholds.points[name]
     measured = ", ".join(name for name in thresholds.points if name != "eer") or "none"
-    raise OcularshardsError(f"No threshold was measured at an FMR of {fmr:g}. The FMRs that the pairs sufficed for: {measured}.")
+    raise OcularshardsError(
+        f"No threshold was measured at an FMR of {fmr:g}. The FMRs that the pairs sufficed for: {measured}."
+    )
 
 
 def _crops(path: Path, options: BuildOptions) -> list[bytes]:

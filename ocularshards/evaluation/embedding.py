@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -31,12 +32,15 @@ _PART = 8192
 
 def as_trained(geometry: Geometry, options: LandmarkOptions) -> BuildOptions:
     """Options that crop as the model's training set was cropped, and filter out no face."""
-    cut = {"crop": geometry.crop, "size": geometry.size, "eye_spacing": geometry.eye_spacing}
-    return BuildOptions(**dataclasses.asdict(options) | cut, min_eye_distance=0, max_nose_offset=math.inf, max_loss=1)
+    given = dataclasses.asdict(options) | msgspec.structs.asdict(geometry)
+    return BuildOptions(**given, min_eye_distance=0, max_nose_offset=math.inf, max_loss=1)
 
 
 def embed(run: StrPath, data: StrPath, out: StrPath, options: LandmarkOptions | None = None) -> int:
-    """Write `source`, `side` and `descriptor` for each crop of a set, a folder of photos or one photo. Returns how many."""
+    """Write `source`, `side` and `descriptor` for each crop of a set, a folder of photos or one photo.
+
+    Returns how many.
+    """
     options, data, out = options or LandmarkOptions(), Path(data), Path(out)
     if out.suffix.lower() != ".parquet":
         raise OcularshardsError(f"{out} must end in .parquet.")

@@ -31,17 +31,20 @@ class Entrant:
         """A model trained on one of UFPR's folds has seen the test subjects of the others."""
         return trials.fold is None or self.card is None or self.card.fold in (None, trials.fold)
 
-    def descriptors(self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: torch.device) -> tuple[NDArray[np.integer], Floats]:
+    def descriptors(
+        self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: torch.device
+    ) -> tuple[NDArray[np.integer], Floats]:
         """Rows that include `rows`, and their descriptors. A model's are kept in `cache`, and never computed twice."""
-        if self.card is None:
-            known, values = read_descriptors(self.path, shards)
-        else:
-            known, values = self._computed(shards, rows, cache, device)
+        known, values = (
+            self._computed(shards, rows, cache, device) if self.card else read_descriptors(self.path, shards)
+        )
         if not np.isfinite(values).all():
             raise OcularshardsError(f"{self.path} gives descriptors that are not finite.")
         return known, values
 
-    def _computed(self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: torch.device) -> tuple[NDArray[np.integer], Floats]:
+    def _computed(
+        self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: torch.device
+    ) -> tuple[NDArray[np.integer], Floats]:
         path = cache / f"{sha256(self.path)[:16]}-{shards.manifest.checksum[:16]}.parquet"
         earlier = read_descriptors(path, shards) if path.exists() else None
         missing = np.setdiff1d(rows, earlier[0]) if earlier else rows
@@ -74,4 +77,7 @@ def gather(runs: Sequence[StrPath], shards: ShardSet) -> list[Entrant]:
     depth = next(depth for depth in range(1, 4096) if len({place.parts[-depth:] for place in places}) == len(places))
     names = ["/".join(place.parts[-depth:]) for place in places]
     plain = [name.removesuffix(".parquet").removesuffix(".safetensors") for name in names]
-    return [Entrant(name, *entry) for name, entry in zip(plain if len({*plain}) == len(names) else names, found, strict=True)]
+    return [
+        Entrant(name, *entry)
+        for name, entry in zip(plain if len({*plain}) == len(names) else names, found, strict=True)
+    ]

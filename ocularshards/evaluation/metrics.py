@@ -26,7 +26,7 @@ class Roc:
             counts = np.stack(
                 [np.searchsorted(scores, levels, "left"), np.searchsorted(scores, levels, "right")], axis=1
             )
-            return np.concatenate([[0], counts.ravel(), [len(scores)]])[::-1] / len(scores)
+            return np.concatenate([[0], counts.ravel(), [len(scores)]], dtype=np.float64)[::-1] / len(scores)
 
         return cls(1 - below(impostor), below(genuine))
 

@@ -32,7 +32,11 @@ class Result:
 
     @property
     def subset(self) -> str:
-        return self.group if self.fold is None else f"{self.group}, {'mean' if self.fold == 'mean' else f'fold {self.fold}'}"
+        return (
+            self.group
+            if self.fold is None
+            else f"{self.group}, {'mean' if self.fold == 'mean' else f'fold {self.fold}'}"
+        )
 
     def interval(self, name: str) -> list[float] | None:
         return interval(self.resampled[name]) if name in self.resampled else None

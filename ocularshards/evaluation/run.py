@@ -43,7 +43,9 @@ class Evaluation:
     tables: list[Table]
 
 
-def evaluate(runs: StrPath | Sequence[StrPath], data: StrPath, out: StrPath, options: EvaluateOptions | None = None) -> Evaluation:
+def evaluate(
+    runs: StrPath | Sequence[StrPath], data: StrPath, out: StrPath, options: EvaluateOptions | None = None
+) -> Evaluation:
     """Evaluate runs, model files or Parquet files of descriptors on a set, and write the report into `out`."""
     options, out, shards = options or EvaluateOptions(), Path(out), ShardSet(fetch(data))
     device = choose_device(options.device)
@@ -72,10 +74,21 @@ def evaluate(runs: StrPath | Sequence[StrPath], data: StrPath, out: StrPath, opt
     notes += [warning for each in warnings.values() for warning in each]
     paired = list(differences(results))
     publish(out / "results.json", encode(rows))
-    publish(out / "comparisons.json", encode({"differences": paired, "weights": fusion.WEIGHTS, "sweeps": findings.sweeps}))
-    drawn = shards.manifest.drawn or any(entrant.card and entrant.card.people.startswith("drawn ") for entrant in entrants)
+    publish(
+        out / "comparisons.json", encode({"differences": paired, "weights": fusion.WEIGHTS, "sweeps": findings.sweeps})
+    )
+    drawn = shards.manifest.drawn or any(
+        entrant.card and entrant.card.people.startswith("drawn ") for entrant in entrants
+    )
     tables = make_tables(findings.results, paired, None if drawn else protocol.name)
-    write_report(out, f"{protocol.name} on {shards.manifest.people}", notes, tables, findings, shards if options.pictures else None)
+    write_report(
+        out,
+        f"{protocol.name} on {shards.manifest.people}",
+        notes,
+        tables,
+        findings,
+        shards if options.pictures else None,
+    )
     return Evaluation(rows, notes, tables)
 
 
@@ -99,12 +112,16 @@ def _data_notes(shards: ShardSet, lists: Sequence[Trials]) -> Iterator[str]:
         if trials.counts != trials.expected:
             (genuine, impostor), (all_genuine, all_impostor) = trials.counts, trials.expected
             yield (
-                f"“{trials.name}” is incomplete: {genuine:,} of {all_genuine:,} genuine and {impostor:,} of {all_impostor:,} "
-                "impostor pairs. The rest lack a crop or a descriptor. Lost faces are often the hard ones, so this flatters."
+                f"“{trials.name}” is incomplete: {genuine:,} of {all_genuine:,} genuine and {impostor:,} of "
+                f"{all_impostor:,} "
+                "impostor pairs. The rest lack a crop or a descriptor. Lost faces are often the hard ones, "
+                "so this flatters."
             )
 
 
-def _score(entrant: Entrant, number: int, saved: Sequence[SavedScores], shards: ShardSet, device: torch.device) -> list[str]:
+def _score(
+    entrant: Entrant, number: int, saved: Sequence[SavedScores], shards: ShardSet, device: torch.device
+) -> list[str]:
     """Save an entrant's scores, and a model's thresholds. Returns what its results must be read with."""
     mine = [each for each in saved if entrant.takes(each.trials)]
     if not mine:
@@ -121,11 +138,19 @@ def _score(entrant: Entrant, number: int, saved: Sequence[SavedScores], shards: 
         if each is calibrating and entrant.card:
             where = f"{each.trials.counts[1]:,} impostor pairs of {shards.manifest.people}."
             save_thresholds(entrant.path, scores["cosine"], each.trials.genuine, " ".join([where, *warnings]))
-    return warnings if "chi2" in metrics else [*warnings, f"{entrant.name} has signed descriptors, on which χ² means nothing."]
+    return (
+        warnings
+        if "chi2" in metrics
+        else [*warnings, f"{entrant.name} has signed descriptors, on which χ² means nothing."]
+    )
 
 
 def _analyse(saved: SavedScores, entrants: Sequence[Entrant], bootstrap: Bootstrap, findings: Findings) -> None:
-    files = {entrant.name: saved.name(number, entrant.name) for number, entrant in enumerate(entrants) if entrant.takes(saved.trials)}
+    files = {
+        entrant.name: saved.name(number, entrant.name)
+        for number, entrant in enumerate(entrants)
+        if entrant.takes(saved.trials)
+    }
     for metric in METRICS:
         analysis = Analysis(saved.trials, metric, bootstrap, findings)
         scores = {name: values for name, file in files.items() if (values := saved.read(file, metric)) is not None}

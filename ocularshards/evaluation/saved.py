@@ -29,7 +29,9 @@ class SavedScores:
     def write_pairs(self, shards: ShardSet) -> None:
         sources = shards.index("source")["source"].combine_chunks().dictionary_encode()
         columns = {"first": sources.take(self.trials.first[0]), "second": sources.take(self.trials.second[0])}
-        self._write(f"scores/{slug(self.trials.name)}/pairs.parquet", pa.table(columns | {"genuine": self.trials.genuine}))
+        self._write(
+            f"scores/{slug(self.trials.name)}/pairs.parquet", pa.table(columns | {"genuine": self.trials.genuine})
+        )
 
     def write(self, name: str, scores: dict[Metric, Floats]) -> None:
         self._write(name, pa.table({metric: as_reported(values, metric) for metric, values in scores.items()}))

@@ -59,7 +59,7 @@ def metrics_for(descriptors: Floats) -> list[Metric]:
 
 def unit_length(descriptors: Floats) -> Floats:
     lengths: Floats = np.sqrt(np.einsum("ij,ij->i", descriptors, descriptors))
-    return descriptors / np.maximum(lengths, _TINY)[:, None]
+    return np.asarray(descriptors / np.maximum(lengths, _TINY)[:, None], np.float32)
 
 
 def score_pairs(descriptors: Floats, first: Rows, second: Rows, metric: Metric, device: torch.device) -> Floats:

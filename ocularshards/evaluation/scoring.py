@@ -23,7 +23,8 @@ def scorable(trials: Trials, available: NDArray[np.bool_], shards: ShardSet) -> 
     trials = trials.among(available)
     if not all(trials.counts):
         raise OcularshardsError(
-            f"“{trials.name}” of {shards.folder} has {trials.counts[0]:,} genuine and {trials.counts[1]:,} impostor pairs. "
+            f"“{trials.name}” of {shards.folder} has {trials.counts[0]:,} genuine and {trials.counts[1]:,} impostor "
+            "pairs. "
             "An error rate needs both: two identities, and two faces of one."
         )
     return trials

@@ -36,9 +36,14 @@ def _path(model: Path) -> Path:
 
 def save_thresholds(model: Path, scores: NDArray[np.float32], genuine: NDArray[np.bool_], measured_on: str) -> None:
     same, other = sorted_scores(scores, genuine)
-    targets = {"eer": min(Roc.of_sorted(same, other).eer, 1 - 1 / len(other))} | {f"{fmr:g}": fmr for fmr in measurable(len(other))}
+    targets = {"eer": min(Roc.of_sorted(same, other).eer, 1 - 1 / len(other))} | {
+        f"{fmr:g}": fmr for fmr in measurable(len(other))
+    }
     levels = {name: threshold_at(other, fmr) for name, fmr in targets.items()}
-    points = {name: Threshold(level, float((other >= level).mean()), float((same < level).mean())) for name, level in levels.items()}
+    points = {
+        name: Threshold(level, float((other >= level).mean()), float((same < level).mean()))
+        for name, level in levels.items()
+    }
     try:
         publish(_path(model), encode(Thresholds(sha256(model), measured_on, points)))
     except OcularshardsError as error:

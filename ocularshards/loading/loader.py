@@ -105,7 +105,8 @@ class Loader:
         rows = np.arange(len(shards), dtype=np.int32) if rows is None else rows
         if not 0 <= rank < world_size <= batch_size <= len(rows):
             raise OcularshardsError(
-                f"Rank {rank} of {world_size} cannot share batches of {batch_size} from the {len(rows):,} crops of {shards.folder}."
+                f"Rank {rank} of {world_size} cannot share batches of {batch_size} from the {len(rows):,} crops of "
+                f"{shards.folder}."
             )
         self.step = step
         self.order = Order(len(rows), batch_size, seed)

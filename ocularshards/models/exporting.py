@@ -24,7 +24,7 @@ def export(run: StrPath, out: StrPath) -> float:
     out = Path(out)
     if out.suffix.lower() != ".onnx":
         raise OcularshardsError(f"{out} must end in .onnx.")
-    model = load_model(run).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    model = load_model(run).to(memory_format=torch.contiguous_format)
     size = model.card.geometry.size
     crops = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

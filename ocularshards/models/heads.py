@@ -33,9 +33,11 @@ class Softmax(nn.Module):
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
         # Tensor cores want a multiple of eight classes, and VGGFace2 has 8,631.
-        count, weight, bias = self.classes.out_features, self.classes.weight, self.classes.bias
-        if features.is_cuda:
-            weight, bias = functional.pad(weight, (0, 0, 0, -count % 8)), functional.pad(bias, (0, -count % 8))
+        count = self.classes.out_features
+        if not features.is_cuda:
+            return functional.linear(features, self.classes.weight, self.classes.bias)
+        weight = functional.pad(self.classes.weight, (0, 0, 0, -count % 8))
+        bias = functional.pad(self.classes.bias, (0, -count % 8))
         return functional.linear(features, weight, bias)[:, :count]
 
 

@@ -49,7 +49,7 @@ class Model(nn.Module):
         if not isinstance(features, Tensor) or features.ndim != 2:
             raise OcularshardsError(f"{card.net} must take images to one vector each, as a tensor of N × D.")
         self.head = make_head(card.head, features.shape[1], len(card.identities))
-        self.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.train().to(memory_format=torch.channels_last)
 
     def forward(self, crops: Tensor) -> Tensor:
         features: Tensor = self.backbone((crops.permute(0, 3, 1, 2).float() - MEAN) / SPREAD)

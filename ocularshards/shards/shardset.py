@@ -80,7 +80,7 @@ class ShardSet:
     @cached_property
     def identities(self) -> dict[int, str]:
         """The name of each label that has crops."""
-        names = {}
+        names: dict[int, str] = {}
         for batch in pq.ParquetFile(self.folder / INDEX).iter_batches(columns=["label", "identity"]):
             labels, firsts = np.unique(batch["label"], return_index=True)
             names.update(zip(labels.tolist(), batch["identity"].take(firsts).to_pylist(), strict=True))

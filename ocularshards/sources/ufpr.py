@@ -36,8 +36,8 @@ def read(request: Request) -> Catalog:
     files.pop(None, None)
     tables = {}
     if lists := _child(folder.absolute().parent, _LISTS):
-        tables = {FOLDS: _stacked(_folds(lists)), PAIRS: _stacked(_pairs(lists))}
-        tables = {name: table for name, table in tables.items() if table is not None}
+        found = {FOLDS: list(_folds(lists)), PAIRS: list(_pairs(lists))}
+        tables = {name: pa.concat_tables(parts) for name, parts in found.items() if parts}
     if PAIRS not in tables:
         log.warning(
             "There are no pair files in an experimentalProtocol beside %s: the ufpr protocol needs them.", folder
@@ -85,10 +85,6 @@ def _labelled(columns: dict[str, pa.Array], protocol: Path, fold: str) -> pa.Tab
     return pa.table(
         {"protocol": constant(protocol.name.lower(), rows), "fold": np.full(rows, int(fold), np.int8), **columns}
     )
-
-
-def _stacked(tables: Iterator[pa.Table]) -> pa.Table | None:
-    return pa.concat_tables(parts) if (parts := list(tables)) else None
 
 
 def _folds(lists: Path) -> Iterator[pa.Table]:

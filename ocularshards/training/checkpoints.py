@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ class Saver:
 
     def _write(self, header: Header, state: dict[str, Any], with_model: bool) -> None:
         torch.save({"header": encode(header).decode(), "state": state}, buffer := io.BytesIO())
-        files = [lambda: publish(self._folder / CHECKPOINT, buffer.getvalue())]
+        files: list[Callable[[], None]] = [lambda: publish(self._folder / CHECKPOINT, buffer.getvalue())]
         if with_model:
             weights = {
                 name.removeprefix("model."): value

@@ -161,7 +161,8 @@ class Loop:
 
     def _diverged(self, sign: str, step: int) -> OcularshardsError:
         return OcularshardsError(
-            f"{sign} at step {step:,}: training has diverged. Try a lower rate. The checkpoint in {self.folder} is from before that."
+            f"{sign} at step {step:,}: training has diverged. Try a lower rate. "
+            f"The checkpoint in {self.folder} is from before that."
         )
 
 

@@ -52,7 +52,9 @@ def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cle
     shards = ShardSet(fetch(data, options.cache))
     watched = None if options.eval_data is None else ShardSet(fetch(options.eval_data, options.cache))
     header, state = _resume_point(folder, ranks)
-    setup = make_setup(options, shards, ranks.size if ranks.device.type == "cuda" else 0, header and header.setup)
+    setup = make_setup(
+        options, shards, ranks.size if ranks.device.type == "cuda" else 0, header.setup if header else None
+    )
     if header is not None:
         refuse_changes(header.setup, setup, folder)
     parts = split(shards, setup)

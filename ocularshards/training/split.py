@@ -70,8 +70,8 @@ def split(shards: ShardSet, setup: Setup) -> Split:
     return Split([shards.identities[label] for label in present[chosen].tolist()], *parts)
 
 
-def held_out(faces: NDArray[np.int64], share: float) -> NDArray[np.int64]:
-    """Evenly spaced among faces sorted by identity, so that an identity's fraction of a face carries over to the next."""
+def held_out(faces: NDArray[np.integer], share: float) -> NDArray[np.integer]:
+    """Evenly spaced among faces sorted by identity, so that fractions of a face carry over to the next."""
     if not share:
         return faces[:0]
     picked = np.floor(np.arange(1, len(faces) + 1) * share + 1e-9)

@@ -101,7 +101,10 @@ class Step:
         self.loss_sum += loss.detach()
 
     def speed_up(self, speedups: Speedups, *, distributed: bool) -> None:
-        """On a GPU this takes steps on what the buffers hold, so restore the state afterwards. No pipeline may run yet."""
+        """On a GPU this takes steps on what the buffers hold, so restore the state afterwards.
+
+        No pipeline may run yet.
+        """
         self._objective = Objective(self.model, self._smoothing, self.dtype, speedups)
         if not self.images.is_cuda:
             self._objective = _distribute(self._objective, None) if distributed else self._objective
@@ -175,7 +178,10 @@ def _optimizer(model: Model, spec: OptimizerSpec, rate: Tensor) -> torch.optim.O
 
 
 def _distribute(objective: nn.Module, compression: torch.dtype | None) -> nn.Module:
-    """Each rank keeps its own batch-norm statistics. Buckets of gradients are reduced while the backward pass goes on."""
+    """Each rank keeps its own batch-norm statistics.
+
+    Buckets of gradients are reduced while the backward pass goes on.
+    """
     known = inspect.signature(DistributedDataParallel).parameters
     buffers: dict[str, Any] = {
         "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False

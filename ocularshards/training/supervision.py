@@ -53,6 +53,6 @@ class Supervisor:
         while not self._ended.wait(1):
             if time.monotonic() - self._last_beat > self._timeout:
                 rank = os.environ.get("RANK", "0")
-                message = f"Error: Rank {rank} made no progress for {self._timeout:g} s: it or another rank hangs (see --timeout)."
-                print(message, "The last checkpoint is kept.", file=sys.stderr, flush=True)
+                message = f"Error: Rank {rank} made no progress for {self._timeout:g} s (see --timeout)."
+                print(message, "It or another hangs. The last checkpoint is kept.", file=sys.stderr, flush=True)
                 os._exit(1)

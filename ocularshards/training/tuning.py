@@ -65,13 +65,17 @@ def tune(step: Step, speedups: Speedups, ranks: Ranks) -> dict[str, tuple[float,
         if not error <= _SLACK * noise + _FLOOR:
             raise OcularshardsError(
                 f"The fast step does not match the plain one: the change in its {kind} differs by {error:.1%}, where "
-                f"rounding explains {noise:.1%}. Please report this, and train with --no-fused, --no-cuda-graph or --no-compile."
+                f"rounding explains {noise:.1%}. Please report this, and train with --no-fused, "
+                "--no-cuda-graph or --no-compile."
             )
     return errors
 
 
 def _calmed(step: Step) -> dict[str, Any]:
-    """A state in which nearly all units are active. In a fresh deep network, rounding alone changes the whole gradient."""
+    """A state in which nearly all units are active.
+
+    In a fresh deep network, rounding alone changes the whole gradient.
+    """
     with torch.no_grad():
         for module in step.model.modules():
             if isinstance(module, torch.nn.BatchNorm2d) and module.affine:
@@ -81,7 +85,10 @@ def _calmed(step: Step) -> dict[str, Any]:
 
 
 def _trial(step: Step, start: dict[str, Any], jitter: float) -> dict[str, Tensor]:
-    """What one step on a made-up batch changes. Every rank makes the same batch, so averaging gradients changes none."""
+    """What one step on a made-up batch changes.
+
+    Every rank makes the same batch, so averaging gradients changes none.
+    """
     step.restore(start)
     if step.scaler.is_enabled():
         # The usual first scale overflows, and the step would be skipped.

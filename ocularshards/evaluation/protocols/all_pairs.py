@@ -24,7 +24,8 @@ def protocol(shards: ShardSet, max_pairs: int, seed: int) -> Protocol:
     notes = []
     if len(first) < genuine + impostor:
         notes.append(
-            f"A sample (seed {seed}): {some_genuine:,} of {genuine:,} genuine pairs and {some_impostor:,} of {impostor:,} impostor pairs."
+            f"A sample (seed {seed}): {some_genuine:,} of {genuine:,} genuine pairs and {some_impostor:,} of "
+            f"{impostor:,} impostor pairs."
         )
     return Protocol("all-pairs", [trials], notes)
 

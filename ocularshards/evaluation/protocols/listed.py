@@ -31,7 +31,8 @@ def protocol(shards: ShardSet, path: Path) -> Protocol:
     notes = []
     if odd := int((genuine != (identity[first] == identity[second])).sum()):
         notes.append(
-            f"{odd:,} pairs of {path.name} are marked otherwise than the set's identities say. The file's marks are used."
+            f"{odd:,} pairs of {path.name} are marked otherwise than the set's identities say. "
+            "The file's marks are used."
         )
     return Protocol(path.name, [make_trials("all", crops[:, first], crops[:, second], genuine)], notes)
 
@@ -44,4 +45,4 @@ def _find(written: pa.DictionaryArray, sources: pa.ChunkedArray, path: Path, sha
             f"{path} has {found.null_count:,} name(s) that {shards.folder} was not built from, such as {example!r}. "
             f"The set's names look like {sources[0].as_py()!r}."
         )
-    return np.asarray(found)[np.asarray(written.indices)]
+    return np.asarray(found.take(written.indices))

@@ -17,7 +17,9 @@ from ocularshards.files import publish
 from ocularshards.shards.shardset import ShardSet
 
 
-def write_report(out: Path, title: str, notes: Sequence[str], tables: Sequence[Table], findings: Findings, pictures: ShardSet | None) -> None:
+def write_report(
+    out: Path, title: str, notes: Sequence[str], tables: Sequence[Table], findings: Findings, pictures: ShardSet | None
+) -> None:
     publish(out / "results.md", markup.markdown(title, notes, tables).encode())
     publish(out / "results.tex", markup.latex(title, notes, tables).encode())
     shown = []
@@ -31,8 +33,12 @@ def write_report(out: Path, title: str, notes: Sequence[str], tables: Sequence[T
             plot.figure.savefig(svg := io.BytesIO(), format="svg")
             shown.append({"name": plot.name, "caption": plot.caption, "source": _embedded("svg+xml", svg.getvalue())})
     mistakes = {} if pictures is None else {model: _pictures(own, pictures) for model, own in findings.mistakes.items()}
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True, undefined=jinja2.StrictUndefined)
-    page = pages.get_template("page.html").render(title=title, notes=notes, tables=tables, figures=shown, mistakes=mistakes)
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    page = pages.get_template("page.html").render(
+        title=title, notes=notes, tables=tables, figures=shown, mistakes=mistakes
+    )
     publish(out / "report.html", page.encode())
 
 
@@ -46,7 +52,10 @@ def _pictures(mistakes: Sequence[Mistake], shards: ShardSet) -> list[dict[str, A
         {
             "genuine": mistake.genuine,
             "score": f"{METRIC_NAMES[mistake.metric]} {mistake.score:.4g}",
-            "sides": [(sources[rows[0]].as_py(), [_embedded("jpeg", jpeg) for jpeg in shards.jpegs(rows)]) for rows in mistake.sides],
+            "sides": [
+                (sources[rows[0]].as_py(), [_embedded("jpeg", jpeg) for jpeg in shards.jpegs(rows)])
+                for rows in mistake.sides
+            ],
         }
         for mistake in mistakes
     ]

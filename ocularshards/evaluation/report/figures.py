@@ -15,7 +15,13 @@ from ocularshards.evaluation.report.tables import METRIC_NAMES
 from ocularshards.evaluation.results import Curves, Findings, Result, Sweep, grouped
 
 # Names are text, never mathematics; and publishers refuse Type 3 fonts.
-STYLE: Any = {"text.parse_math": False, "pdf.fonttype": 42, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+STYLE: Any = {
+    "text.parse_math": False,
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 _PERCENTS = (0.01, 0.1, 1, 5, 20, 50, 80)
 _MOST_SWEEPS, _MOST_BARS = 10, 24
 
@@ -30,18 +36,23 @@ class Plot:
 def plots(findings: Findings) -> Iterator[Plot]:
     for curves in grouped(findings.curves, lambda each: each.metric):
         metric, name = curves[0].metric, METRIC_NAMES[curves[0].metric]
-        yield Plot(f"det-{metric}", f"DET curves by {name}, on normal-deviate axes. The EER is on the diagonal.", _det(curves))
+        yield Plot(
+            f"det-{metric}", f"DET curves by {name}, on normal-deviate axes. The EER is on the diagonal.", _det(curves)
+        )
         last = [own[-1] for own in grouped(curves, lambda each: each.model)]
         yield Plot(f"scores-{metric}", f"Genuine and impostor scores by {name}.", _distributions(last))
         if sweeps := [sweep for sweep in findings.sweeps if sweep.metric == metric]:
             caption = (
-                f"Fusion by {name} as a·first + (1 − a)·second, for up to the {_MOST_SWEEPS} best pairs. A weight that is "
+                f"Fusion by {name} as a·first + (1 − a)·second, for up to the {_MOST_SWEEPS} best pairs. "
+                "A weight that is "
                 "picked on the test set flatters, so the tables use equal ones."
             )
             group = sweeps[-1].group
             yield Plot(f"sweeps-{metric}", caption, _sweeps([sweep for sweep in sweeps if sweep.group == group]))
             results = [result for result in findings.results if (result.metric, result.group) == (metric, group)]
-            yield Plot(f"fusion-{metric}", f"Single models and the best fusions with equal weights, by {name}.", _bars(results))
+            yield Plot(
+                f"fusion-{metric}", f"Single models and the best fusions with equal weights, by {name}.", _bars(results)
+            )
 
 
 def _panels(count: int, columns: int, height: float = 3.5) -> tuple[Figure, list[Axes]]:
@@ -53,7 +64,9 @@ def _panels(count: int, columns: int, height: float = 3.5) -> tuple[Figure, list
 
 def _legend(figure: Figure, lines: dict[str, Any]) -> None:
     # The space keeps a name that starts with an underscore from being left out.
-    figure.legend(list(lines.values()), [f" {name}" for name in lines], loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(
+        list(lines.values()), [f" {name}" for name in lines], loc="outside lower center", ncols=2, frameon=False
+    )
 
 
 def _deviates(rates: ArrayLike) -> NDArray[np.float64]:
@@ -68,7 +81,9 @@ def _det(curves: Sequence[Curves]) -> Figure:
         for each in own:
             number = models.index(each.model)
             style = ("-", "--", ":")[number // 10 % 3]
-            lines[each.model] = axes.plot(_deviates(each.fmr), _deviates(each.fnmr), style, color=f"C{number}", lw=1.2)[0]
+            lines[each.model] = axes.plot(_deviates(each.fmr), _deviates(each.fnmr), style, color=f"C{number}", lw=1.2)[
+                0
+            ]
         axes.plot(ticks, ticks, color="0.7", lw=0.6)
         axes.set_xticks(ticks, labels)
         axes.set_yticks(ticks, labels)
@@ -103,7 +118,9 @@ def _sweeps(sweeps: Sequence[Sweep]) -> Figure:
 
 
 def _bars(results: Sequence[Result]) -> Figure:
-    overall = sorted((own[-1] for own in grouped(results, lambda result: result.model)), key=lambda result: result.rates["eer"])
+    overall = sorted(
+        (own[-1] for own in grouped(results, lambda result: result.model)), key=lambda result: result.rates["eer"]
+    )
     fusions = [result.model for result in overall if result.kind == "fusion"][:_MOST_BARS]
     shown = [result for result in overall if result.kind == "model" or result.model in fusions][::-1]
     longest = max(len(result.model) for result in shown)

@@ -32,7 +32,9 @@ def latex(title: str, notes: Sequence[str], tables: Sequence[Table]) -> str:
     lines = [r"% Needs \usepackage{booktabs}."]
     for number, table in enumerate(tables):
         caption = " ".join([f"{table.title}, {title}.", table.caption, *(() if number else notes)])
-        header, *rows = (" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in (table.header, *table.rows))
+        header, *rows = (
+            " & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in (table.header, *table.rows)
+        )
         columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
         lines += ["", r"\begin{table*}", r"\centering\small", rf"\caption{{{caption.strip().translate(_LATEX)}}}"]
         lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]

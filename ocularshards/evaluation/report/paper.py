@@ -10,7 +10,16 @@ COLUMNS = {"pose": ("frontal", "three-quarter", "cross", "all"), "ufpr": (f"{AS_
 EERS: dict[str, dict[str, tuple[float | None, ...]]] = {
     "pose": {
         "SqueezeNet, scratch": (15.02, 15.87, 15.86, 15.79, 13.80, 15.31, 14.97, 14.96),
-        "SqueezeNet, ImageNet (χ² as printed, the same as above)": (14.21, 15.46, 15.23, 15.15, 13.80, 15.31, 14.97, 14.96),
+        "SqueezeNet, ImageNet (χ² as printed, the same as above)": (
+            14.21,
+            15.46,
+            15.23,
+            15.15,
+            13.80,
+            15.31,
+            14.97,
+            14.96,
+        ),
         "SqueezeNet, face": (13.47, 15.62, 15.04, 14.95, 13.07, 15.67, 14.69, 14.80),
         "MobileNetV2, scratch": (10.59, 12.05, 11.80, 11.66, 10.66, 12.07, 11.76, 11.66),
         "MobileNetV2, ImageNet": (8.93, 10.85, 10.23, 10.13, 8.56, 10.35, 9.72, 9.70),
@@ -44,5 +53,6 @@ def is_complete(protocol: str, results: Sequence[Result]) -> bool:
     """Whether some model was scored on exactly the paper's pairs."""
     scored = {(result.model, result.subset): result.counts for result in results}
     return protocol in _COUNTS and any(
-        all(scored.get((model, subset)) == counts for subset, counts in _COUNTS[protocol].items()) for model, _ in scored
+        all(scored.get((model, subset)) == counts for subset, counts in _COUNTS[protocol].items())
+        for model, _ in scored
     )

@@ -50,12 +50,19 @@ def _number(result: Result, name: str, *, with_interval: bool = False) -> str:
 
 
 def _eers(title: str, results: Sequence[Result], caption: str) -> Table:
-    columns = [key for metric in METRICS for key in dict.fromkeys((result.metric, result.subset) for result in results) if key[0] == metric]
+    columns = [
+        key
+        for metric in METRICS
+        for key in dict.fromkeys((result.metric, result.subset) for result in results)
+        if key[0] == metric
+    ]
     rows = []
     for own in grouped(results, lambda result: result.model):
         cells = {(result.metric, result.subset): _number(result, "eer") for result in own}
         rows.append([own[0].model, *(cells.get(column, "-") for column in columns)])
-    return Table(title, ["model", *(f"{METRIC_NAMES[metric]} {subset}" for metric, subset in columns)], rows, 1, caption)
+    return Table(
+        title, ["model", *(f"{METRIC_NAMES[metric]} {subset}" for metric, subset in columns)], rows, 1, caption
+    )
 
 
 def _details(results: Sequence[Result], *, in_terminal: bool) -> Table:
@@ -80,8 +87,12 @@ def _fusions(results: Sequence[Result]) -> Table:
     ranked = sorted(grouped(results, lambda result: result.model), key=lambda own: own[-1].rates["eer"])
     caption = "Raw scores are added as in the paper; z-scored ones are first brought to one scale."
     if len(ranked) > _BEST_FUSIONS:
-        caption += f" These are the best {_BEST_FUSIONS} of {len(ranked):,} on this test set. results.json has them all."
-    return _eers("EER (%) of fusions with equal weights", [result for own in ranked[:_BEST_FUSIONS] for result in own], caption)
+        caption += (
+            f" These are the best {_BEST_FUSIONS} of {len(ranked):,} on this test set. results.json has them all."
+        )
+    return _eers(
+        "EER (%) of fusions with equal weights", [result for own in ranked[:_BEST_FUSIONS] for result in own], caption
+    )
 
 
 def _differences(paired: Sequence[Difference]) -> Table:
@@ -99,11 +110,21 @@ def _differences(paired: Sequence[Difference]) -> Table:
 
 def _counts(results: Sequence[Result]) -> Table:
     lists = {result.subset: result for result in results if result.fold != "mean"}
-    rows = [[subset, f"{result.subjects:,}", *(f"{count:,}" for count in (*result.counts, *result.expected))] for subset, result in lists.items()]
-    return Table("Pairs", ["subset", "subjects", "genuine", "impostor", "protocol's genuine", "protocol's impostor"], rows)
+    rows = [
+        [subset, f"{result.subjects:,}", *(f"{count:,}" for count in (*result.counts, *result.expected))]
+        for subset, result in lists.items()
+    ]
+    return Table(
+        "Pairs", ["subset", "subjects", "genuine", "impostor", "protocol's genuine", "protocol's impostor"], rows
+    )
 
 
 def _papers(protocol: str) -> Table:
-    header = ["model", *(f"{METRIC_NAMES[metric]} {subset}" for metric in METRICS for subset in paper.COLUMNS[protocol])]
-    rows = [[name, *("-" if eer is None else f"{eer:.2f}" for eer in eers)] for name, eers in paper.EERS[protocol].items()]
+    header = [
+        "model",
+        *(f"{METRIC_NAMES[metric]} {subset}" for metric in METRICS for subset in paper.COLUMNS[protocol]),
+    ]
+    rows = [
+        [name, *("-" if eer is None else f"{eer:.2f}" for eer in eers)] for name, eers in paper.EERS[protocol].items()
+    ]
     return Table("The paper's EER (%)", header, rows, 1, paper.CAPTION)

@@ -1,0 +1,155 @@
+"""Every experiment of the paper, from the three raw data sets to both reports."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ocularshards.cli.plumbing import command
+from ocularshards.errors import OcularshardsError
+
+NETS = ("resnet50", "mobilenetv2", "squeezenet")
+_EXISTING = click.Path(exists=True, path_type=Path)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    out: Path
+    arguments: tuple[object, ...]
+
+    @property
+    def words(self) -> list[str]:
+        return [str(argument) for argument in self.arguments]
+
+    @property
+    def stamp(self) -> Path:
+        """Holds the command, once it has succeeded."""
+        return self.out.with_name(f"{self.out.name}.done")
+
+    def needs(self, other: "Job") -> bool:
+        return other is not self and other.out in self.arguments
+
+
+def plan(out: Path, vggface2: Path, ms1m: Path, ufpr: Path, nets: tuple[str, ...], extra: list[str]) -> Iterator[Job]:
+    """In an order in which each job comes after those whose output it names."""
+    sets = out / "sets"
+    for name, source, options in (
+        ("vggface2-eyes", vggface2, ("--split", "train")),
+        ("ms1m-faces", ms1m, ("--crop", "face")),
+        ("vggface2-faces", vggface2, ("--split", "train", "--crop", "face")),
+        ("pose", vggface2, ("--split", "pose")),
+        ("ufpr", ufpr, ()),
+    ):
+        yield Job(sets / name, ("build", source, sets / name, *options))
+
+    def training(net: str, name: str, data: str, init: object, recipe: str) -> Job:
+        run = out / "runs" / f"{net}-{name}"
+        options = ("--net", net, "--init", init, "--recipe", recipe, "--batch-size", 128, *extra)
+        return Job(run, ("train", "--data", sets / data, "--out", run, *options))
+
+    # The longest chain first, so that it does not run alone at the end.
+    first = [training(net, "ms1m-faces", "ms1m-faces", "imagenet", "face") for net in nets]
+    second = [
+        training(net, "vggface2-faces", "vggface2-faces", job.out, "face") for net, job in zip(nets, first, strict=True)
+    ]
+    ocular = [
+        training(net, name, "vggface2-eyes", init, "paper")
+        for net, job in zip(nets, second, strict=True)
+        for name, init in (("scratch", "scratch"), ("imagenet", "imagenet"), ("face", job.out))
+    ]
+    yield from (*first, *second, *ocular)
+    for name in ("pose", "ufpr"):
+        report = out / "reports" / name
+        yield Job(report, ("evaluate", *(job.out for job in ocular), "--data", sets / name, "--out", report))
+
+
+def unfinished(jobs: list[Job]) -> list[Job]:
+    left: list[Job] = []
+    for job in jobs:
+        done = job.out.exists() and job.stamp.exists() and job.stamp.read_text() == shlex.join(job.words)
+        if not done or any(job.needs(other) for other in left):
+            left.append(job)
+    return left
+
+
+def visible_gpus() -> list[str]:
+    import torch
+
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (named.split(",") if named else [str(number) for number in range(64)])[: torch.cuda.device_count()]
+
+
+def start(job: Job, gpu: str, sharing: int) -> "subprocess.Popen[bytes]":
+    click.echo(f"Starting {job.out}{f' on GPU {gpu}' if gpu else ''}")
+    job.out.parent.mkdir(parents=True, exist_ok=True)
+    job.stamp.unlink(missing_ok=True)
+    # As under torchrun, each run takes its share of the cores.
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": gpu, "LOCAL_WORLD_SIZE": str(sharing)}
+    with Path(f"{job.out}.log").open("a") as log:
+        return subprocess.Popen(
+            [sys.executable, "-m", "ocularshards", *job.words], stdout=log, stderr=log, env=environment
+        )
+
+
+def run(waiting: list[Job], gpus: list[str]) -> list[Job]:
+    """One job on each GPU. A build uses every core, so builds take turns. Returns the jobs that failed."""
+    running: dict[str, tuple[Job, subprocess.Popen[bytes]]] = {}
+    failed: list[Job] = []
+    try:
+        while True:
+            for gpu in (gpu for gpu in gpus if gpu not in running):
+                active = [job for job, _ in running.values()]
+                building = any(job.words[0] == "build" for job in active)
+                ready = [job for job in waiting if not any(map(job.needs, waiting + active + failed))]
+                if job := next((job for job in ready if not (building and job.words[0] == "build")), None):
+                    waiting.remove(job)
+                    running[gpu] = job, start(job, gpu, len(gpus))
+            if not running:
+                return failed
+            time.sleep(0.2)
+            for gpu, (job, process) in list(running.items()):
+                if process.poll() is not None:
+                    del running[gpu]
+                    if process.returncode:
+                        failed.append(job)
+                    else:
+                        job.stamp.write_text(shlex.join(job.words))
+    finally:
+        for _, process in running.values():
+            process.terminate()
+            process.wait()
+
+
+@command("python train/reproduce.py /data/vggface2 /data/ms1m /data/ufpr --out paper")
+@click.argument("vggface2", type=_EXISTING)
+@click.argument("ms1m", type=_EXISTING)
+@click.argument("ufpr", type=_EXISTING)
+@click.option("--out", default="paper", show_default=True, type=click.Path(path_type=Path))
+@click.option("--net", "nets", multiple=True, default=NETS, type=click.Choice(NETS), help="Default: all three.")
+@click.option("--train-options", default="", help="More options for every training, in quotes, such as '--seed 1'.")
+@click.option("--dry-run", is_flag=True, help="Print the commands that are still to run.")
+def main(out: Path, nets: tuple[str, ...], train_options: str, dry_run: bool, **sources: Any) -> None:
+    """Run the builds, six face pretrainings, nine ocular trainings and both evaluations. What is done is skipped."""
+    places = {name: path.absolute() for name, path in sources.items()}
+    jobs = unfinished(list(plan(out.absolute(), nets=nets, extra=shlex.split(train_options), **places)))
+    if dry_run:
+        click.echo("".join(f"ocularshards {shlex.join(job.words)}\n" for job in jobs), nl=False)
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if failed := run(jobs, visible_gpus() or [""]):
+        logs = {f"{job.out}.log": Path(f"{job.out}.log").read_text().strip().rpartition("\n")[2] for job in failed}
+        ends = "".join(f"\n  {log}: {line}" for log, line in logs.items())
+        raise OcularshardsError(f"{len(failed)} job(s) failed, and {len(jobs)} that need them did not start:{ends}")
+    click.echo(f"The reports are in {out / 'reports'}.")
+
+
+if __name__ == "__main__":
+    main()
