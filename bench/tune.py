@@ -158,7 +158,7 @@ def record(nets: tuple[str, ...], batch_size: int, device: str = "cuda") -> tupl
 
     with mock.patch.multiple(tiles, launch=launch, route=route):
         for net in nets:
-            backbone = make_backbone(net).to(device, memory_format=torch.channels_last)
+            backbone = make_backbone(net).to(device).to(memory_format=torch.channels_last)
             images = torch.randn(batch_size, 113, 113, 3, device=device).half().permute(0, 3, 1, 2)
             networks.features(net, backbone, images).sum().backward()
     return launches, forks

@@ -6,6 +6,8 @@ import platform
 from functools import cache
 from pathlib import Path
 
+# Keeps NumPy, OpenCV and Arrow from starting threads when they are imported.
+NO_IDLE_THREADS = {"OPENBLAS_NUM_THREADS": "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 

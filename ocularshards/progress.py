@@ -5,8 +5,6 @@ import sys
 import time
 from typing import Self
 
-from tqdm import tqdm
-
 log = logging.getLogger("ocularshards")
 
 
@@ -20,6 +18,8 @@ class Progress:
         self._started = self._last_line = time.monotonic()
         self._bar = None
         if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            from tqdm import tqdm
+
             self._bar = tqdm(
                 desc=title, total=total, initial=done, unit=self._unit, smoothing=0, leave=False, dynamic_ncols=True
             )
@@ -30,6 +30,8 @@ class Progress:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(amount)
         elif (now := time.monotonic()) - self._last_line >= self._seconds_per_line:
+            from tqdm import tqdm
+
             self._last_line = now
             layout = "{desc}: {n:,}/{total:,}{unit}, {remaining} left" if self._total else "{desc}: {n:,}{unit}"
             line = tqdm.format_meter(

@@ -29,7 +29,7 @@ def classifier(net: str, classes: int) -> nn.Module:
 def gpu_step(net: str, classes: int, batch_size: int, size: int, *, graphed: bool) -> Callable[[], None]:
     """bf16, channels-last and fused SGD on a batch that is on the GPU already; `graphed` compiles and captures it."""
     torch.backends.cudnn.benchmark = True
-    network = classifier(net, classes).to("cuda", memory_format=torch.channels_last)
+    network = classifier(net, classes).cuda().to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=True)
     images = torch.randn(batch_size, 3, size, size, device="cuda").to(torch.bfloat16, memory_format=torch.channels_last)
     labels = torch.randint(classes, (batch_size,), device="cuda")

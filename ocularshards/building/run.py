@@ -38,7 +38,7 @@ def build_from(read: Callable[[Request], Catalog], source: Path, out: Path, opti
     workspace = Workspace(out.absolute())
 
     def drops(table: pa.Table) -> NDArray[np.bool_]:
-        return screen_table(table, *filters(options)).astype(bool) & (options.detect != "always")
+        return np.zeros(len(table), bool) if options.detect == "always" else screen_table(table, *filters(options)) > 0
 
     with workspace.claimed(), workers(options.workers, options.scheduler) as pool:
         catalog = read(Request(source, options, workspace.scratch, pool, drops))

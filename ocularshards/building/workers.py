@@ -1,7 +1,9 @@
 """Where tasks run: processes on this machine, or a Dask cluster."""
 
+import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -9,14 +11,14 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, 
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from ocularshards.errors import OcularshardsError, needs
-from ocularshards.machine import usable_cores
+from ocularshards.machine import NO_IDLE_THREADS, usable_cores
 from ocularshards.progress import log
 
 _AGAIN = "Run the same command again to go on from the finished shards."
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,12 +51,15 @@ def workers(count: int | None, scheduler: str | None) -> AbstractContextManager[
 
 @contextmanager
 def _local(count: int) -> Iterator[Pool]:
-    # loky, because it neither forks a process with threads nor runs the caller's script again in each worker.
     import loky
 
-    executor = loky.ProcessPoolExecutor(count, initializer=_start_worker, initargs=(os.getpid(),), env=_ONE_THREAD)
+    # Forking spares each worker its imports, and is safe where there is one thread. Elsewhere loky starts new
+    # interpreters, which unlike those of multiprocessing do not run the caller's script again.
+    alone = sys.platform == "linux" and len(list(Path("/proc/self/task").iterdir())) == 1
+    start = {"context": multiprocessing.get_context("fork")} if alone else {"env": NO_IDLE_THREADS}
+    executor = loky.ProcessPoolExecutor(count, initializer=_start_worker, initargs=(os.getpid(),), **start)
     try:
-        # The workers import their libraries while this process plans.
+        # The workers start now, before planning gives this process threads and a large table.
         executor.submit(int)
         yield Pool(executor, lambda: count, (BrokenExecutor,))
     finally:

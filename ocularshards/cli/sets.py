@@ -1,6 +1,7 @@
 """Commands that make and inspect shard sets. None of them loads torch."""
 
 import json
+import os
 from typing import Any
 
 import click
@@ -8,6 +9,7 @@ import click
 import ocularshards
 from ocularshards.cli.plumbing import command, options_of
 from ocularshards.cropping.status import MEANINGS, Status
+from ocularshards.machine import NO_IDLE_THREADS
 from ocularshards.options import BuildOptions
 
 
@@ -33,6 +35,7 @@ def build(source: str, folder: str, **options: Any) -> None:
 
     After an interruption, the same command goes on from the finished shards.
     """
+    os.environ.update(NO_IDLE_THREADS)
     ocularshards.build(source, folder, BuildOptions(**options))
     click.echo(describe(folder))
 

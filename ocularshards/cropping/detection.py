@@ -10,11 +10,11 @@ from ocularshards.cropping.geometry import Affine, box_around
 from ocularshards.cropping.networks import Network
 from ocularshards.cropping.photo import Photo
 
-# A small input finds the face, and a close-up of this height places its eyes: to 3% of their distance, as 640 px does.
-SIDE = 160
-_CLOSE_UP_COVER = 1.4
+# A small input finds the face, and a close-up of this size places its eyes: to 3% of their distance, as 640 px does.
+SIDE = 128
+_CLOSE_UP_COVER = 1.15
 # The input's side, and how many times the photo's it covers. A face that fills the photo needs a margin to be seen.
-_PASSES = ((96, 1.15), (SIDE, 2.0), (320, 1.0), (640, 1.0))
+_PASSES = ((64, 1.15), (SIDE, 2.0), (320, 1.0), (640, 1.0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ def _whole_views(network: Network, photo: Photo, x: float, y: float) -> Iterator
 
 def _close_up(network: Network, photo: Photo, x: float, y: float, height: float) -> Detection | None:
     extent = min(_CLOSE_UP_COVER * height, 4 * max(photo.width, photo.height))
-    face = _look(network, photo, (x, y), extent, (SIDE, 128), (x, y))
+    face = _look(network, photo, (x, y), extent, (SIDE, SIDE), (x, y))
     return face if face is not None and face.distance(x, y) < 0.5 * height else None
 
 

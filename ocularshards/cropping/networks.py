@@ -83,7 +83,7 @@ class Network:
         origin, unit, sides = anchors[found, :2], anchors[found, 2:], sides[found]
         return Candidates(
             scores[found, 0],
-            origin + (sides[:, 2:] - sides[:, :2]) * unit * np.float32(0.5),
+            np.asarray(origin + (sides[:, 2:] - sides[:, :2]) * unit / 2, np.float32),
             (sides[:, 1] + sides[:, 3]) * unit[:, 0],
             np.tile(origin, 5) + points[found] * unit,
         )

@@ -54,7 +54,7 @@ class Photo:
         scale = view.scale
         shrink = _shrink_for(scale)
         lowest = view.f + max(0, view.d * width) + max(0, view.e * height)
-        pixels = self._pixels(shrink, math.ceil(lowest + scale) + 4 * shrink) if exact else self._overview(shrink)
+        pixels = self._pixels(shrink, math.ceil(lowest + scale) + 2 * shrink) if exact else self._overview(shrink)
         # A warp reads the four nearest pixels only, so whatever shrinking is left is done by supersampling.
         samples = max(1, math.ceil(scale / shrink - 0.1)) if exact else 1
         if shrink > 1:
@@ -68,7 +68,7 @@ class Photo:
         return cast(Pixels, warped)
 
     def resized(self, size: int) -> Pixels:
-        """RGBX pixels of the whole photo as a square, through the API that Pillow-SIMD speeds up."""
+        """RGB pixels of the whole photo as a square, through the API that Pillow-SIMD speeds up."""
         from PIL import Image
 
         shrink = _shrink_for(min(self.width, self.height) / (2 * size))
@@ -77,7 +77,7 @@ class Photo:
         across, down = (turn.a, turn.e) if turn.a else (turn.b, turn.d)
         pixels = pixels[:: int(down), :: int(across)]
         pixels = np.ascontiguousarray(pixels if turn.a else pixels.transpose(1, 0, 2))
-        image = Image.frombuffer("RGBX", (pixels.shape[1], pixels.shape[0]), pixels, "raw", "RGBX", 0, 1)
+        image = Image.frombytes("RGB", (pixels.shape[1], pixels.shape[0]), pixels, "raw", "RGBX")
         box = (0, 0, self.width / shrink, self.height / shrink)
         return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, box))
 

@@ -1,5 +1,6 @@
 """What every source gives: a table of its faces, and a record for each."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,7 +70,7 @@ class Face:
 
     def read(self, root: Path) -> bytes:
         try:
-            with open(f"{root}/{self.file}", "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs 5 µs a photo)
+            with io.FileIO(f"{root}/{self.file}") as file:
                 if self.offset is None:
                     size = file.seek(0, 2)
                 elif self.size is None:

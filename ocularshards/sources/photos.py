@@ -27,7 +27,7 @@ def subfolders(folder: Path) -> Iterator[Path]:
 
 def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
     """The photos at any depth, as paths with forward slashes. Links are followed, but not in a circle."""
-    real = folder.resolve()
+    real = folder.resolve() if folder.is_symlink() or not above else above[-1] / folder.name
     if real in above:
         return
     with os.scandir(folder) as entries:
