@@ -1,13 +1,14 @@
 """Training: what loading costs the step, our step from shards beside stock PyTorch's, and scaling over ranks."""
 
 import gc
+import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
-import loky
 import torch
 
 from bench import inputs
@@ -74,15 +75,15 @@ def _on_cpu(settings: Settings, stages: Sequence[str], shards: ShardSet, net: st
     case = f"{net}, batch {batch_size}, CPU"
     with (
         tempfile.TemporaryDirectory(dir=settings.scratch) as folder,
-        loky.ProcessPoolExecutor(1) as ours,
-        loky.ProcessPoolExecutor(1) as theirs,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as ours,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as theirs,
     ):
         rows = range(min(len(shards), _CPU_STEPS * batch_size * (settings.repeats + 2)))
         for row, jpeg in zip(rows, shards.jpegs(rows), strict=True):
             (album := Path(folder, str(shards.labels[row]))).mkdir(exist_ok=True)
             (album / f"{row}.jpg").write_bytes(jpeg)
 
-        def contender(pool: loky.Executor, kind: str) -> Contender:
+        def contender(pool: ProcessPoolExecutor, kind: str) -> Contender:
             return lambda: float(pool.submit(_cpu_round, kind, shards.folder, Path(folder), net, batch_size).result())
 
         if "train" in stages:

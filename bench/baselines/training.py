@@ -71,7 +71,16 @@ def cpu_training(folder: Path, net: str, classes: int, batch_size: int) -> Calla
     """Eager float32 with a DataLoader over a folder of crops for each identity."""
     network = classifier(net, classes)
     optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=1e-4)
-    batches = iter(DataLoader(ImageFolder(folder, normalised), batch_size, shuffle=True, num_workers=1, drop_last=True))
+    batches = iter(
+        DataLoader(
+            ImageFolder(folder, normalised),
+            batch_size,
+            shuffle=True,
+            num_workers=1,
+            multiprocessing_context="fork",
+            drop_last=True,
+        )
+    )
 
     def step() -> None:
         images, labels = next(batches)

@@ -11,7 +11,7 @@ from ocularshards.cropping.status import Rejected, Status
 
 Pixels = NDArray[np.uint8]
 QUALITY = 95
-_BASELINE, _PROGRESSIVE, _SCAN, _TABLES, _RESTARTS, _APP1 = (0xC0, 0xC1), 0xC2, 0xDA, 0xDB, 0xDD, 0xE1
+_BASELINE, _PROGRESSIVE, _SCAN, _RESTARTS, _APP1 = (0xC0, 0xC1), 0xC2, 0xDA, 0xDD, 0xE1
 _LOST_BLOCK = bytes(512)
 
 
@@ -21,8 +21,6 @@ class Header:
     height: int
     exif: bytes
     scan: int
-    # Whether its quality is about 93 or less, so that the fast inverse DCT's rounding is lost in the quantisation.
-    coarse: bool
     # Where the height is written, if the file is one run of rows from top to bottom.
     height_offset: int | None
 
@@ -31,15 +29,13 @@ def read_header(data: bytes) -> Header | None:
     """The header of an 8-bit grey or colour JPEG. Anything else gives None, and is Pillow's to read."""
     if not data.startswith(b"\xff\xd8"):
         return None
-    position, exif, frame, restarts, steps = 2, b"", 0, False, b""
+    position, exif, frame, restarts = 2, b"", 0, False
     while position + 10 <= len(data) and data[position] == 0xFF:
         marker, length = struct.unpack_from(">BH", data, position + 1)
         if marker in _BASELINE or marker == _PROGRESSIVE:
             frame = position
         elif marker == _APP1 and not exif and data.startswith(b"Exif\0\0", position + 4):
             exif = data[position + 4 : position + 2 + length]
-        elif marker == _TABLES and not steps:
-            steps = data[position + 5 : position + 69]
         elif marker == _RESTARTS:
             restarts = True
         elif marker == _SCAN and frame:
@@ -47,7 +43,7 @@ def read_header(data: bytes) -> Header | None:
             if bits != 8 or channels not in (1, 3) or not width or not height:
                 return None
             one_run = kind in _BASELINE and data[position + 4] == channels and not restarts
-            return Header(width, height, exif, position, sum(steps) >= 8 * 64, frame + 5 if one_run else None)
+            return Header(width, height, exif, position, frame + 5 if one_run else None)
         position += 2 + length
     return None
 
@@ -66,13 +62,7 @@ def decode(data: bytes, header: Header, shrink: int, rows: int) -> Pixels | None
     try:
         # Smoothing the colour planes would be lost on crops, which store colour at half size again.
         decoded: Pixels = simplejpeg.decode_jpeg(
-            data,
-            "RGBX",
-            fastdct=header.coarse,
-            fastupsample=True,
-            min_height=pixels.shape[0],
-            min_width=pixels.shape[1],
-            buffer=pixels,
+            data, "RGBX", fastupsample=True, min_height=pixels.shape[0], min_width=pixels.shape[1], buffer=pixels
         )
     except ValueError as error:
         complaint = str(error)
