@@ -52,11 +52,11 @@ def tune(step: Step, speedups: Speedups, ranks: Ranks) -> dict[str, tuple[float,
             _trial(step, start, 0)
         step.restore(start)
         return {}
-    torch.backends.cudnn.benchmark = False
+    # Before the plain step too: cuDNN keeps the first choice that it makes for a shape.
+    torch.backends.cudnn.benchmark = True
     calm = _calmed(step)
     plain, rounded = _trial(step, calm, 0), _trial(step, calm, 2**-8)
     torch.cuda.empty_cache()
-    torch.backends.cudnn.benchmark = True
     step.speed_up(speedups, distributed=ranks.joined)
     fast = _trial(step, calm, 0)
     step.restore(start)
