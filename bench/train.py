@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
+from typing import get_args
 
 import torch
 
@@ -19,12 +20,12 @@ from ocularshards import Loader, ShardSet, TrainOptions
 from ocularshards.models.model import choose_device
 from ocularshards.options import Decoder
 from ocularshards.training.ranks import Ranks, join
+from ocularshards.training.tuning import choose_decoder
 
 # Crops in a round on a GPU: about a second's worth on an H100.
 _CROPS = {"squeezenet": 40_960, "mobilenetv2": 20_480, "resnet50": 8_192}
 _CPU_BATCH, _CPU_STEPS = 32, 2
 RESIDENT = "one repeated batch"
-_OTHER_DECODERS: dict[str, Decoder] = {"--decoder cpu": "cpu", "--decoder hardware": "hardware"}
 
 
 def _classes(shards: ShardSet) -> int:
@@ -53,7 +54,8 @@ def _on_gpu(settings: Settings, stages: Sequence[str], shards: ShardSet, net: st
     theirs = (
         {"compiled, in a graph": stock(graphed=True), "eager bf16": stock(graphed=False)} if "train" in stages else {}
     )
-    ours = {OURS: timed(fed(step, Loader(shards, batch_size)))}
+    usual = choose_decoder(TrainOptions(net=net))
+    ours = {OURS: timed(fed(step, Loader(shards, batch_size, decoder=usual)))}
     if "train" in stages:
         yield race(
             "train",
@@ -64,8 +66,9 @@ def _on_gpu(settings: Settings, stages: Sequence[str], shards: ShardSet, net: st
         )
     if "step" in stages:
         others = {
-            name: timed(fed(step, Loader(shards, batch_size, decoder=decoder)))
-            for name, decoder in _OTHER_DECODERS.items()
+            f"--decoder {decoder}": timed(fed(step, Loader(shards, batch_size, decoder=decoder)))
+            for decoder in get_args(Decoder)
+            if decoder != usual
         }
         yield race("step", case, "crops/s", ours | {RESIDENT: timed(lambda: step(RATE))} | others, settings.repeats)
 

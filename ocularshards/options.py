@@ -108,7 +108,9 @@ class TrainOptions(Options):
     fused: bool = option(True, "On a GPU, use the fused Triton kernels for the built-in networks.")
     cuda_graph: bool | None = option(None, "Capture the step in a CUDA graph. Default: on one GPU only.")
     compress_gradients: bool = option(False, "Exchange gradients between GPUs in 16 bits.")
-    decoder: Decoder = option("hybrid", "How a GPU run decodes JPEG: CUDA kernels, the hardware unit, or the CPU.")
+    decoder: Decoder | None = option(
+        None, "How a GPU run decodes JPEG. Default: hybrid; cpu for SqueezeNet where a rank has 12 cores."
+    )
     timeout: float = option(600.0, "End the run when a rank makes no progress for this long.", "SECONDS", 1)
 
 

@@ -34,10 +34,19 @@ class TextTable:
         for self._skipped, line in enumerate(head):
             for self._separator in _SEPARATORS:
                 self.first = self._cells(line)
-                if begins(self.first):
+                if not line.startswith("# ") and begins(self.first):
                     self._width = len(next(csv.reader([line], delimiter=self._separator)))
+                    self._above = head[: self._skipped]
                     return
         raise OcularshardsError(f"{path} does not begin as expected. It should hold {expected}.")
+
+    def refuse_above(self, is_data: Callable[[list[str]], bool]) -> None:
+        """A mistyped first row must not pass for a title."""
+        for number, line in enumerate(self._above, 1):
+            if len(cells := self._cells(line)) == len(self.first) and is_data(cells) and not line.startswith("# "):
+                raise OcularshardsError(
+                    f"{self.path}, line {number}: {line.strip()!r} is neither a header nor a whole row."
+                )
 
     def _cells(self, line: str) -> list[str]:
         line = line.strip() if self._separator == " " else line
@@ -49,7 +58,8 @@ class TextTable:
         for batch in self._rows(columns):
             cells = [pc.utf8_trim(column, ' \t"\u00a0') for column in batch]
             filled = pc.not_equal(pc.binary_join_element_wise(*cells, ""), "")
-            wanted = pc.and_(filled, pc.invert(pc.starts_with(cells[0], "#")))
+            comment = pc.or_(pc.starts_with(cells[0], "# "), pc.equal(cells[0], "#"))
+            wanted = pc.and_not(filled, comment)
             yield cells if pc.all(wanted).as_py() else [column.filter(wanted) for column in cells]
 
     def _rows(self, columns: list[int]) -> Iterator[list[pa.Array]]:
@@ -82,7 +92,7 @@ class TextTable:
             raise OcularshardsError(f"{self.path} is not a table in UTF-8: {error}.") from None
 
     def _row(self, number: int, line: str, columns: list[int]) -> list[str]:
-        cells = [] if line.lstrip().startswith("#") else self._cells(line)
+        cells = [] if line.lstrip().startswith("# ") else self._cells(line)
         if any(cells[len(self.first) :]):
             raise OcularshardsError(
                 f"{self.path}, line {number}: {len(cells)} cells, where the table has {len(self.first)}. "

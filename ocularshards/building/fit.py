@@ -33,8 +33,9 @@ def check_fit(plan: Plan) -> None:
         ):
             return
     if len(rows) and problem:
+        table = plan.catalog.landmark_file or "MS1M's template"
         raise OcularshardsError(
-            f"The landmarks in {plan.catalog.landmark_file} do not fit the photos: {problem}. Were the photos resized, "
+            f"The landmarks in {table} do not fit the photos: {problem}. Were the photos resized, "
             "cropped or turned after the table was made? Use the originals, or --detect always. "
             "--no-check-landmarks builds the set regardless."
         )

@@ -57,7 +57,7 @@ def build_from(read: Callable[[Request], Catalog], source: Path, out: Path, opti
             log.info("%s is built already.", out)
             return verify(out)
         _check_losses(plan, plan.statuses, options.max_loss, source)
-        if options.check_landmarks and plan.options.detect != "always" and catalog.landmark_file:
+        if options.check_landmarks and plan.options.detect != "always":
             check_fit(plan)
         wanted, finished = (sum(len(plan.shards[number]) for number in part) for part in (numbers, done))
         if done:

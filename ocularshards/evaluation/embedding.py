@@ -21,7 +21,7 @@ from ocularshards.models.model import Model, choose_device
 from ocularshards.models.storage import load_model
 from ocularshards.options import BuildOptions, LandmarkOptions
 from ocularshards.progress import Progress, log
-from ocularshards.shards.manifest import FACES, MANIFEST, UNFINISHED, Geometry
+from ocularshards.shards.manifest import FACES, FOLDS, INDEX, MANIFEST, PAIRS, UNFINISHED, Geometry
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.sources import loose
 from ocularshards.sources.catalog import Catalog, Request
@@ -44,11 +44,11 @@ def embed(run: StrPath, data: StrPath, out: StrPath, options: LandmarkOptions | 
     options, data, out = options or LandmarkOptions(), Path(data), Path(out)
     if out.suffix.lower() != ".parquet":
         raise OcularshardsError(f"{out} must end in .parquet.")
+    if out.exists() and out.name in (INDEX, FACES, FOLDS, PAIRS):
+        raise OcularshardsError(f"{out} is a table of a set. Choose another name.")
     model = load_model(run, choose_device(options.device))
     if (data / MANIFEST).exists() or (data / UNFINISHED).exists():
         shards = ShardSet(data)
-        if out.resolve() in [(data / file.name).resolve() for file in shards.manifest.tables]:
-            raise OcularshardsError(f"{out} is part of the set. Choose another name.")
         check_geometry(model.card, shards, run)
         return write_descriptors(out, _parts(model, shards))
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """What is evaluated: runs, and files of descriptors made elsewhere."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.cautions import check_geometry
 from ocularshards.evaluation.descriptors import Floats, describe_rows, read_descriptors, write_descriptors
+from ocularshards.evaluation.results import grouped
 from ocularshards.evaluation.trials import Trials
 from ocularshards.files import StrPath, sha256
 from ocularshards.models.model import Card
@@ -81,3 +83,20 @@ def gather(runs: Sequence[StrPath], shards: ShardSet) -> list[Entrant]:
         Entrant(name, *entry)
         for name, entry in zip(plain if len({*plain}) == len(names) else names, found, strict=True)
     ]
+
+
+def _distinct_runs(entrants: Sequence[Entrant]) -> dict[str, Card]:
+    """Two models of one seed and fold are two moments of one run, or copies, and make no sample of anything."""
+    cards = {entrant.name: entrant.card for entrant in entrants if entrant.card}
+    runs = Counter((card.family, card.seed, card.fold) for card in cards.values())
+    return {name: card for name, card in cards.items() if runs[card.family, card.seed, card.fold] == 1}
+
+
+def seed_families(entrants: Sequence[Entrant]) -> dict[str, str]:
+    return {name: f"{card.family} {card.fold}" for name, card in _distinct_runs(entrants).items()}
+
+
+def fold_siblings(entrants: Sequence[Entrant]) -> dict[str, str]:
+    cards = {name: card for name, card in _distinct_runs(entrants).items() if card.fold}
+    groups = grouped(cards, lambda name: (cards[name].family, cards[name].seed))
+    return {name: ", ".join(names) for names in groups for name in names}

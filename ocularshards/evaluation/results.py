@@ -141,12 +141,16 @@ def _mean(results: Sequence[Result]) -> Result:
     )
 
 
-def with_fold_means(results: Sequence[Result]) -> list[Result]:
-    return [
-        each
-        for folds in grouped(results, lambda result: (result.model, result.group, result.metric))
-        for each in (folds if len(folds) == 1 else [*folds, replace(_mean(folds), fold="mean")])
-    ]
+def with_fold_means(results: Sequence[Result], siblings: dict[str, str]) -> list[Result]:
+    """`siblings` gives a joint name to runs that were each trained and tested on one fold."""
+    rows = []
+    for folds in grouped(
+        results, lambda result: (siblings.get(result.model, result.model), result.group, result.metric)
+    ):
+        rows += folds
+        if len(folds) > 1 and folds[0].fold is not None:
+            rows.append(replace(_mean(folds), model=siblings.get(folds[0].model, folds[0].model), fold="mean"))
+    return rows
 
 
 def seed_means(results: Sequence[Result], families: dict[str, str]) -> Iterator[Result]:

@@ -1,7 +1,6 @@
 """An evaluation from start to end."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +15,11 @@ from ocularshards.evaluation.analysis import Analysis
 from ocularshards.evaluation.bootstrap import Bootstrap
 from ocularshards.evaluation.cautions import cautions
 from ocularshards.evaluation.descriptors import read_descriptors
-from ocularshards.evaluation.entrants import Entrant, gather
+from ocularshards.evaluation.entrants import Entrant, fold_siblings, gather, seed_families
 from ocularshards.evaluation.report import write_report
 from ocularshards.evaluation.report.tables import Table, make_tables
 from ocularshards.evaluation.results import Findings, differences, seed_means, sweep_means, with_fold_means
-from ocularshards.evaluation.saved import SavedScores
+from ocularshards.evaluation.saved import SavedScores, forget_earlier
 from ocularshards.evaluation.scores import METRICS, metrics_for
 from ocularshards.evaluation.scoring import rows_needed, scorable, score_trials
 from ocularshards.evaluation.thresholds import save_thresholds
@@ -54,6 +53,7 @@ def evaluate(
     available = _available(entrants, shards)
     wanted = [part for part in protocol.trials if any(entrant.takes(part) for entrant in entrants)]
     saved = [SavedScores(out, scorable(part, available, shards)) for part in wanted]
+    forget_earlier(out)
     notes = [*_data_notes(shards, [each.trials for each in saved]), *protocol.notes]
     warnings = {entrant.name: _score(entrant, number, saved, shards, device) for number, entrant in enumerate(entrants)}
 
@@ -63,8 +63,8 @@ def evaluate(
             each.write_pairs(shards)
             _analyse(each, entrants, Bootstrap(each.trials, shards.labels, options.resamples, options.seed), findings)
             progress.advance(1)
-    results = with_fold_means(findings.results)
-    findings.results = [*results, *seed_means(results, _families(entrants))]
+    results = with_fold_means(findings.results, fold_siblings(entrants))
+    findings.results = [*results, *seed_means(results, seed_families(entrants))]
     findings.sweeps = sweep_means(findings.sweeps)
     if len(entrants) > fusion.MOST_MODELS:
         notes.append(f"With over {fusion.MOST_MODELS} models, only pairs and all of them together are fused.")
@@ -113,9 +113,8 @@ def _data_notes(shards: ShardSet, lists: Sequence[Trials]) -> Iterator[str]:
             (genuine, impostor), (all_genuine, all_impostor) = trials.counts, trials.expected
             yield (
                 f"“{trials.name}” is incomplete: {genuine:,} of {all_genuine:,} genuine and {impostor:,} of "
-                f"{all_impostor:,} "
-                "impostor pairs. The rest lack a crop or a descriptor. Lost faces are often the hard ones, "
-                "so this flatters."
+                f"{all_impostor:,} impostor pairs. The rest lack a crop or a descriptor. "
+                "Lost faces are often the hard ones, so this flatters."
             )
 
 
@@ -158,10 +157,3 @@ def _analyse(saved: SavedScores, entrants: Sequence[Entrant], bootstrap: Bootstr
             analysis.add_model(name, values, files[name])
         if saved.trials.headline and len(scores) > 1:
             analysis.add_fusions(scores)
-
-
-def _families(entrants: Sequence[Entrant]) -> dict[str, str]:
-    """Two models of one seed are two moments of one run, or copies, and make no sample of seeds."""
-    cards = {entrant.name: entrant.card for entrant in entrants if entrant.card}
-    runs = Counter((card.family, card.seed) for card in cards.values())
-    return {name: card.family for name, card in cards.items() if runs[card.family, card.seed] == 1}

@@ -1,5 +1,6 @@
 """The scores of an evaluation on disk: for each list of trials a table of its pairs, and one for each model."""
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ocularshards.evaluation.scores import Floats, Metric, as_reported
+from ocularshards.errors import OcularshardsError
+from ocularshards.evaluation.scores import METRICS, Floats, Metric, as_reported
 from ocularshards.evaluation.trials import Trials
 from ocularshards.files import publishing
 from ocularshards.shards.shardset import ShardSet
@@ -43,3 +45,20 @@ class SavedScores:
     def _write(self, name: str, table: pa.Table) -> None:
         with publishing(self.folder / name) as partial:
             pq.write_table(table, partial, use_dictionary=["first", "second"], write_statistics=False)
+
+
+def forget_earlier(folder: Path) -> None:
+    """Remove what an earlier evaluation wrote here, so that none of it passes for part of the new one."""
+    if not (results := folder / "results.json").exists():
+        return
+    try:
+        files = {folder / row["scores"] for row in json.loads(results.read_bytes()) if row["scores"]}
+    except (ValueError, KeyError, TypeError):
+        raise OcularshardsError(f"{results} was not written by ocularshards. Choose another --out.") from None
+    files &= {*folder.glob("scores/*/*.parquet")}
+    files |= {path.with_name("pairs.parquet") for path in files}
+    files |= {
+        folder / f"figures/{name}-{metric}.pdf" for name in ("det", "scores", "sweeps", "fusion") for metric in METRICS
+    }
+    for path in files:
+        path.unlink(missing_ok=True)

@@ -20,7 +20,13 @@ def rows_needed(trials: Sequence[Trials], crops: int) -> NDArray[np.int64]:
 
 
 def scorable(trials: Trials, available: NDArray[np.bool_], shards: ShardSet) -> Trials:
-    trials = trials.among(available)
+    complete, trials = all(trials.counts), trials.among(available)
+    if complete and not all(trials.counts) and not available.all():
+        raise OcularshardsError(
+            f"The descriptors cover {available.sum():,} of the {len(available):,} crops of {shards.folder}, "
+            "which leaves "
+            f"“{trials.name}” without pairs. A pair needs both eyes of both faces."
+        )
     if not all(trials.counts):
         raise OcularshardsError(
             f"“{trials.name}” of {shards.folder} has {trials.counts[0]:,} genuine and {trials.counts[1]:,} impostor "

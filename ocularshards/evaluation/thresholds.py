@@ -35,7 +35,10 @@ def _path(model: Path) -> Path:
 
 
 def save_thresholds(model: Path, scores: NDArray[np.float32], genuine: NDArray[np.bool_], measured_on: str) -> None:
+    """Too few pairs for any FMR do not replace what an earlier evaluation measured."""
     same, other = sorted_scores(scores, genuine)
+    if not measurable(len(other)) and load_thresholds(model):
+        return
     targets = {"eer": min(Roc.of_sorted(same, other).eer, 1 - 1 / len(other))} | {
         f"{fmr:g}": fmr for fmr in measurable(len(other))
     }

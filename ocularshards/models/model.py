@@ -26,7 +26,7 @@ class Card(Record, frozen=True):
     earlier: dict[str, list[str]]
     # UFPR's fold, if this model or one before it was trained on one.
     fold: int | None
-    # Runs that differ only in their seed share this.
+    # Runs that differ only in their seed and fold share this.
     family: str
     seed: int
     step: int = 0

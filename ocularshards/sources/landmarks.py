@@ -33,10 +33,15 @@ def read_boxes(path: Path) -> pa.Table:
 
 def _read_faces(path: Path) -> pa.Table:
     try:
-        table = pq.ParquetFile(path, read_dictionary=["origin"]).read(["source", *LANDMARKS, "origin", "score"])
-        return table.select(["source", *LANDMARKS, "origin", "score"]).filter(pc.is_valid(table["p1x"]))
-    except (OSError, KeyError, pa.ArrowInvalid) as error:
-        raise OcularshardsError(f"Cannot read {path} as the faces.parquet of a set: {error}") from None
+        file = pq.ParquetFile(path)
+        if absent := [name for name in ("source", *LANDMARKS[:4]) if name not in file.schema.names]:
+            raise OcularshardsError(f"{path} has no column {absent[0]}, as a set's faces.parquet has.")
+        table = file.read([name for name in ("source", *LANDMARKS, "origin", "score") if name in file.schema.names])
+    except (OSError, pa.ArrowInvalid) as error:
+        raise OcularshardsError(f"Cannot read {path} as Parquet: {error}") from None
+    if "origin" not in table.column_names:
+        table = table.append_column("origin", constant("table", len(table)))
+    return table.filter(pc.is_valid(table["p1x"]))
 
 
 def _read_columns(path: Path, wanted: tuple[str, ...], required: int) -> pa.Table:

@@ -24,16 +24,14 @@ def read(path: Path, options: LandmarkOptions) -> Catalog:
     given = [Path(options.landmarks)] if options.landmarks else filter(None, map(own_table, (folder, folder.parent)))
     for file in given:
         table = read_landmarks(file)
-        # The table may name the photos with their folder in front.
-        prefix = pc.binary_join_element_wise(folder.name, faces["source"], "/")
-        prefixed = faces.set_column(0, "source", prefix)
-        if names.find(table["source"], prefix).drop_null():
-            located = attach(prefixed, table, file, None).set_column(0, "source", faces["source"])
-        elif options.landmarks or pc.any(pc.is_in(table["source"], faces["source"])).as_py():
-            if path.is_file():
-                table = table.filter(pc.equal(pc.count_substring(table["source"], "/"), 0))
-            located = attach(faces, table, file, None)
-        else:
-            continue
-        return Catalog("folders", "photos", folder, located, landmark_file=file)
+        # The table may name the photos with their folder in front. A row with another folder is another person's.
+        prefixed = faces.set_column(0, "source", pc.binary_join_element_wise(folder.name, faces["source"], "/"))
+        bare = table.filter(pc.invert(pc.match_substring(table["source"], "/")))
+        flat = not pc.all(pc.match_substring(faces["source"], "/")).as_py()
+        for photos, rows in ((prefixed, table), (faces, bare if flat else table)):
+            if names.find(rows["source"], photos["source"]).drop_null():
+                located = attach(photos, rows, file, None).set_column(0, "source", faces["source"])
+                return Catalog("folders", "photos", folder, located, landmark_file=file)
+    if options.landmarks and options.detect in (None, "never"):
+        raise OcularshardsError(f"{options.landmarks} has no row for {path}. Add one, or pass --detect missing.")
     return Catalog("folders", "photos", folder, faces)

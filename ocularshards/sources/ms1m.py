@@ -1,6 +1,7 @@
 """MS1M as RecordIO or as a folder for each identity: 112×112 faces, aligned to one template."""
 
 import io
+import re
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from ocularshards.cropping.geometry import LANDMARKS
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected
 from ocularshards.errors import OcularshardsError
+from ocularshards.progress import log
 from ocularshards.sources import recordio, tars
 from ocularshards.sources.catalog import Catalog, Face, Request, constant, faces_of
 from ocularshards.sources.folders import identity_folders, own_table, with_landmarks
@@ -30,6 +32,8 @@ def recognises(path: Path) -> bool:
     if not path.is_dir() or own_table(path):
         return False
     folders = list(islice(subfolders(path), 8))
+    if not all(re.fullmatch(r"\d+|m\.[\w-]+", folder.name) for folder in folders):
+        return False
     sample = [Face(f"{folder.name}/{name}", *[None] * 6) for folder in folders for name in islice(walk(folder), 2)]
     return _sizes(sample, path) == {(SIDE, SIDE)}
 
@@ -61,6 +65,11 @@ def _located(catalog: Catalog, request: Request, sizes: set[tuple[int, int]]) ->
     if sizes != {(SIDE, SIDE)}:
         return replace(catalog, faces=faces, landmark_file=table)
     if table is None:
+        if request.options.crop == "eyes" and request.options.detect != "always":
+            log.warning(
+                "Taking the eyes from MS1M's template, which fits frontal faces only. For training, "
+                "use --detect always."
+            )
         for name, value in zip(LANDMARKS, TEMPLATE, strict=True):
             faces = faces.append_column(name, pa.array(np.full(len(faces), value, np.float32)))
         faces = faces.append_column("origin", constant("template", len(faces)))

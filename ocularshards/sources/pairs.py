@@ -9,32 +9,35 @@ import pyarrow.compute as pc
 from ocularshards.errors import OcularshardsError
 from ocularshards.tables import TextTable
 
-_GENUINE = ("1", "1.0", "1,0", "true", "yes", "same", "genuine")
-_IMPOSTOR = ("0", "0.0", "0,0", "-1", "false", "no", "different", "impostor")
-# What tells a name from a word of a header or a title.
-_NAME = re.compile(r"[^\t;,|]*([/\\]|\.[a-z]{3,4}$|\d{3})[^\t;,|]*", re.IGNORECASE)
+_GENUINE = ("1", "1.0", "1,0", "true", "yes", "same", "match", "genuine")
+_IMPOSTOR = ("0", "0.0", "0,0", "-1", "false", "no", "different", "mismatch", "impostor")
+# What tells a name from a word of a header or a title: a folder, an extension, or the make-up of UFPR's names.
+_NAME = re.compile(r"[^\t;,|]*([/\\]|\.[a-z]{3,4}$|\d{3}S\d)[^\t;,|]*", re.IGNORECASE)
+
+
+def _is_mark(cell: str) -> bool:
+    return cell.lower() in _GENUINE + _IMPOSTOR
+
+
+def _first_name(cells: list[str]) -> int | None:
+    """The names may follow a row number or a mark."""
+    return next((at for at in (0, 1) if len(cells) > at + 1 and all(map(_NAME.fullmatch, cells[at : at + 2]))), None)
 
 
 def read_pairs(path: Path) -> pa.Table:
-    """`first` and `second` as written, dictionary-encoded, and `genuine` where the file has a third column."""
-
-    def begins(cells: list[str]) -> bool:
-        labelled = len(cells) > 2 and cells[2].lower() in _GENUINE + _IMPOSTOR
-        return len(cells) > 1 and all(map(_NAME.fullmatch, cells[:2])) and (labelled or not any(cells[2:]))
-
-    text = TextTable(path, begins, "lines of two names and, if you like, 1 for one person or 0 for two")
-    labelled = len(text.first) > 2 and bool(text.first[2])
-    tables = []
-    for first, second, *labels in text.batches([0, 1, 2] if labelled else [0, 1]):
-        columns = {"first": pc.dictionary_encode(first), "second": pc.dictionary_encode(second)}
-        if labelled:
-            words = pc.utf8_lower(labels[0])
-            known = pc.is_in(words, pa.array(_GENUINE + _IMPOSTOR))
-            if (row := pc.index(known, False).as_py()) >= 0:
-                raise OcularshardsError(
-                    f"{path}: the pair {first[row].as_py()} {second[row].as_py()} is marked "
-                    f"{labels[0][row].as_py()!r}, not 1 or 0."
-                )
-            columns["genuine"] = pc.is_in(words, pa.array(_GENUINE))
-        tables.append(pa.table(columns))
-    return pa.concat_tables(tables).unify_dictionaries()
+    """`first` and `second` as written, dictionary-encoded, and `genuine` where the file marks its pairs."""
+    expected = "lines of two names and, if you like, 1 for one person or 0 for two"
+    text = TextTable(path, lambda cells: _first_name(cells) is not None, expected)
+    text.refuse_above(lambda cells: any(_is_mark(cell) or _NAME.fullmatch(cell) for cell in cells))
+    at = _first_name(text.first) or 0
+    mark = [at + 2] if len(text.first) > at + 2 else [0] if at else []
+    parts = [[pc.dictionary_encode(column) for column in cells] for cells in text.batches([at, at + 1, *mark])]
+    table = pa.concat_tables(pa.table(part, ["first", "second", "mark"][: len(part)]) for part in parts)
+    table = table.unify_dictionaries()
+    words = pc.utf8_lower(table["mark"].cast(pa.string())) if mark else None
+    if words is None or pc.all(pc.equal(words, "")).as_py():
+        return table.select(["first", "second"])
+    if (row := pc.index(pc.is_in(words, pa.array(_GENUINE + _IMPOSTOR)), False).as_py()) >= 0:
+        first, second, word = table.slice(row, 1).to_pylist()[0].values()
+        raise OcularshardsError(f"{path}: the pair {first} {second} is marked {word!r}, not 1 or 0.")
+    return table.set_column(2, "genuine", pc.is_in(words, pa.array(_GENUINE)))

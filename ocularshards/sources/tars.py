@@ -13,7 +13,7 @@ from ocularshards.progress import Progress
 from ocularshards.sources.archives import SUFFIXES
 from ocularshards.sources.catalog import Catalog, Request
 from ocularshards.sources.folders import dataset_name
-from ocularshards.sources.photos import is_photo
+from ocularshards.sources.photos import is_photo, walk
 from ocularshards.sources.spooling import Member, spool, unpacked
 
 
@@ -23,7 +23,8 @@ def _tars(path: Path) -> list[Path]:
 
 
 def recognises(path: Path) -> bool:
-    return bool(_tars(path))
+    """A backup beside folders of photos does not make those a set of tars."""
+    return bool(_tars(path)) and not (path.is_dir() and any(walk(path)))
 
 
 def list_samples(request: Request) -> Catalog:
@@ -67,7 +68,10 @@ def _samples(tar: Path) -> Iterator[Member]:
                     continue
                 label = sample.get("cls", b"").strip()
                 if not label.isdigit():
-                    raise OcularshardsError(f"{tar}: {sample['__key__']} has no .cls file with its identity's number.")
+                    raise OcularshardsError(
+                        f"{tar}: {sample['__key__']} has no .cls file with its identity's number. "
+                        "If this is VGGFace2, pass --format vggface2."
+                    )
                 yield f"{int(label)}/{sample['__key__']}", photo
         except ValueError as error:
             raise OcularshardsError(f"{tar} is not a WebDataset tar: {error.args[0]}") from None

@@ -95,6 +95,7 @@ def _folds(lists: Path) -> Iterator[pa.Table]:
         for path in sorted(protocol.iterdir()):
             if match := re.fullmatch(r"(train|val|test)_fold(\d)\.(txt|csv)", path.name.lower()):
                 text = TextTable(path, lambda cells: bool(cells) and is_eye(cells[0]), "lines like C0001S1I01L.jpg 0 3")
+                text.refuse_above(lambda cells: any(map(str.isdigit, cells)))
                 sources = _eye_names(pa.chunked_array([cells for (cells,) in text.batches([0])]), path)
                 yield _labelled({"part": constant(match[1], len(sources)), "source": sources}, protocol, match[2])
 

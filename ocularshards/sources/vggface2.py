@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
+from ocularshards.progress import log
 from ocularshards.sources import archives, pose
 from ocularshards.sources.catalog import Catalog, Request
 from ocularshards.sources.folders import own_table
@@ -28,6 +29,7 @@ def read(request: Request) -> Catalog:
     options = request.options
     part, photos_at = _locate(request.path, options.split)
     split = options.split or part
+    log.info("Reading VGGFace2's %s split from %s.", split, photos_at)
     nearby = list(dict.fromkeys(_nearby(request.path, photos_at)))
     own = _table(nearby, f"loose_landmark_{part}.csv", request) if options.landmarks is None else None
     if own is None and photos_at.is_dir():

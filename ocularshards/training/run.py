@@ -29,7 +29,7 @@ from ocularshards.training.split import split
 from ocularshards.training.starting import new_model
 from ocularshards.training.step import Step
 from ocularshards.training.supervision import Supervisor
-from ocularshards.training.tuning import choose_speedups, tune
+from ocularshards.training.tuning import choose_decoder, choose_speedups, tune
 from ocularshards.training.validation import Validation
 
 
@@ -99,9 +99,9 @@ def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cle
     loader = Loader(
         shards, order.batch_size, seed=setup.seed, step=header.position.step, rank=ranks.rank, world_size=ranks.size,
         augmentation=setup.recipe.augmentation, rows=parts.train.rows, labels=parts.train.classes,
-        device=ranks.device, decoder=options.decoder,
+        device=ranks.device, decoder=choose_decoder(options),
     )  # fmt: skip
-    validation = Validation(step, ranks, shards, parts.validation, options, watched)
+    validation = Validation(step, ranks, shards, parts.validation, choose_decoder(options), watched)
     saver, metrics = Saver(folder), None
     cleanup.callback(saver.wait)
     if ranks.leads:

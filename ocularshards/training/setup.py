@@ -78,5 +78,7 @@ def refuse_changes(earlier: Setup, setup: Setup, folder: Path) -> None:
 
 
 def family(setup: Setup, parent: str | None) -> str:
-    """The same for runs that differ only in their seed, and in that of the run they started from."""
-    return hashlib.sha256(msgspec.json.encode(replace(setup, seed=0, init=parent or setup.init))).hexdigest()[:16]
+    """The same for runs that differ only in their seed and fold, and in those of the run they started from."""
+    return hashlib.sha256(
+        msgspec.json.encode(replace(setup, seed=0, fold=None, init=parent or setup.init))
+    ).hexdigest()[:16]

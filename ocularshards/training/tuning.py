@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.options import TrainOptions
+from ocularshards.machine import cores_of_rank
+from ocularshards.options import Decoder, TrainOptions
 from ocularshards.training.ranks import Ranks
 from ocularshards.training.step import Speedups, Step
 
@@ -36,6 +37,11 @@ def choose_speedups(options: TrainOptions, step: Step, ranks: Ranks) -> Speedups
         captured=ranks.size == 1 if options.cuda_graph is None else options.cuda_graph,
         compressed=options.compress_gradients,
     )
+
+
+def choose_decoder(options: TrainOptions) -> Decoder:
+    """nvJPEG's kernels cost SqueezeNet's short step a tenth of its speed, and the other networks a hundredth."""
+    return options.decoder or ("cpu" if options.net == "squeezenet" and cores_of_rank() >= 12 else "hybrid")
 
 
 def tune(step: Step, speedups: Speedups, ranks: Ranks) -> dict[str, tuple[float, float]]:

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from ocularshards.evaluation.monitoring import eer_monitor
 from ocularshards.loading.loader import Sweep
-from ocularshards.options import TrainOptions
+from ocularshards.options import Decoder
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.training.ranks import Ranks
 from ocularshards.training.split import Part
@@ -19,13 +19,11 @@ class Validation:
     """Each crop counts exactly once, on whichever rank it falls to."""
 
     def __init__(
-        self, step: Step, ranks: Ranks, shards: ShardSet, part: Part, options: TrainOptions, watched: ShardSet | None
+        self, step: Step, ranks: Ranks, shards: ShardSet, part: Part, decoder: Decoder, watched: ShardSet | None
     ):
         self._step, self._ranks = step, ranks
         mine = slice(ranks.rank, None, ranks.size)
-        self._batches = Sweep(
-            shards, part.rows[mine], part.classes[mine], len(step.labels), ranks.device, options.decoder
-        )
+        self._batches = Sweep(shards, part.rows[mine], part.classes[mine], len(step.labels), ranks.device, decoder)
         self._eer: Callable[[Callable[[], None]], float] | None = None
         if watched is not None and ranks.leads:
             self._eer = eer_monitor(step.model, watched, ranks.device)

@@ -1,0 +1,116 @@
+"""Time and memory at full size, with no baseline: python -m bench.scale
+
+The inputs have the real numbers of rows, and next to no pixels. They take a few minutes and 3M inodes to make.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bench import inputs
+from ocularshards import BuildOptions, ShardSet, build
+from ocularshards.drawing import ms1m
+from ocularshards.drawing.vggface2 import names_for
+from ocularshards.files import sha256
+from ocularshards.shards.manifest import INDEX, MANIFEST, File
+
+# The build is stopped where its plan is whole and its first task would start.
+_PLAN = (
+    "import os, sys, ocularshards.building.run as run\n"
+    "run.Progress = lambda *_, **__: os._exit(0)\n"
+    "run.build(sys.argv[1], sys.argv[2], run.BuildOptions(check_landmarks=False))"
+)
+
+
+def measured(*command: object) -> str:
+    started = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise click.ClickException(f"{command} failed.")
+    return f"{time.perf_counter() - started:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB"
+
+
+def vggface2(folder: Path) -> str:
+    rng, lines = np.random.default_rng(0), (folder / inputs.TABLE)
+    lines.parent.mkdir()
+    with lines.open("w") as table:
+        table.write("NAME_ID,P1X,P1Y,P2X,P2Y,P3X,P3Y,P4X,P4Y,P5X,P5Y\n")
+        for identity in range(8631):
+            first, *others = names = names_for([identity], 364)
+            (folder / "train" / first).parent.mkdir(parents=True)
+            (folder / f"train/{first}.jpg").touch()
+            for name in others:
+                os.link(f"{folder}/train/{first}.jpg", f"{folder}/train/{name}.jpg")
+            points = rng.lognormal(0, 0.4, (364, 1)) * [100, 110, 141, 110, 120, 135, 104, 155, 138, 155]
+            table.writelines(
+                ('"%s"' + ",%.4f" * 10 + "\n") % (name, *row) for name, row in zip(names, points.tolist(), strict=True)
+            )
+    return measured("-c", _PLAN, folder, folder / "set")
+
+
+def records(folder: Path) -> str:
+    jpeg = ms1m.aligned_photos(1, 1)[0][0]
+    # Only the header of a photo is read while planning.
+    header = jpeg[: jpeg.index(b"\xff\xda") + 16]
+    ms1m.write_records(folder, ([header] * (55 + (identity < 40_805)) for identity in range(93_431)))
+    return measured("-c", _PLAN, folder, folder / "set")
+
+
+def first_step(folder: Path, crops: int) -> str:
+    """On a set whose index names the crops of a small one again and again."""
+    build(inputs.drawn_photos(folder / "photos", 10, 20, 90), data := folder / "set", BuildOptions())
+    shards = ShardSet(data)
+    small, writer = shards.index(), None
+    for start in range(0, crops, 1 << 17):
+        rows = np.arange(start, min(crops, start + (1 << 17)))
+        labels = (rows // 2 * 2 * 8631 // crops).astype(np.int32)
+        table = small.take(rows % len(small)).drop_columns(["identity", "label", "face"])
+        for name, column in {
+            "identity": labels.astype(str),
+            "label": labels,
+            "face": (rows // 2).astype(np.int32),
+        }.items():
+            table = table.append_column(name, pa.array(column))
+        writer = writer or pq.ParquetWriter(data / INDEX, table.schema, compression="zstd")
+        writer.write_table(table)
+    assert writer is not None
+    writer.close()
+    manifest = msgspec.to_builtins(shards.manifest)
+    manifest["counts"] |= {"crops": crops, "classes": 8631}
+    manifest["tables"][0] = msgspec.to_builtins(File(INDEX, (data / INDEX).stat().st_size, sha256(data / INDEX)))
+    (data / MANIFEST).write_text(json.dumps(manifest))
+    options = ("--net", "squeezenet", "--batch-size", 2, "--max-steps", 1, "--no-compile")
+    return measured("-m", "ocularshards", "train", "--data", data, "--out", folder / "run", *options)
+
+
+CASES: dict[str, Callable[[Path], str]] = {
+    "plan-vggface2": vggface2,
+    "plan-ms1m": records,
+    "train-20k": lambda folder: first_step(folder, 20_000),
+    "train-1.9M": lambda folder: first_step(folder, 1_907_572),
+    "train-19M": lambda folder: first_step(folder, 19_075_720),
+}
+
+
+@click.command(help=__doc__)
+@click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
+def main(cases: tuple[str, ...]) -> None:
+    for case in cases or CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            click.echo(f"{case}: {CASES[case](Path(folder))}")
+
+
+if __name__ == "__main__":
+    main()
