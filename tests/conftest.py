@@ -52,3 +52,23 @@ def test_set(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sets") / "test"
     ocularshards.build(photos, folder, BuildOptions(split="test", workers=1))
     return folder
+
+
+@pytest.fixture(scope="session")
+def model(train_set, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "tiny"
+    ocularshards.train(train_set, folder, ocularshards.TrainOptions(net="tiny:net", epochs=4, batch_size=32))
+    return folder
+
+
+@pytest.fixture
+def squeezenet_weights(tmp_path, monkeypatch):
+    """Random weights in torchvision's cache, where its download would be."""
+    import torch
+    import torchvision
+
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    path = tmp_path / "torch/hub/checkpoints" / Path(torchvision.models.SqueezeNet1_1_Weights.IMAGENET1K_V1.url).name
+    path.parent.mkdir(parents=True)
+    torch.save(weights := torchvision.models.squeezenet1_1().state_dict(), path)
+    return weights

@@ -8,6 +8,7 @@ import kernel_cases
 import numpy as np
 import pytest
 import torch
+from support import metrics
 from torch import distributed
 
 import ocularshards
@@ -26,10 +27,6 @@ from ocularshards.training.tuning import tune
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
-
-
-def rows_of(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 @pytest.mark.parametrize("net", BACKBONES)
@@ -52,7 +49,6 @@ def test_fused_networks_in_bf16_are_as_close_to_float32_as_the_plain_ones(net):
         exact = results(lambda plain: plain(images.float()))
     plain = kernel_cases.errors(results(torch.autocast("cuda", torch.bfloat16)(lambda each: each(images))), exact)
     fused = kernel_cases.errors(results(lambda each: networks.features(net, each, images)), exact)
-    print(net, "median error: plain", np.median([*plain.values()]), "fused", np.median([*fused.values()]))
     weights = [name for name in exact if exact[name].ndim == 4]
     assert np.median([plain[name] for name in weights]) < 0.25, "the comparison would prove little"
     assert not {name: (fused[name], plain[name]) for name in exact if not fused[name] <= 2 * plain[name] + 0.01}
@@ -73,19 +69,10 @@ def test_the_fast_run_follows_the_plain_one_over_rates_validations_and_a_resume(
     ocularshards.train(train_set, tmp_path / "fast", fast)
 
     def losses(run):
-        rows = rows_of(tmp_path / run)
+        rows = metrics(tmp_path / run)
         each_step = np.repeat([row["loss"] for row in rows], np.diff([0] + [row["step"] for row in rows]))
         return each_step.reshape(6, -1).mean(axis=1)
 
-    print(
-        net,
-        losses("plain"),
-        losses("fast"),
-        [
-            [row.get("val_loss", row["eer"]) for row in rows_of(tmp_path / run) if "eer" in row]
-            for run in ("plain", "fast")
-        ],
-    )
     assert losses("fast")[-1] < 0.9 * losses("fast").max()
     np.testing.assert_allclose(losses("fast"), losses("plain"), atol=0.1 * losses("plain").max())
     speedups = json.loads((tmp_path / "fast/run.json").read_text())["starts"][1]["speedups"]
@@ -134,7 +121,6 @@ def test_ddp_on_nccl_matches_the_plain_step(tmp_path, speedups):
     step, ranks = new_step("squeezenet"), Ranks(CUDA, joined=True)
     try:
         errors = tune(step, speedups, ranks)
-        print(errors)
         assert errors["loss"][0] < 0.01
         ranks.take_leaders(step.model.buffers())
         assert ranks.total(2, 3) == [2, 3]

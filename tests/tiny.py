@@ -1,5 +1,9 @@
 """A network and a head small enough to train in a test, given as module:factory."""
 
+import os
+import time
+from pathlib import Path
+
 from torch import nn
 
 
@@ -26,3 +30,15 @@ class Head(nn.Module):
 
     def forward(self, features, labels):
         return self.out(self.describe(features))
+
+
+class Witness(nn.Linear):
+    """A head that writes down the labels of each step in $WITNESS, and is slow while a file there says so."""
+
+    def forward(self, features, labels):
+        folder = Path(os.environ["WITNESS"])
+        with (folder / f"{'train' if self.training else 'validate'}-{os.environ.get('RANK', 0)}").open("a") as file:
+            print(*labels.tolist(), file=file)
+        if (folder / "slow").exists():
+            time.sleep(0.1)
+        return super().forward(features)

@@ -42,14 +42,14 @@ def check_fit(plan: Plan) -> None:
 
 
 def eye_contrast(face: Face, root: Path) -> float | None:
-    """How many grey levels the eyes are darker than the cheeks and the bridge of the nose; None outside the photo."""
+    """How many grey levels the lighter eye is darker than the cheeks and the bridge of the nose; None outside the photo."""
     photo, landmarks = Photo(face.read(root)), face.landmarks or []
     if not eyes_inside(photo, landmarks):
         return None
     grey = photo.warp(eye_strip(landmarks, _SIDE, _SIDE), 2 * _SIDE, _SIDE, exact=False)[..., :3].mean(axis=2)
     eyes = grey[14:19, 13:20].mean(), grey[14:19, 46:53].mean()
     cheeks, bridge = (grey[27:, 10:23].mean() + grey[27:, 43:56].mean()) / 2, grey[12:24, 30:36].mean()
-    return float(min(cheeks, bridge) - np.mean(eyes))
+    return float(min(cheeks, bridge) - max(eyes))
 
 
 def _problem(contrasts: list[float | None]) -> str | None:

@@ -1,6 +1,8 @@
 """A set as a pipeline of the `webdataset` library."""
 
+from collections.abc import Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ocularshards.files import StrPath
@@ -8,22 +10,25 @@ from ocularshards.shards.shardset import ShardSet, decode_crop
 
 
 def stream(folder: StrPath, *, shuffle: int = 0, seed: int = 0) -> Any:
-    """One pass over a set as a `webdataset.WebDataset` of (pixels, label), read front to back.
+    """One pass over a set, front to back, as a webdataset pipeline of (pixels, label) that takes `.batched` and the like.
 
     `shuffle` is the size of the shuffle buffer; 0 keeps the stored order, which is already mixed. Ranks and DataLoader
     workers each get their own shards, and so unequal numbers of crops. `Loader` gives equal ones.
     """
     import webdataset
+    from webdataset.tariterators import group_by_keys, tar_file_expander
 
     shards = ShardSet(folder)
-    dataset = webdataset.WebDataset(
-        [path.resolve().as_uri() for path in shards.paths],
-        shardshuffle=len(shards.paths) if shuffle else False,
-        detshuffle=True,
-        seed=seed,
-        nodesplitter=webdataset.split_by_node,
-        empty_check=False,
-    )
+    tars = webdataset.SimpleShardList([str(path.resolve()) for path in shards.paths], seed=seed if shuffle else None)
+    stages = [webdataset.split_by_node, webdataset.split_by_worker, _opened, tar_file_expander, group_by_keys]
     if shuffle:
-        dataset = dataset.compose(webdataset.detshuffle(shuffle, initial=shuffle, seed=seed))
-    return dataset.to_tuple("jpg", "cls").map_tuple(partial(decode_crop, size=shards.manifest.options.size), int)
+        stages.append(webdataset.detshuffle(shuffle, initial=shuffle, seed=seed))
+    samples = webdataset.FluidWrapper(webdataset.DataPipeline(tars, *stages))
+    return samples.to_tuple("jpg", "cls").map_tuple(partial(decode_crop, size=shards.manifest.options.size), int)
+
+
+def _opened(tars: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """webdataset's own opener takes paths for URLs, and misreads those with a drive letter."""
+    for tar in tars:
+        with Path(tar["url"]).open("rb") as file:
+            yield tar | {"stream": file}

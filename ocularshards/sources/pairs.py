@@ -15,10 +15,6 @@ _IMPOSTOR = ("0", "0.0", "0,0", "-1", "false", "no", "different", "mismatch", "i
 _NAME = re.compile(r"[^\t;,|]*([/\\]|\.[a-z]{3,4}$|\d{3}S\d)[^\t;,|]*", re.IGNORECASE)
 
 
-def _is_mark(cell: str) -> bool:
-    return cell.lower() in _GENUINE + _IMPOSTOR
-
-
 def _first_name(cells: list[str]) -> int | None:
     """The names may follow a row number or a mark."""
     return next((at for at in (0, 1) if len(cells) > at + 1 and all(map(_NAME.fullmatch, cells[at : at + 2]))), None)
@@ -28,7 +24,7 @@ def read_pairs(path: Path) -> pa.Table:
     """`first` and `second` as written, dictionary-encoded, and `genuine` where the file marks its pairs."""
     expected = "lines of two names and, if you like, 1 for one person or 0 for two"
     text = TextTable(path, lambda cells: _first_name(cells) is not None, expected)
-    text.refuse_above(lambda cells: any(_is_mark(cell) or _NAME.fullmatch(cell) for cell in cells))
+    text.refuse_above(lambda cells: any(cell.isdigit() or _NAME.fullmatch(cell) for cell in cells))
     at = _first_name(text.first) or 0
     mark = [at + 2] if len(text.first) > at + 2 else [0] if at else []
     parts = [[pc.dictionary_encode(column) for column in cells] for cells in text.batches([at, at + 1, *mark])]

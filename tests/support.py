@@ -1,0 +1,101 @@
+"""What several test files share."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from click.testing import CliRunner
+from PIL import Image
+
+from ocularshards.cli import main
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "ocularshards"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+HEADER = "NAME_ID,P1X,P1Y,P2X,P2Y,P3X,P3Y"
+
+
+def cli(*arguments, fails=False):
+    """The command's output, run in this process. A traceback is a failure whatever the exit code."""
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert bool(result.exit_code) == fails, result.output
+    return result.output
+
+
+@contextmanager
+def started(*command, **options):
+    """A process in a group of its own, which is killed at the end."""
+    process = subprocess.Popen(
+        list(map(str, command)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        **options,
+    )
+    try:
+        yield process
+    finally:
+        for pid in descendants(process.pid):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def run(*command, fails=False, **options):
+    with started(*command, **options) as process:
+        output = process.communicate(timeout=600)[0]
+    assert bool(process.returncode) == fails, output
+    return output
+
+
+def descendants(pid):
+    import psutil
+
+    with suppress(psutil.NoSuchProcess):
+        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    return []
+
+
+def wait_for(condition, process=None, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert process is None or process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return found
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def statuses(folder):
+    faces = pq.read_table(folder / "faces.parquet").to_pydict()
+    return dict(zip(faces["source"], faces["status"], strict=True))
+
+
+def metrics(folder):
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def smooth_picture(width, height, seed=0):
+    coarse = np.random.default_rng(seed).integers(30, 226, (6, 6, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)

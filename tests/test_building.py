@@ -1,0 +1,159 @@
+"""Builds that are killed, starved or spread over a cluster."""
+
+import os
+import resource
+import shutil
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import COMMAND, cli, contents, descendants, free_port, run, started, wait_for
+
+from bench import inputs
+from ocularshards.building.plan import deal
+
+
+@pytest.fixture(scope="module")
+def many(photos, tmp_path_factory):
+    """Enough photos to be interrupted in, and the bytes of an unbroken build of them on one worker."""
+    folder = tmp_path_factory.mktemp("many")
+    source = inputs.repeated(photos, folder / "source", 3000)
+    run(*COMMAND, "build", source, folder / "set", "--workers", 1, "--shard-size", 100)
+    return source, contents(folder / "set")
+
+
+def building(source, out, *options):
+    return (*COMMAND, "build", source, out, "--shard-size", 100, *options)
+
+
+def receipts(out):
+    return sorted(out.glob(".unfinished/*.receipt"))
+
+
+@given(st.integers(1, 30_000), st.integers(50, 5000), st.integers(0, 9))
+def test_each_face_is_dealt_once_and_no_shard_is_too_large(count, most, seed):
+    shards = deal(np.arange(count), most, seed)
+    assert np.array_equal(np.sort(np.concatenate(shards)), np.arange(count))
+    assert 1 <= min(map(len, shards)) <= max(map(len, shards)) <= most
+
+
+def test_a_build_that_is_killed_again_and_again_ends_with_the_same_bytes(many, tmp_path):
+    (source, expected), out, finished = many, tmp_path / "set", {}
+    moments = [
+        lambda: (out / ".unfinished").exists(),
+        lambda: len(receipts(out)) > 2,
+        lambda: any(out.glob(".unfinished/.shard*")),
+    ]
+    for moment in [*moments, lambda: len(receipts(out)) > 12]:
+        with started(*building(source, out, "--workers", 3)) as process:
+            wait_for(moment, process)
+            workers = [psutil.Process(pid) for pid in descendants(process.pid)]
+            process.kill()
+            # The workers do not outlive it.
+            wait_for(
+                lambda workers=workers: not any(w.is_running() and w.status() != "zombie" for w in workers), seconds=20
+            )
+        assert not (out / "manifest.json").exists()
+        for receipt in receipts(out):
+            tar = out / f"shard-{receipt.stem}.tar"
+            finished.setdefault(tar, tar.stat().st_mtime_ns)
+    cut, _ = finished.popitem()
+    cut.write_bytes(cut.read_bytes()[:5000])
+    assert "Going on after" in run(*building(source, out, "--workers", 2))
+    assert contents(out) == expected
+    assert {tar: tar.stat().st_mtime_ns for tar in finished} == finished
+
+
+def test_a_dead_worker_ends_the_build_and_a_second_build_is_refused_meanwhile(many, tmp_path):
+    (source, expected), out = many, tmp_path / "set"
+    with started(*building(source, out, "--workers", 2)) as process:
+        wait_for(lambda: receipts(out), process)
+        os.killpg(process.pid, signal.SIGSTOP)
+        assert "Another build is writing" in run(*building(source, out), fails=True)
+        workers = [pid for pid in descendants(process.pid) if "tracker" not in " ".join(psutil.Process(pid).cmdline())]
+        os.kill(workers[0], signal.SIGKILL)
+        os.killpg(process.pid, signal.SIGCONT)
+        output = process.communicate(timeout=60)[0]
+    assert process.returncode == 1
+    assert "A worker died" in output and "SIGKILL" in output and "Traceback" not in output
+    run(*building(source, out))
+    assert contents(out) == expected
+
+
+def test_a_disk_that_takes_no_more_ends_the_build_with_the_files_name(many, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+
+    output = run(*building(many[0], tmp_path / "set"), fails=True, preexec_fn=limit)
+    assert "Cannot write" in output and ".tar: File too large" in output and "Traceback" not in output
+    run(*building(many[0], tmp_path / "set"))
+    assert contents(tmp_path / "set") == many[1]
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_other_options_or_input_are_refused_and_nothing_is_lost(photos, tmp_path, monkeypatch, finished):
+    shutil.copytree(photos, source := tmp_path / "source")
+    arguments = ("build", source, out := tmp_path / "set", "--split", "test", "--workers", 1)
+    with monkeypatch.context() as patch:
+        if not finished:
+            patch.setattr("ocularshards.building.run._finish", lambda *_: sys.exit(1))
+        cli(*arguments, fails=not finished)
+    (out / "notes.txt").write_text("mine")
+    before = contents(out)
+    assert "min_eye_distance was 50.0 and is now 40.0" in cli(*arguments, "--min-eye-distance", 40, fails=True)
+
+    table = source / "bb_landmark/loose_landmark_test.csv"
+    largest = max(source.glob("test/*/*"), key=lambda path: path.stat().st_size)
+    for path, changed, message in (
+        (table, table.read_bytes().replace(b'_01",', b'_01",1', 1), "input.landmarks was"),
+        (largest, largest.read_bytes() + b"!", f"the photo {largest.parent.name}/{largest.stem} has changed"),
+    ):
+        original = path.read_bytes()
+        path.write_bytes(changed)
+        assert message in cli(*arguments, fails=True)
+        path.write_bytes(original)
+    assert contents(out) == before
+    cli(*arguments)
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_dask_gives_the_same_bytes_though_a_worker_is_killed(many, tmp_path):
+    (source, expected), out = many, tmp_path / "set"
+    dask, address = Path(sys.executable).with_name("dask"), f"tcp://127.0.0.1:{(port := free_port())}"
+    local = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+    with ExitStack() as stack:
+        stack.enter_context(started(dask, "scheduler", "--port", port, *local))
+        workers = [
+            stack.enter_context(started(dask, "worker", address, "--nthreads", 1, "--no-nanny", *local))
+            for _ in range(2)
+        ]
+        build = stack.enter_context(started(*building(source, out, "--scheduler", address)))
+        wait_for(lambda: len(receipts(out)) > 3, build)
+        workers[0].kill()
+        assert not (out / "manifest.json").exists()
+        output = build.communicate(timeout=180)[0]
+    assert build.returncode == 0, output
+    assert contents(out) == expected
+
+
+def test_building_and_inspecting_never_load_torch_even_from_a_script_without_a_main_guard(photos, tmp_path):
+    inputs.ms1m_tars(tmp_path / "tars", 100)
+    (tmp_path / "torch.py").write_text("import os\nos._exit(9)")
+    (tmp_path / "script.py").write_text(
+        "import ocularshards\nprint('crops', ocularshards.build('tars', 'set').counts.crops)"
+    )
+    assert run(sys.executable, "script.py", cwd=tmp_path).count("crops 200") == 1
+    for arguments in (
+        ("build", photos, "other"),
+        ("info", "set"),
+        ("verify", "set"),
+        ("preview", "set", "a.png"),
+        ("train", "--help"),
+    ):
+        run(*COMMAND, *arguments, cwd=tmp_path)

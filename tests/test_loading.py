@@ -1,0 +1,113 @@
+import shutil
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ocularshards import Augmentation, BuildOptions, Loader, OcularshardsError, ShardSet, build
+from ocularshards.loading import pipeline
+from ocularshards.loading.augmentation import DRAWS
+from ocularshards.loading.loader import Sweep
+from ocularshards.loading.order import Order
+from ocularshards.shards.manifest import Geometry
+
+EVERYTHING = Augmentation(10, 0.1, 0.1, 0.3, 0.3, 0.3, 10, 0.2, 0.5, 0.5, 0.5, 0.5, random_crop=True)
+
+
+def pixels(images):
+    return images.permute(0, 2, 3, 1).numpy() * 128 + 127.5
+
+
+@given(st.integers(16, 300), st.integers(8, 16), st.integers(1, 8), st.integers(0, 2**32 - 1), st.integers(0, 3))
+def test_any_number_of_ranks_sees_the_same_batches_and_no_crop_twice(size, batch_size, ranks, seed, epoch):
+    order, seen = Order(size, batch_size, seed), []
+    shares, whole = [order.share(rank, ranks) for rank in range(ranks)], range(batch_size)
+    for step in range(epoch * order.steps_per_epoch, (epoch + 1) * order.steps_per_epoch):
+        assert np.array_equal(np.concatenate([order.crops(step, share) for share in shares]), order.crops(step, whole))
+        assert np.array_equal(
+            np.concatenate([order.draws(step, share, 3) for share in shares]), order.draws(step, whole, 3)
+        )
+        seen += order.crops(step, whole).tolist()
+    assert len(set(seen)) == len(seen) == size - size % batch_size
+
+
+def test_the_order_is_pinned_and_adjacent_seeds_share_no_epoch():
+    """If this changes, stored runs no longer go on where they stopped."""
+    assert Order(10, 10, 7).crops(1, range(10)).tolist() == [9, 0, 8, 6, 7, 1, 3, 4, 2, 5]
+    assert not np.array_equal(Order(99, 99, 7).crops(1, range(99)), Order(99, 99, 8).crops(0, range(99)))
+
+
+def test_batches_of_a_set_sorted_by_identity_are_as_mixed_as_a_uniform_draw():
+    order = Order(400 * 200, 128, 0)
+    identities = np.mean([len(set(order.crops(step, range(128)) // 200)) for step in range(200)])
+    assert identities == pytest.approx(400 * (1 - (399 / 400) ** 128), rel=0.01)
+
+
+@pytest.mark.parametrize("crop", ["eyes", "face"])
+def test_the_loader_gives_the_pixels_that_evaluation_decodes(photos, tmp_path, crop):
+    build(photos, tmp_path / "set", BuildOptions(split="test", crop=crop, workers=1))
+    shards = ShardSet(tmp_path / "set")
+    batches = list(loader := Loader(shards, 32, device="cpu"))
+    assert len(batches) == len(loader) == loader.step == len(shards) // 32
+    for step, (images, labels) in enumerate(batches):
+        expected, expected_labels = zip(*(shards[row] for row in loader.order.crops(step, range(32))), strict=True)
+        assert images.is_contiguous(memory_format=torch.channels_last)
+        assert labels.tolist() == list(expected_labels)
+        assert np.abs(pixels(images) - np.stack(expected)).mean() < 0.1
+
+
+def test_a_loader_goes_on_exactly_on_other_ranks_with_the_same_augmentation(test_set):
+    unbroken = Loader(test_set, 20, augmentation=EVERYTHING, seed=3, device="cpu")
+    batches = [images for _ in range(2) for images, _ in unbroken]
+    step = len(unbroken) + 2
+    ranks = [
+        Loader(test_set, 20, augmentation=EVERYTHING, seed=3, step=step, rank=rank, world_size=3, device="cpu")
+        for rank in range(3)
+    ]
+    resumed = [torch.cat([images for images, _ in parts]) for parts in zip(*ranks, strict=True)]
+    assert torch.equal(torch.cat(resumed), torch.cat(batches[step:]))
+
+
+@pytest.mark.parametrize("name", [name for name in Augmentation.__struct_fields__ if name != "random_crop"])
+def test_each_augmentation_changes_crops_and_next_to_none_of_it_changes_nothing(test_set, name):
+    def change(amount):
+        plain, varied = (
+            next(iter(Loader(test_set, 24, augmentation=each, device="cpu")))[0]
+            for each in (None, Augmentation(**{name: amount}))
+        )
+        return np.abs(pixels(plain) - pixels(varied)).mean()
+
+    assert change(msgspec.structs.asdict(EVERYTHING)[name]) > 0.3
+    assert change(1e-6) < 0.05
+
+
+def test_turning_and_scaling_keep_the_eye_in_place():
+    draws = np.random.default_rng(0).random((50, DRAWS))
+    matrices = Augmentation(turn=30, scale=0.3).arguments(draws, 113)["matrix"]
+    np.testing.assert_allclose(matrices @ [56.5, 56.5, 1], 56.5, atol=1e-4)
+
+
+def test_a_sweep_gives_each_crop_exactly_once_every_time(test_set):
+    shards, rows = ShardSet(test_set), np.arange(3, 40)
+    sweep = Sweep(shards, rows, rows, 16, torch.device("cpu"), "cpu")
+    for _ in range(3):
+        assert torch.cat([labels for _, labels in sweep]).tolist() == rows.tolist()
+
+
+@pytest.mark.parametrize("decoder", ["hybrid", "hardware", "cpu"])
+def test_the_gpus_graph_is_well_formed(decoder):
+    names = list(EVERYTHING.arguments(np.zeros((1, DRAWS)), 113))
+    graph = pipeline.define(iter([]), names, Geometry("face", 113, 113), 8, 1, decoder, None).serialize()
+    assert (b"mixed" in graph, b"gpu" in graph) == (decoder != "cpu", True)
+
+
+def test_a_rotten_shard_is_named_before_it_reaches_dali(test_set, tmp_path):
+    shutil.copytree(test_set, tmp_path / "set")
+    with (tmp_path / "set/shard-00000.tar").open("r+b") as file:
+        file.seek(512)
+        file.write(bytes(20_000))
+    with pytest.raises(OcularshardsError, match=r"shard-00000.tar is damaged"):
+        list(Loader(tmp_path / "set", 8, device="cpu"))

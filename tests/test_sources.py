@@ -1,0 +1,229 @@
+"""Each source, in each of the forms in which users have it."""
+
+import io
+import shutil
+import tarfile
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+from support import HEADER, cli, contents, smooth_picture, statuses
+
+from bench import inputs
+from ocularshards import BuildOptions, OcularshardsError, ShardSet, build, info
+from ocularshards.drawing import ms1m, ufpr
+from ocularshards.drawing.vggface2 import draw_split, names_for
+from ocularshards.sources.ms1m import TEMPLATE
+
+
+def quickly(source, out, **options):
+    return build(source, out, BuildOptions(workers=1, **options))
+
+
+@pytest.mark.parametrize(
+    ("pictures", "tables", "given"),
+    [
+        ("data/test", "meta/bb_landmark", "."),
+        ("data/vggface2_test/test", "bb_landmark", "."),
+        ("data/vggface2_test/test", "meta/bb_landmark", "data/vggface2_test/test"),
+        ("test", "bb_landmark", "test"),
+        ("val", "bb_landmark", "."),
+    ],
+)
+def test_every_layout_of_vggface2_gives_the_same_set(photos, test_set, tmp_path, pictures, tables, given):
+    shutil.copytree(photos / "test", tmp_path / "root" / pictures)
+    shutil.copytree(photos / "bb_landmark", tmp_path / "root" / tables)
+    quickly(tmp_path / "root" / given, tmp_path / "set", split="test" if given == "." else None)
+    assert contents(tmp_path / "set") == contents(test_set)
+
+
+def test_the_downloads_give_the_set_that_the_folder_gives(photos, train_set, tmp_path):
+    downloads = inputs.as_downloads(photos, tmp_path / "downloads")
+    quickly(downloads, tmp_path / "set", shard_size=64)
+    assert contents(tmp_path / "set") == contents(train_set)
+
+    archive = downloads / "vggface2_train.tar.gz"
+    archive.write_bytes(archive.read_bytes()[:-5000])
+    assert "vggface2_train.tar.gz is cut off" in cli("build", archive, tmp_path / "other", fails=True)
+
+
+def test_a_subset_takes_the_whole_table_but_a_half_unpacked_copy_fails(photos, tmp_path):
+    shutil.copytree(photos, root := tmp_path / "root")
+    for folder in sorted((root / "train").iterdir())[5:]:
+        shutil.rmtree(folder)
+    assert "266 missing_photo" in cli("build", root, tmp_path / "set", fails=True)
+    manifest = quickly(root, tmp_path / "set", landmarks=photos / inputs.TABLE)
+    assert (manifest.counts.identities, manifest.counts.rejected["not_in_source"]) == (5, 266)
+
+
+@pytest.mark.parametrize("factor", [0.5, 0.8, 1.3, 2])
+def test_a_resized_copy_is_refused(photos, tmp_path, factor):
+    shutil.copytree(photos, root := tmp_path / "root")
+    for path in root.glob("train/*/*"):
+        image = Image.open(path)
+        image.resize((round(image.width * factor), round(image.height * factor))).save(path)
+    with pytest.raises(OcularshardsError, match=r"loose_landmark_train.csv do not fit the photos"):
+        quickly(root, tmp_path / "set")
+    assert not (tmp_path / "set").exists()
+
+
+def test_swapped_eyes_are_named_as_the_cause(photos, tmp_path):
+    text = (photos / inputs.TABLE).read_text().replace("P1X,P1Y,P2X,P2Y", "P2X,P2Y,P1X,P1Y")
+    (tmp_path / "swapped.csv").write_text(text)
+    assert "P1 and P2 are swapped" in cli(
+        "build", photos, tmp_path / "set", "--landmarks", tmp_path / "swapped.csv", fails=True
+    )
+
+
+def test_a_folder_with_odd_names_litter_and_broken_files(tmp_path):
+    root, image = tmp_path / "people", smooth_picture(300, 260)
+    good = {"Zoë K/a b.c.JPG": "JPEG", "Zoë K/png.jpg": "PNG", "x/deep/er.png": "PNG", f"x/{'long' * 50}.jpeg": "JPEG"}
+    for name, kind in (
+        good | {"x/._litter.jpg": "JPEG", "x/nan.jpg": "JPEG", "x/unlisted.jpg": "JPEG", "cover.jpg": "JPEG"}
+    ).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        image.save(root / name, kind)
+    (root / "x/Thumbs.db").write_bytes(b"litter")
+    (root / "x/cut.jpg").write_bytes((root / "cover.jpg").read_bytes()[:2000])
+    (root / "x/loop").symlink_to(root)
+    (root / "backup.tar.gz").write_bytes(b"")
+    rows = [f"{name},100,110,190,120,145,160" for name in (*good, "x/cut", "x/gone")]
+    (root / "Landmarks.csv").write_text("\n".join([HEADER, *rows, "x/nan,100,NaN,190,120,145,160"]))
+    output = cli("build", root, tmp_path / "set")
+    assert statuses(tmp_path / "set") == {name.rpartition(".")[0]: "kept" for name in good} | {
+        "x/cut": "corrupt",
+        "x/gone": "missing_photo",
+        "x/nan": "bad_landmarks",
+        "x/unlisted": "no_landmarks",
+    }
+    assert "4 faces, 8 crops, 2 identities of people" in output
+    assert "1  corrupt" in output
+
+    with (root / "Landmarks.csv").open("a") as table:
+        table.write("\nx/cut,1,1,99,1,50,50")
+    assert "two different rows for x/cut" in cli("build", root, tmp_path / "other", fails=True)
+
+
+def test_a_build_that_loses_much_to_errors_fails_until_that_is_accepted(photos, tmp_path):
+    shutil.copytree(photos, root := tmp_path / "root")
+    for path in sorted(root.glob("train/*/*"))[::4]:
+        path.write_bytes(b"")
+    assert "corrupt: the file is cut off" in cli("build", root, tmp_path / "set", fails=True)
+    assert "unfinished build" in cli("info", tmp_path / "set", fails=True)
+    assert quickly(root, tmp_path / "set", max_loss=1).counts.rejected["corrupt"] > 40
+
+
+def test_the_pose_split_is_unfiltered_in_the_lists_order_with_three_quarter_faces_at_80_px(tmp_path):
+    listed = names_for([7, 2], 30)[::-1]
+    draw_split(tmp_path / "root", "test", listed, posed=True)
+    quickly(tmp_path / "root", tmp_path / "pose", split="pose")
+    shards = ShardSet(tmp_path / "pose")
+    index = shards.index("source", "pose", "position").to_pylist()
+    assert [row["source"] for row in index[::2]] == listed[:20] + listed[30:50]
+    assert index[2 * 13] == {"source": listed[13], "pose": "three-quarter", "position": 3}
+    assert shards.manifest.counts.rejected == {"profile": 20}
+    # At 80 px, the last 33 columns of each crop show the same skin.
+    overlap = [np.abs(shards[row][0][:, :79:-1].astype(float) - shards[row + 1][0][:, 80:]).mean() for row in (0, 26)]
+    assert overlap[1] < 2 < overlap[0]
+
+
+def test_size_spacing_and_face_crops_are_recorded_and_followed(photos, tmp_path):
+    quickly(photos, tmp_path / "small", split="test", size=64, eye_spacing=48)
+    assert ShardSet(tmp_path / "small")[0][0].shape == (64, 64, 3)
+    assert info(tmp_path / "small")["options"]["eye_spacing"] == 48
+    assert quickly(photos, tmp_path / "faces", split="test", crop="face").counts.crops == 80
+    faces = ShardSet(tmp_path / "faces")
+    assert {min(Image.open(io.BytesIO(jpeg)).size) for jpeg in faces.jpegs(range(80))} == {129}
+    assert (faces[0][0].shape, set(faces.column("side"))) == ((113, 113, 3), {"face"})
+
+
+def test_ms1m_gives_the_same_crops_from_records_tars_and_folders(tmp_path):
+    albums = ms1m.aligned_photos(12, 3)
+    ms1m.write_records(tmp_path / "records", albums)
+    (tmp_path / "tars").mkdir()
+    for label, album in enumerate(albums):
+        (folder := tmp_path / "folders" / str(label)).mkdir(parents=True)
+        with tarfile.open(tmp_path / "tars" / f"{label:02d}.tar", "w") as tar:
+            for at, jpeg in enumerate(album):
+                (folder / f"{at}.jpg").write_bytes(jpeg)
+                (tmp_path / "label").write_text(str(label))
+                tar.add(folder / f"{at}.jpg", f"{at}.jpg")
+                tar.add(tmp_path / "label", f"{at}.cls")
+    found = []
+    for form in ("records", "tars", "folders"):
+        manifest = quickly(tmp_path / form, tmp_path / f"{form}-set")
+        shards = ShardSet(tmp_path / f"{form}-set")
+        assert (manifest.people, manifest.counts.crops, shards.identities[10]) == ("drawn ms1m", 72, "10")
+        found.append(sorted(zip(shards.labels.tolist(), shards.jpegs(range(72)), strict=True)))
+    assert found[0] == found[1] == found[2]
+    face = pq.read_table(tmp_path / "records-set/faces.parquet").to_pylist()[0]
+    assert (face["origin"], face["p2x"]) == ("template", pytest.approx(TEMPLATE[2]))
+    assert quickly(tmp_path / "records", tmp_path / "faces", crop="face").counts.crops == 36
+
+    # Without its bookkeeping records, every record is read for its label.
+    index = tmp_path / "records/train.idx"
+    index.write_text("".join(line for line in index.read_text().splitlines(True) if not line.startswith("0\t")))
+    assert quickly(tmp_path / "records", tmp_path / "scanned").checksum == info(tmp_path / "records-set")["checksum"]
+    for cut in (tmp_path / "records/train.rec", tmp_path / "tars/05.tar"):
+        cut.write_bytes(cut.read_bytes()[:9216])
+        assert f"{cut.name} is cut off" in cli("build", cut.parent, tmp_path / "cut", fails=True)
+
+
+def test_thumbnails_of_112_px_are_not_cut_with_ms1ms_template(photos, tmp_path):
+    for path in photos.glob("train/*/*"):
+        (folder := tmp_path / "thumbs" / path.parent.name[1:]).mkdir(parents=True, exist_ok=True)
+        image = Image.open(path)
+        image.crop((0, image.height // 4, image.width, image.height)).resize((112, 112)).save(folder / path.name)
+    assert "MS1M's template do not fit" in cli("build", tmp_path / "thumbs", tmp_path / "set", fails=True)
+
+
+def test_ufpr_is_resized_mirrored_and_keeps_its_lists(tmp_path):
+    ufpr.draw_eyes(root := tmp_path / "UFPR-Periocular", 6)
+    ufpr.write_lists(root, 6)
+    counts = quickly(root, tmp_path / "set").counts
+    assert (counts.faces, counts.crops, counts.identities) == (90, 180, 6)
+    shards = ShardSet(tmp_path / "set")
+    for row, name in enumerate(("C0001S1I01L", "C0001S1I01R")):
+        expected = np.asarray(Image.open(root / f"periocularCropped/{name}.jpg").resize((113, 113)), float)
+        assert np.abs(shards[row][0] - (expected if row else expected[:, ::-1])).mean() < 2.5
+    assert (len(shards.table("pairs.parquet")), len(shards.table("folds.parquet"))) == (3 * (420 + 90), 3 * 180)
+
+    for path in root.glob("experimentalProtocol/**/*.txt"):
+        path.write_bytes(
+            ("\ufeffMy list\n\n" + path.read_text().lower().replace(" ", ";")).replace("\n", "\r\n").encode()
+        )
+    quickly(root / "periocularCropped", tmp_path / "resaved")
+    for name in ("pairs.parquet", "folds.parquet"):
+        assert ShardSet(tmp_path / "resaved").table(name).to_pylist() == shards.table(name).to_pylist()
+    quickly(root, tmp_path / "other-way", left_letter="R")
+    assert ShardSet(tmp_path / "other-way").column("side")[:2].tolist() == ["right", "left"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere", "set"], "nowhere does not exist"),
+        (["empty", "set"], "no photos in empty"),
+        (["bare", "set", "--detect", "never"], "no landmark table at bare/landmarks.csv"),
+        (["bare", "set", "--landmarks", "absent.csv"], "Cannot read absent.csv"),
+        (["bare", "set", "--detector", "absent.onnx"], "no detector at absent.onnx"),
+        (["bare", "set", "--detector", "bare/ann/1.jpg"], "1.jpg is not an ONNX model"),
+        (["bare/ann", "set"], "no identities"),
+        (["photos", "set", "--split", "dev"], "'dev' is not one of"),
+        (["photos", "set", "--workers", "0"], "--workers must be between"),
+        (["photos", "set", "--split", "pose"], "no test_posetemp_imglist.txt"),
+        (["photos/train", "set", "--split", "test"], "is VGGFace2's train split"),
+        (["photos", "set", "--min-eye-distance", "9000"], "No face of photos is kept"),
+        (["photos", "bare"], "bare already holds ann"),
+    ],
+)
+def test_bad_input_names_its_cause_and_leaves_nothing(photos, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "bare/ann").mkdir(parents=True)
+    (tmp_path / "photos").symlink_to(photos)
+    smooth_picture(99, 99).save("bare/ann/1.jpg")
+    assert message in cli("build", *arguments, fails=True)
+    assert not (tmp_path / "set").exists()
+    assert list(contents(tmp_path / "bare")) == ["ann/1.jpg"]

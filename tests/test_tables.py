@@ -1,0 +1,132 @@
+"""Tables as users save them."""
+
+import io
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import HEADER
+
+from ocularshards import OcularshardsError
+from ocularshards.drawing.ms1m import record
+from ocularshards.sources import names, pose, recordio
+from ocularshards.sources.landmarks import read_landmarks
+from ocularshards.sources.pairs import read_pairs
+
+styles = st.fixed_dictionaries(
+    {
+        "separator": st.sampled_from([",", ";", "\t", " ", ", ", "  "]),
+        "ending": st.sampled_from(["\n", "\r\n", "\r"]),
+        "above": st.sampled_from([[], ["My table", ""], ["# a comment"], ["sep=;"]]),
+        "gap": st.sampled_from([None, "", "blank cells"]),
+        "bom": st.booleans(),
+        "quoted": st.booleans(),
+        "name": st.sampled_from([str, lambda name: name + ".JPG", lambda name: name.replace("/", "\\") + ".jpg"]),
+    }
+)
+
+
+def write(path, rows, style):
+    lines = [style["separator"].join(f'"{cell}"' if style["quoted"] else cell for cell in row) for row in rows]
+    if style["gap"] is not None:
+        lines.insert(2, style["gap"] and style["separator"] * (len(rows[0]) - 1))
+    path.write_bytes(("\ufeff" * style["bom"] + style["ending"].join([*style["above"], *lines, ""])).encode())
+    return path
+
+
+@given(
+    styles, st.lists(st.lists(st.integers(-9999, 99999), min_size=6, max_size=6), min_size=1, max_size=5), st.booleans()
+)
+def test_a_landmark_table_reads_the_same_however_it_is_saved(tmp_path_factory, style, numbers, lower):
+    comma = style["separator"] == ";"
+    rows = [
+        [style["name"](f"é{at}/1"), *(str(n / 100).replace(".", "," if comma else ".") for n in row)]
+        for at, row in enumerate(numbers)
+    ]
+    header = (HEADER.lower() if lower else HEADER).split(",")
+    table = read_landmarks(write(tmp_path_factory.getbasetemp() / "table.csv", [header, *rows], style)).to_pydict()
+    assert table["source"] == [f"é{at}/1" for at in range(len(numbers))]
+    np.testing.assert_allclose(
+        [table[name] for name in HEADER.lower().split(",")[1:]], np.transpose(numbers) / 100, rtol=1e-6
+    )
+
+
+@given(
+    styles,
+    st.lists(st.booleans(), min_size=1, max_size=6),
+    st.sampled_from(["plain", "header", "numbered", "mark first", "unmarked"]),
+)
+def test_pairs_read_the_same_however_they_are_saved(tmp_path_factory, style, marks, form):
+    pairs = [[style["name"](f"a/{at}"), style["name"](f"b/{at}"), str(int(mark))] for at, mark in enumerate(marks)]
+    rows = {
+        "plain": pairs,
+        "header": [["img1", "img2", "label"], *pairs],
+        "numbered": [[str(at), *row] for at, row in enumerate(pairs)],
+        "mark first": [[row[2], *row[:2]] for row in pairs],
+        "unmarked": [row[:2] for row in pairs],
+    }[form]
+    table = read_pairs(write(tmp_path_factory.getbasetemp() / "pairs.txt", rows, style)).to_pydict()
+    assert table["second"] == [row[1] for row in pairs]
+    assert table.get("genuine") == (None if form == "unmarked" else marks)
+
+
+@given(styles)
+def test_the_pose_list_reads_the_same_however_it_is_saved(tmp_path_factory, style):
+    listed = [f"n{subject:06d}/{99 - at:04d}_01" for subject in (9, 3) for at in range(30)]
+    table = pose.read_list(
+        write(tmp_path_factory.getbasetemp() / "pose.txt", [[style["name"](name)] for name in listed], style)
+    )
+    assert table["source"].to_pylist() == listed
+    assert table.slice(41, 1).select(["pose", "position"]).to_pylist() == [{"pose": "three-quarter", "position": 1}]
+
+
+@pytest.mark.parametrize(
+    ("reader", "content", "message"),
+    [
+        (read_landmarks, b"", "NAME_ID,P1X"),
+        (read_landmarks, b"a/1,1,2,3,4,5,6\n", "NAME_ID,P1X"),
+        (read_landmarks, HEADER.encode(), "no rows|NAME_ID"),
+        (read_landmarks, f"{HEADER}\na/1,1,two,3,4,5,6\n".encode(), "P1Y holds 'two'"),
+        (read_landmarks, f"{HEADER}\na/1,1,5,2,5,3,4,5,6\n".encode(), "line 2: 9 cells"),
+        (read_landmarks, f'{HEADER}\na/1,"1,204.5",2,3,4,5,6\n'.encode(), "thousands"),
+        (read_landmarks, HEADER.encode("utf-16"), "UTF-8"),
+        (read_pairs, b"a/1 a/2 1\na/1 b/1 maybe\n", "marked 'maybe'"),
+        (read_pairs, b"a/1,a/2,\na/1,b/1,0\n", "marked ''"),
+        (read_pairs, b"a1 a/2 1\na/1 b/1 0\n", "line 1"),
+        (pose.read_list, b"n000001/0001_01.jpg\n", "1 lines in a row for n000001"),
+        (pose.read_list, "".join(f"n{at // 30:06d}/{at:04d}_01.jpg\n" for at in range(90)).encode(), "sorted"),
+    ],
+)
+def test_a_bad_table_is_named_with_its_cause(tmp_path, reader, content, message):
+    (tmp_path / "mine.csv").write_bytes(content)
+    with pytest.raises(OcularshardsError, match=message) as error:
+        reader(tmp_path / "mine.csv")
+    assert "mine.csv" in str(error.value)
+
+
+def test_a_ragged_row_far_down_a_table_loses_and_repeats_nothing(tmp_path):
+    rows = [f"person/{at},1,2,3,4,5,6" for at in range(250_000)]
+    rows[-9] += ",,"
+    (tmp_path / "t.csv").write_text("\n".join([HEADER, "", *rows]))
+    assert read_landmarks(tmp_path / "t.csv")["source"].to_pylist() == [row.split(",")[0] for row in rows]
+
+
+def test_names_match_but_for_case_unicode_form_and_leading_folders_unless_that_is_ambiguous():
+    sources = pa.chunked_array([["Jose\u0301/1", "ann/1", "bo/a", "bo/A"]])
+    written = pa.chunked_array([["josé/1", "train/ANN/1", "BO/a", "bo/A", "cy/1"]])
+    assert names.find(written, sources).to_pylist() == [0, 1, None, 3, None]
+
+
+payloads = st.lists(st.sampled_from([recordio.MAGIC, b"a", b"four"]), max_size=8).map(b"".join)
+
+
+@given(st.lists(st.tuples(st.lists(st.integers(0, 99_999), min_size=1, max_size=3), payloads), min_size=1, max_size=4))
+def test_records_read_back_even_where_they_hold_the_magic_number(records):
+    packed = [record(labels, payload) for labels, payload in records]
+    file = io.BytesIO(b"".join(packed))
+    for (labels, payload), offset in zip(records, np.cumsum([0, *map(len, packed)]), strict=False):
+        assert recordio.read_record(file, offset) == recordio.Record(tuple(labels), payload)
+    with pytest.raises(recordio.BadRecord):
+        recordio.read_record(io.BytesIO(packed[0][:-5]), 0)

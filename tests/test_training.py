@@ -1,0 +1,173 @@
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from support import cli, contents, metrics
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from ocularshards import BuildOptions, OcularshardsError, ShardSet, TrainOptions, build, evaluate, load_model, train
+from ocularshards.drawing import ms1m
+from ocularshards.training.recipe import read_recipe
+from ocularshards.training.schedule import Position, Schedule
+from ocularshards.training.setup import make_setup
+from ocularshards.training.split import held_out, split
+
+TINY = TrainOptions(net="tiny:net", batch_size=32)
+
+
+def test_the_papers_rates_step_down_after_two_stalls_and_training_ends_with_the_last():
+    schedule, position, used = Schedule(read_recipe("paper"), 128, 10), Position(), []
+    for loss in (5, 4, 4, 3, 3.5, 3, 2, 2, 2, 2, 2, 2, 2):
+        assert not schedule.finished(position)
+        used.append(schedule.rate(99, position.rate_index))
+        position = schedule.validated(position, loss)
+    assert used == [0.01] * 6 + [0.005] * 3 + [0.001] * 2 + [0.0001] * 2
+    assert schedule.finished(position)
+
+
+def test_more_gpus_get_a_larger_batch_with_its_rate_scaled_and_warmed_up(train_set):
+    setups = [make_setup(TrainOptions(), ShardSet(train_set), gpus, None) for gpus in (0, 1, 8)]
+    assert [setup.batch_size for setup in setups] == [128, 128, 1024]
+    assert make_setup(TrainOptions(), ShardSet(train_set), 2, setups[2]).batch_size == 1024
+    assert [Schedule(setups[2].recipe, 1024, 100).rate(step, 0) for step in (0, 49, 100)] == pytest.approx(
+        [0.0008, 0.04, 0.08]
+    )
+    assert Schedule(setups[0].recipe, 64, 100).rate(0, 0) == 0.01
+
+
+def test_the_margin_recipe_warms_up_and_takes_larger_batches_on_larger_sets(train_set, monkeypatch):
+    schedule = Schedule(read_recipe("arcface"), 32, 100)
+    assert [schedule.rate(step, 0) for step in (49, 100, 800, 1500)] == pytest.approx([0.002, 0.004, 0.002, 0])
+    assert [schedule.margin_strength(step) for step in (99, 399, 999)] == [0.25, 1, 1]
+    shards = ShardSet(train_set)
+    monkeypatch.setattr(ShardSet, "__len__", lambda _: 1_907_572)
+    assert make_setup(TrainOptions(recipe="arcface"), shards, 1, None).batch_size == 512
+
+
+@given(st.lists(st.integers(2, 400), min_size=30, max_size=60))
+def test_each_identity_gives_its_two_percent_and_the_fractions_carry_over(counts):
+    taken = np.bincount(held_out(np.repeat(np.arange(len(counts)), counts), 0.02), minlength=len(counts))
+    assert taken.sum() == sum(counts) // 50
+    assert np.abs(taken - 0.02 * np.array(counts)).max() < 1
+
+
+def test_the_split_keeps_a_faces_eyes_together_and_follows_the_caps(train_set):
+    shards = ShardSet(train_set)
+    parts, faces = split(shards, make_setup(TINY, shards, 0, None)), shards.column("face")
+    assert sorted([*parts.train.rows, *parts.validation.rows]) == list(range(len(shards)))
+    assert len(parts.validation.rows) == len(shards) // 100 * 2
+    assert not {*faces[parts.train.rows]} & {*faces[parts.validation.rows]}
+    capped = split(shards, make_setup(replace(TINY, max_identities=5, max_faces=3), shards, 0, None))
+    rows, classes = (
+        np.append(getattr(capped.train, name), getattr(capped.validation, name)) for name in ("rows", "classes")
+    )
+    assert np.bincount(classes).tolist() == [6] * 5
+    assert [capped.identities[number] for number in classes] == shards.column("identity")[rows].tolist()
+
+
+def test_a_run_learns_keeps_its_best_model_and_records_itself(train_set, test_set, tmp_path):
+    (recipe := tmp_path / "mine.toml").write_text("validation = 0.1\n[schedule]\nrates = [0.3, 0.1]\npatience = 1")
+    position = train(train_set, run := tmp_path / "run", replace(TINY, recipe=recipe, eval_data=test_set))
+    rows = metrics(run)
+    validated = [row for row in rows if "val_loss" in row]
+    assert all({"step", "loss", "lr", "images_per_second", "data_wait"} <= row.keys() for row in rows)
+    assert position.rate_index == 2 and {row["lr"] for row in rows} == {0.3, 0.1}
+    assert rows[-1]["loss"] < 0.8 * rows[0]["loss"]
+    best = min(validated, key=lambda row: row["val_loss"])
+    assert load_model(run).card.step == best["step"] < position.step
+    assert evaluate(run, test_set, tmp_path / "report").results[0]["eer"] == pytest.approx(best["eer"], abs=1e-3)
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("val_loss")
+    assert [event.value for event in events] == pytest.approx([row["val_loss"] for row in validated])
+    record = json.loads((run / "run.json").read_text())
+    assert record["setup"]["data_checksum"] == ShardSet(train_set).manifest.checksum
+    assert (record["setup"]["recipe"]["schedule"]["rates"], record["starts"][0]["versions"]["torch"]) == (
+        [0.3, 0.1],
+        torch.__version__,
+    )
+    assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("recipe", ["paper", "arcface"])
+def test_a_run_in_pieces_ends_with_the_same_weights_bit_for_bit(train_set, tmp_path, recipe):
+    options = replace(TINY, net="tiny:dropping_net", recipe=recipe, epochs=2)
+    last = train(train_set, tmp_path / "whole", options).step
+    for steps in (0, 3, last // 2, last // 2 + 1):
+        assert train(train_set, tmp_path / "pieces", replace(options, max_steps=steps)).step == steps
+        assert [row["step"] for row in metrics(tmp_path / "pieces")][-1:] == [steps][:steps]
+    train(train_set, tmp_path / "pieces", options)
+    whole, pieces = (torch.load(tmp_path / name / "checkpoint.pt", weights_only=True) for name in ("whole", "pieces"))
+    torch.testing.assert_close(pieces["state"]["tensors"], whole["state"]["tensors"], rtol=0, atol=0)
+    assert pieces["header"] == whole["header"]
+
+
+def test_another_run_in_the_same_folder_is_refused_with_the_difference(model, train_set, test_set, tmp_path):
+    shutil.copytree(model, run := tmp_path / "run")
+    before, same = contents(run), ("train", "--out", run, "--net", "tiny:net", "--epochs", 4, "--data")
+    assert "data_checksum was" in cli(*same, test_set, fails=True)
+    assert "recipe.head.kind was softmax and is now arcface" in cli(*same, train_set, "--recipe", "arcface", fails=True)
+    assert "batch_size was 32 and is now 16" in cli(*same, train_set, "--batch-size", 16, fails=True)
+    assert "finished already" in cli(*same, train_set)
+    assert contents(run) == before
+    (run / "checkpoint.pt").write_bytes(before["checkpoint.pt"][:500])
+    assert "checkpoint.pt is damaged" in cli(*same, train_set, fails=True)
+    (run / "checkpoint.pt").unlink()
+    assert "no checkpoint.pt to go on from" in cli(*same, train_set, fails=True)
+
+
+def test_divergence_ends_the_run_and_the_last_good_checkpoint_stays(train_set, tmp_path):
+    (recipe := tmp_path / "wild.toml").write_text("[schedule]\nrates = [1e25]")
+    with pytest.raises(OcularshardsError, match="training has diverged"):
+        train(train_set, tmp_path / "run", replace(TINY, recipe=recipe, checkpoint_minutes=0))
+    kept = torch.load(tmp_path / "run/checkpoint.pt", weights_only=True)["state"]["tensors"]
+    assert all(
+        tensor.isfinite().all() for tensor in (*kept.values(), *load_file(tmp_path / "run/model.safetensors").values())
+    )
+
+
+def test_faces_of_ms1m_then_faces_then_eyes_keep_the_head_where_the_people_are_the_same(photos, train_set, tmp_path):
+    ms1m.write_records(
+        tmp_path / "ms1m", [album[: 75 - 5 * at] for at, album in enumerate(ms1m.aligned_photos(3, 75))] * 2
+    )
+    build(tmp_path / "ms1m", tmp_path / "ms1m-faces", BuildOptions(crop="face", workers=1))
+    build(photos, tmp_path / "faces", BuildOptions(crop="face", workers=1))
+    train(tmp_path / "ms1m-faces", tmp_path / "a", replace(TINY, recipe="face", max_steps=2))
+    train(tmp_path / "faces", tmp_path / "b", replace(TINY, recipe="face", init=tmp_path / "a", max_steps=2))
+    train(train_set, tmp_path / "c", replace(TINY, init=tmp_path / "b", max_steps=0, max_identities=9))
+    a, b, c = (load_model(tmp_path / name) for name in "abc")
+    assert a.card.identities == ["0", "3"]
+    torch.testing.assert_close(c.backbone.state_dict(), b.backbone.state_dict())
+    assert torch.equal(c.head.classes.weight, b.head.classes.weight[[int(name[1:]) for name in c.card.identities]])
+    assert {people: len(names) for people, names in c.card.seen.items()} == {"drawn ms1m": 2, "drawn vggface2": 24}
+
+
+def test_a_users_own_head_gives_the_descriptors(train_set, tmp_path):
+    train(train_set, tmp_path / "run", replace(TINY, head="tiny:Head", max_steps=2))
+    assert load_model(tmp_path / "run")(torch.zeros(2, 113, 113, 3, dtype=torch.uint8)).shape == (2, 7)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--recipe", "best"], "must be one of arcface"),
+        (["--recipe", "typo.toml"], "unknown field `rate` - at `$.schedule`"),
+        (["--init", "imagnet"], "--init must be scratch, imagenet"),
+        (["--init", "imagenet"], "no ImageNet weights for tiny:net"),
+        (["--head", "sphere"], "--head must be"),
+        (["--batch-size", "9000"], "Choose another --batch-size"),
+        (["--fold", "1"], "--fold is for UFPR"),
+        (["--min-faces", "99"], "0 identities with 99 or more faces"),
+        (["--data", "."], "is not a shard set"),
+    ],
+)
+def test_bad_options_name_their_cause_and_leave_nothing(train_set, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    Path("typo.toml").write_text("[schedule]\nrate = 0.1")
+    assert message in cli("train", "--data", train_set, "--out", "run", "--net", "tiny:net", *arguments, fails=True)
+    assert not Path("run").exists()

@@ -1,0 +1,97 @@
+"""A trained model in use."""
+
+import shutil
+import sys
+
+import numpy as np
+import onnxruntime
+import pyarrow.parquet as pq
+import pytest
+from support import cli, run
+
+from ocularshards import (
+    BuildOptions,
+    LandmarkOptions,
+    ShardSet,
+    TrainOptions,
+    build,
+    compare,
+    embed,
+    evaluate,
+    export,
+    train,
+)
+
+
+def described(path):
+    return {(row["source"], row["side"]): row["descriptor"] for row in pq.read_table(path).to_pylist()}
+
+
+def test_photos_are_cropped_as_the_models_set_was(photos, tmp_path):
+    build(photos, tmp_path / "set", BuildOptions(split="test", size=64, eye_spacing=50, workers=1))
+    train(tmp_path / "set", tmp_path / "run", TrainOptions(net="tiny:net", max_steps=1, batch_size=8))
+    table = photos / "bb_landmark/loose_landmark_test.csv"
+    embed(tmp_path / "run", tmp_path / "set", tmp_path / "set.parquet")
+    assert "Wrote 160 descriptors" in cli("embed", tmp_path / "run", photos / "test", tmp_path / "all.parquet")
+    assert (
+        embed(tmp_path / "run", photos / "test/n000103", tmp_path / "one.parquet", LandmarkOptions(landmarks=table))
+        == 16
+    )
+    of_set, of_all, of_one = (described(tmp_path / f"{name}.parquet") for name in ("set", "all", "one"))
+    np.testing.assert_allclose([of_all[key] for key in of_set], list(of_set.values()), atol=1e-5)
+    np.testing.assert_allclose(
+        [of_all[f"n000103/{name}", side] for name, side in of_one], list(of_one.values()), atol=1e-5
+    )
+    assert not list(tmp_path.glob(".crops*"))
+
+    # The other table has photos of the same names, in other people's folders.
+    wrong = ("--landmarks", photos / "bb_landmark/loose_landmark_train.csv")
+    assert "has no row for" in cli(
+        "embed", tmp_path / "run", photos / "test/n000103", tmp_path / "x.parquet", *wrong, fails=True
+    )
+    assert "is a table of a set" in cli(
+        "embed", tmp_path / "run", photos / "test", tmp_path / "set/faces.parquet", fails=True
+    )
+
+
+def test_compare_gives_the_evaluations_score_and_decides_at_its_threshold(model, photos, test_set, tmp_path):
+    (mine := tmp_path / "run").mkdir()
+    shutil.copy(model / "model.safetensors", mine)
+    options = LandmarkOptions(landmarks=photos / "bb_landmark/loose_landmark_test.csv")
+    pair = [photos / "test" / f"{name}.jpg" for name in ShardSet(test_set).column("source")[[0, 2]]]
+    assert "No decision" in cli("compare", mine, *pair, "--landmarks", options.landmarks)
+
+    row = evaluate(mine, test_set, tmp_path / "out").results[0]
+    pairs = pq.read_table(tmp_path / "out/scores/all/pairs.parquet").to_pydict()
+    scores, genuine = np.asarray(pq.read_table(tmp_path / "out" / row["scores"])["cosine"]), np.array(pairs["genuine"])
+    for trial, same in ((scores.argmax(), True), (scores.argmin(), False)):
+        found = compare(mine, *(photos / "test" / f"{pairs[side][trial]}.jpg" for side in ("first", "second")), options)
+        assert (found.score, found.same) == (pytest.approx(scores[trial], abs=1e-5), same)
+    assert 0.008 < found.threshold.fmr == np.mean(scores[~genuine] >= found.threshold.score) <= 0.01
+    assert 100 * found.threshold.fnmr == pytest.approx(row["fnmr_at_1e-2"])
+    assert "drawn vggface2" in cli("compare", mine, *pair, "--landmarks", options.landmarks)
+    assert "sufficed for: 0.01" in cli(
+        "compare", mine, *pair, "--landmarks", options.landmarks, "--fmr", 1e-4, fails=True
+    )
+
+
+def test_the_onnx_file_takes_raw_crops_in_any_number(train_set, test_set, tmp_path):
+    train(train_set, tmp_path / "run", TrainOptions(net="squeezenet", recipe="arcface", max_steps=1, batch_size=4))
+    assert export(tmp_path / "run", tmp_path / "model.onnx") < 1e-4
+    embed(tmp_path / "run", test_set, tmp_path / "d.parquet")
+    session, shards = onnxruntime.InferenceSession(tmp_path / "model.onnx"), ShardSet(test_set)
+    for count in (1, 7):
+        (found,) = session.run(["descriptors"], {"crops": np.stack([shards[row][0] for row in range(count)])})
+        np.testing.assert_allclose(found, list(described(tmp_path / "d.parquet").values())[:count], atol=1e-4)
+    assert sys.prefix.encode() not in (tmp_path / "model.onnx").read_bytes()
+
+
+def test_a_model_in_use_needs_no_dali_and_a_missing_extra_gives_its_command(model, test_set, tmp_path):
+    start = (
+        sys.executable,
+        "-c",
+        "import sys; sys.modules['nvidia.dali'] = None; from ocularshards.cli import main; main()",
+    )
+    assert "Wrote" in run(*start, "embed", model, test_set, "d.parquet", cwd=tmp_path)
+    output = run(*start, "train", "--data", test_set, "--out", "run", cwd=tmp_path, fails=True)
+    assert 'pip install "ocularshards[train]"' in output and "Traceback" not in output

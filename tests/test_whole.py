@@ -1,0 +1,89 @@
+"""The demo, the paper's experiments and the benchmarks, each from start to end."""
+
+import json
+import re
+import shlex
+import sys
+
+import click
+import pytest
+from support import COMMAND, ROOT, TORCHRUN, cli, free_port, run
+
+from ocularshards.cli import main
+from ocularshards.drawing import ms1m, ufpr
+from ocularshards.drawing.vggface2 import draw_split, names_for
+
+
+def test_the_demo_learns_to_tell_unseen_people_apart_and_the_python_examples_run_on_it(tmp_path):
+    output = run(*COMMAND, "demo", cwd=tmp_path)
+    before, after = map(float, re.search(r"([\d.]+)% before training, ([\d.]+)% after", output).groups())
+    assert after < 10 < 25 < before
+    assert "faces are drawn" in output and "ocularshards build /data/vggface2" in output
+    assert "holds other files" in cli("demo", tmp_path, fails=True)
+
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    assert "True Threshold(" in run(sys.executable, "-c", "\n".join(examples), cwd=tmp_path / "demo")
+
+
+def test_reproducing_the_paper_on_drawn_data(tmp_path, squeezenet_weights):
+    draw_split(tmp_path / "vgg", "train", names_for(range(2), 4), eye_distance=120)
+    draw_split(tmp_path / "vgg", "test", names_for([9, 8], 30), posed=True)
+    ms1m.write_records(tmp_path / "ms1m", ms1m.aligned_photos(2, 3))
+    ufpr.draw_eyes(tmp_path / "ufpr", 6, 113)
+    ufpr.write_lists(tmp_path / "ufpr", 6)
+    script = (sys.executable, ROOT / "train/reproduce.py", "vgg", "ms1m", "ufpr")
+    plan = run(*script, "--dry-run", cwd=tmp_path).splitlines()
+    assert [line.split()[1] for line in plan] == ["build"] * 5 + ["train"] * 15 + ["evaluate"] * 2
+    assert sum("--recipe paper --batch-size 128" in line for line in plan) == 9
+    assert not (tmp_path / "paper").exists()
+
+    small = (*script, "--net", "squeezenet", "--train-options", "--epochs 1 --batch-size 4 --min-faces 1")
+    run(*small, cwd=tmp_path)
+    for name in ("pose", "ufpr"):
+        results = json.loads((tmp_path / f"paper/reports/{name}/results.json").read_text())
+        assert {row["model"] for row in results if row["kind"] == "model"} == {
+            f"squeezenet-{init}" for init in ("scratch", "imagenet", "face")
+        }
+    assert "head is kept" in (tmp_path / "paper/runs/squeezenet-face.log").read_text()
+    assert run(*small, "--dry-run", cwd=tmp_path) == ""
+    (tmp_path / "paper/runs/squeezenet-vggface2-faces.done").unlink()
+    assert len(run(*small, "--dry-run", cwd=tmp_path).splitlines()) == 4
+
+
+def test_the_benchmarks_run_and_list_what_they_could_not(test_set, tmp_path):
+    small = ("--data", test_set, "--net", "squeezenet", "--batch-size", 2, "--repeats", 1, "--count", 150)
+    run(
+        sys.executable,
+        "-m",
+        "bench",
+        "build",
+        "evaluate",
+        "step",
+        "train",
+        "--case",
+        "UFPR",
+        "--case",
+        "folder",
+        *small,
+        "--out",
+        tmp_path,
+        cwd=ROOT,
+    )
+    races = json.loads((tmp_path / "bench.json").read_text())["races"]
+    assert [race["stage"] for race in races] == ["build", "build", "evaluate", "train", "step"]
+    assert all(race["ratios"] and (tmp_path / f"{race['stage']}.png").exists() for race in races)
+    assert "| Pillow-SIMD script | not run |" in (tmp_path / "bench.md").read_text()
+    launch = (*TORCHRUN, "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
+    assert "each rank alone" in run(*launch, "-m", "bench", *small, "--out", tmp_path, cwd=ROOT)
+
+
+def documented_commands():
+    texts = [path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
+    lines = "\n".join([*texts, *(command.epilog for command in main.commands.values())]).replace("\\\n", " ")
+    return re.findall(r"^ *(?:ocularshards|torchrun .*-m ocularshards) (\w.*)$", lines, re.MULTILINE)
+
+
+@pytest.mark.parametrize("line", documented_commands())
+def test_the_commands_in_the_docs_and_in_the_help_parse(line):
+    name, *arguments = shlex.split(line, comments=True)
+    assert isinstance(main.commands[name].make_context(name, arguments), click.Context)
