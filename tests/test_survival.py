@@ -138,18 +138,24 @@ def test_a_rank_that_hangs_ends_the_others_with_the_cause(training, tmp_path):
 
 
 def test_two_agents_train_together_and_recover_to_the_weights_of_an_unbroken_run(training, tmp_path):
-    options = (*training, "--epochs", 5, "--checkpoint-minutes", 0)
-    rendezvous = ("--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1")
+    def two_agents(stack, out):
+        meeting = ("--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1")
+        options = (*training, "--epochs", 5, "--checkpoint-minutes", 0, "--out", tmp_path / out)
+        command = (*TORCHRUN, "--nnodes", 2, "--max-restarts", 3, *meeting, "-m", "ocularshards", "train", *options)
+        return [stack.enter_context(started(*command)) for _ in range(2)]
+
+    def finish(agents):
+        output = "".join(agent.communicate(timeout=150)[0] for agent in agents)
+        assert [agent.returncode for agent in agents] == [0, 0], output
+        return output
+
     with ExitStack() as stack:
-        command = (*TORCHRUN, "--nnodes", 2, "--max-restarts", 3, *rendezvous, "-m", "ocularshards", "train", *options)
-        agents = [stack.enter_context(started(*command)) for _ in range(2)]
+        agents = two_agents(stack, "run")
         wait_for(lambda: len(metrics(tmp_path / "run")) > 2, agents[0])
         rank_processes(agents[1])[0].kill()
         (tmp_path / "slow").unlink()
-        outputs = [agent.communicate(timeout=180)[0] for agent in agents]
-    assert [agent.returncode for agent in agents] == [0, 0], outputs
-    assert "going on from step" in "".join(outputs)
-    run(*ranks(2), *options, "--out", tmp_path / "unbroken")
+        assert "going on from step" in finish(agents)
+        finish(two_agents(stack, "unbroken"))
     recovered, unbroken = (read_checkpoint(tmp_path / name)[1]["tensors"] for name in ("run", "unbroken"))
     torch.testing.assert_close(recovered, unbroken, rtol=0, atol=0)
 

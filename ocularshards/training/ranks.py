@@ -1,6 +1,8 @@
 """This process among the others of a run, as torchrun describes them."""
 
 import os
+import secrets
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -73,9 +75,35 @@ def _start_group(device: torch.device, rank: int, size: int, timeout: float) -> 
     # The ranks may be minutes apart while they fetch data and compile. After that, the watchdog keeps time.
     limit = timedelta(seconds=max(timeout, 4 * 3600))
     gpu = device.type == "cuda"
+    shared, _, _ = next(distributed.rendezvous("env://", rank, size, timeout=limit))
     distributed.init_process_group(
-        "nccl" if gpu else "gloo", timeout=limit, rank=rank, world_size=size, device_id=device if gpu else None
+        "nccl" if gpu else "gloo",
+        store=distributed.PrefixStore(_attempt(shared, rank, size), shared),
+        timeout=limit,
+        rank=rank,
+        world_size=size,
+        device_id=device if gpu else None,
     )
+
+
+def _attempt(store: distributed.Store, rank: int, size: int) -> str:
+    """A name that the living ranks agree on, and that no earlier ones used.
+
+    torchrun's store outlives a restart, with the addresses of dead ranks in it, and its agents count restarts apart.
+    """
+    mine = secrets.token_hex(8)
+    if rank == 0:
+        store.set("attempt", mine)
+        for other in range(1, size):
+            store.set(f"{mine}/answer/{store.get(f'{mine}/question/{other}').decode()}", "")
+        return mine
+    while True:
+        # Only a living leader can answer a question that is new.
+        attempt = store.get("attempt").decode()
+        store.set(f"{attempt}/question/{rank}", mine)
+        time.sleep(0.05)
+        if store.check([f"{attempt}/answer/{mine}"]):
+            return attempt
 
 
 def pin_near(device: torch.device) -> None:
