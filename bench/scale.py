@@ -20,8 +20,9 @@ import pyarrow.parquet as pq
 
 from bench import inputs
 from ocularshards import BuildOptions, ShardSet, build
-from ocularshards.drawing import ms1m
+from ocularshards.drawing import ms1m, ufpr
 from ocularshards.drawing.vggface2 import names_for
+from ocularshards.evaluation.descriptors import write_descriptors
 from ocularshards.files import sha256
 from ocularshards.shards.manifest import INDEX, MANIFEST, File
 
@@ -95,9 +96,22 @@ def first_step(folder: Path, crops: int) -> str:
     return measured("-m", "ocularshards", "train", "--data", data, "--out", folder / "run", *options)
 
 
+def all_of_ufpr(folder: Path) -> str:
+    """The whole command on descriptors of 2,048 values: three folds, three countings, both metrics, with intervals."""
+    ufpr.write_lists(inputs.ufpr_eyes(folder / "ufpr", 1122), 1122)
+    measured("-m", "ocularshards", "build", folder / "ufpr", folder / "set", "--size", 33)
+    keys, rng = ShardSet(folder / "set").index("source", "side"), np.random.default_rng(0)
+    parts = (keys.slice(start, 1024) for start in range(0, len(keys), 1024))
+    write_descriptors(folder / "d.parquet", ((part, rng.random((len(part), 2048), np.float32)) for part in parts))
+    return measured(
+        "-m", "ocularshards", "evaluate", folder / "d.parquet", "--data", folder / "set", "--out", folder / "out"
+    )
+
+
 CASES: dict[str, Callable[[Path], str]] = {
     "plan-vggface2": vggface2,
     "plan-ms1m": records,
+    "evaluate-ufpr": all_of_ufpr,
     "train-20k": lambda folder: first_step(folder, 20_000),
     "train-1.9M": lambda folder: first_step(folder, 1_907_572),
     "train-19M": lambda folder: first_step(folder, 19_075_720),

@@ -12,7 +12,7 @@ from ocularshards.cropping.status import MEANINGS, Rejected, Status
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.descriptors import describe
 from ocularshards.evaluation.embedding import as_trained
-from ocularshards.evaluation.scores import unit_length
+from ocularshards.evaluation.scores import score_pairs
 from ocularshards.evaluation.thresholds import Threshold, Thresholds, load_thresholds
 from ocularshards.files import StrPath
 from ocularshards.models.model import choose_device
@@ -46,8 +46,9 @@ def compare(
     jpegs = [
         jpeg for photo in (first, second) for jpeg in _crops(Path(photo), as_trained(model.card.geometry, options))
     ]
-    a, b = np.split(unit_length(np.concatenate(list(describe(model, jpegs, device)))), 2)
-    score = float((a * b).sum(axis=1).mean())
+    descriptors, rows = np.concatenate(list(describe(model, jpegs, device))), np.arange(len(jpegs), dtype=np.int32)
+    mine, theirs = np.split(rows, 2)
+    score = float(score_pairs(descriptors, mine, theirs, "cosine", device).mean())
     if (thresholds := load_thresholds(model_path(run))) is None:
         if fmr is not None:
             raise OcularshardsError(f"{run} has no measured thresholds. Run `ocularshards evaluate` on it first.")

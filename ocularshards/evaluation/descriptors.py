@@ -84,14 +84,14 @@ def write_descriptors(path: Path, parts: Iterable[tuple[pa.Table, Floats]]) -> i
 def read_descriptors(path: Path, shards: ShardSet) -> tuple[NDArray[np.int32], Floats]:
     """The rows of the set that the file describes, in ascending order, and their descriptors."""
     try:
-        file = pq.ParquetFile(path)
+        file = pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
         keys = file.read(["source", "side"]).select(["source", "side"])
         rows = _rows_of(keys, shards, path)
         order = np.argsort(rows, kind="stable")[np.count_nonzero(rows < 0) :]
         places = np.full(len(rows), -1)
         places[order] = np.arange(len(order))
         values, start = None, 0
-        for batch in file.iter_batches(4096, columns=["descriptor"]):
+        for batch in file.iter_batches(512, columns=["descriptor"]):
             column, part, start = batch["descriptor"], places[start : start + len(batch)], start + len(batch)
             values = np.empty((len(order), len(column[0])), np.float32) if values is None else values
             if column.null_count or pc.any(pc.not_equal(pc.list_value_length(column), values.shape[1])).as_py():
@@ -99,6 +99,7 @@ def read_descriptors(path: Path, shards: ShardSet) -> tuple[NDArray[np.int32], F
             values[part[part >= 0]] = np.asarray(column.flatten()).reshape(len(batch), -1)[part >= 0]
     except (pa.ArrowException, KeyError, TypeError, ValueError) as error:
         raise OcularshardsError(f"{path} is not a Parquet table of source, side and descriptor: {error}") from None
+    pa.default_memory_pool().release_unused()
     assert values is not None
     return rows[order], values
 

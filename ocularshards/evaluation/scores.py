@@ -57,17 +57,20 @@ def metrics_for(descriptors: Floats) -> list[Metric]:
     return list(METRICS) if descriptors.min() >= 0 else ["cosine"]
 
 
-def unit_length(descriptors: Floats) -> Floats:
-    lengths: Floats = np.sqrt(np.einsum("ij,ij->i", descriptors, descriptors))
-    return np.asarray(descriptors / np.maximum(lengths, _TINY)[:, None], np.float32)
-
-
 def score_pairs(descriptors: Floats, first: Rows, second: Rows, metric: Metric, device: torch.device) -> Floats:
     """The score of rows `first[i]` and `second[i]`, for each i."""
-    if metric == "cosine":
-        descriptors = unit_length(descriptors)
     if device.type == "cuda":
-        return _on_gpu(descriptors, first, second, _product if metric == "cosine" else _chi2_term, device)
+        sums = _on_gpu(descriptors, first, second, _product if metric == "cosine" else _chi2_term, device)
+    else:
+        sums = _on_cpu(descriptors, first, second, metric)
+    if metric == "cosine":
+        lengths = np.maximum(np.sqrt(np.einsum("ij,ij->i", descriptors, descriptors)), _TINY)
+        sums /= lengths[first]
+        sums /= lengths[second]
+    return sums
+
+
+def _on_cpu(descriptors: Floats, first: Rows, second: Rows, metric: Metric) -> Floats:
     # Pairs are taken by blocks of their second rows, which stay in the cache while the first rows pass by.
     block = max(1, _CACHED_BYTES // descriptors[0].nbytes)
     used = np.cumsum(np.bincount(second, minlength=len(descriptors)) > 0)

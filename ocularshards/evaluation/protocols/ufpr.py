@@ -19,15 +19,17 @@ NOTE = (
 
 
 def protocol(shards: ShardSet) -> Protocol:
-    pairs = shards.table(PAIRS, filters=[("protocol", "=", "open_world")])
-    if not len(pairs):
-        raise OcularshardsError(f"{shards.folder} was built without the pair files of open_world.")
     # Pairs are sorted out by name, so that one whose photo was lost still counts as expected.
     names = shards.table(FACES, columns=["source"])["source"].combine_chunks()
     rows = np.asarray(pc.index_in(names, shards.index("source")["source"]).fill_null(-1))
     trials: list[Trials] = []
-    for fold in sorted(pc.unique(pairs["fold"]).to_pylist()):
-        trials += _countings(pairs.filter(pc.equal(pairs["fold"], fold)), fold, names, rows)
+    for fold in (1, 2, 3):
+        wanted = [("protocol", "=", "open_world"), ("fold", "=", fold)]
+        if len(pairs := shards.table(PAIRS, columns=["first", "second", "genuine"], filters=wanted)):
+            trials += _countings(pairs, fold, names, rows)
+    if not trials:
+        raise OcularshardsError(f"{shards.folder} was built without the pair files of open_world.")
+    pa.default_memory_pool().release_unused()
     order = (AS_LISTED, NO_OWN_EYE, BOTH_EYES)
     return Protocol("ufpr", sorted(trials, key=lambda part: order.index(part.subset)), [NOTE])
 
