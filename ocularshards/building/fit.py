@@ -42,7 +42,7 @@ def check_fit(plan: Plan) -> None:
 
 
 def eye_contrast(face: Face, root: Path) -> float | None:
-    """How many grey levels the lighter eye is darker than the cheeks and the bridge of the nose; None outside the photo."""
+    """How much darker the lighter eye is than the cheeks and the nose's bridge; None outside the photo."""
     photo, landmarks = Photo(face.read(root)), face.landmarks or []
     if not eyes_inside(photo, landmarks):
         return None

@@ -10,7 +10,7 @@ from ocularshards.shards.shardset import ShardSet, decode_crop
 
 
 def stream(folder: StrPath, *, shuffle: int = 0, seed: int = 0) -> Any:
-    """One pass over a set, front to back, as a webdataset pipeline of (pixels, label) that takes `.batched` and the like.
+    """One pass over a set, front to back, as a webdataset pipeline of (pixels, label).
 
     `shuffle` is the size of the shuffle buffer; 0 keeps the stored order, which is already mixed. Ranks and DataLoader
     workers each get their own shards, and so unequal numbers of crops. `Loader` gives equal ones.

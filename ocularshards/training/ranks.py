@@ -10,6 +10,8 @@ from datetime import timedelta
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.machine import cores_of_rank, keep_freed_memory
@@ -75,10 +77,10 @@ def _start_group(device: torch.device, rank: int, size: int, timeout: float) -> 
     # The ranks may be minutes apart while they fetch data and compile. After that, the watchdog keeps time.
     limit = timedelta(seconds=max(timeout, 4 * 3600))
     gpu = device.type == "cuda"
-    shared, _, _ = next(distributed.rendezvous("env://", rank, size, timeout=limit))
+    shared, _, _ = next(rendezvous("env://", rank, size, timeout=limit))
     distributed.init_process_group(
         "nccl" if gpu else "gloo",
-        store=distributed.PrefixStore(_attempt(shared, rank, size), shared),
+        store=PrefixStore(_attempt(shared, rank, size), shared),
         timeout=limit,
         rank=rank,
         world_size=size,
@@ -86,7 +88,7 @@ def _start_group(device: torch.device, rank: int, size: int, timeout: float) -> 
     )
 
 
-def _attempt(store: distributed.Store, rank: int, size: int) -> str:
+def _attempt(store: Store, rank: int, size: int) -> str:
     """A name that the living ranks agree on, and that no earlier ones used.
 
     torchrun's store outlives a restart, with the addresses of dead ranks in it, and its agents count restarts apart.
@@ -99,7 +101,7 @@ def _attempt(store: distributed.Store, rank: int, size: int) -> str:
         return mine
     while True:
         # Only a living leader can answer a question that is new.
-        attempt = store.get("attempt").decode()
+        attempt: str = store.get("attempt").decode()
         store.set(f"{attempt}/question/{rank}", mine)
         time.sleep(0.05)
         if store.check([f"{attempt}/answer/{mine}"]):
