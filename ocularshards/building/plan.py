@@ -54,7 +54,7 @@ def when_to_detect(catalog: Catalog, options: BuildOptions) -> Literal["never", 
         return "never"
     located = LANDMARKS[0] in columns or BOX[0] in columns
     if options.detect == "never" and not located:
-        table = catalog.landmark_file or catalog.root / "landmarks.csv"
+        table = catalog.expected_table
         raise OcularshardsError(f"There is no landmark table at {table}. Name one with --landmarks, or use --detect.")
     return options.detect or ("never" if located else "always")
 

@@ -76,7 +76,7 @@ def cropper_for(catalog: Catalog, options: BuildOptions) -> Cropper:
     except OcularshardsError as error:
         if options.detect is not None:
             raise
-        table = catalog.landmark_file or catalog.root / "landmarks.csv"
+        table = catalog.expected_table
         raise OcularshardsError(f"There is no landmark table at {table}, so faces must be detected. {error}") from None
     name = f"{detector.path.name} {sha256(detector.path)[:16]}"
     return Cropper(resolve(catalog, options, name), detector, catalog.aligned)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ocularshards.files import publishing
+from ocularshards.files import publish
 from ocularshards.shards.manifest import File, Shard
 
 _BLOCK = 512
@@ -56,6 +56,5 @@ def _header(name: bytes, size: int) -> bytes:
 
 
 def _publish(path: Path, content: bytes, scratch: Path) -> File:
-    with publishing(path, scratch) as partial:
-        partial.write_bytes(content)
+    publish(path, content, scratch)
     return File(path.name, len(content), hashlib.sha256(content).hexdigest())

@@ -57,6 +57,11 @@ class Catalog:
     # Tables of the source's own protocol, by their name in the set.
     tables: dict[str, pa.Table] = field(default_factory=dict)
 
+    @property
+    def expected_table(self) -> Path:
+        """Where a source that has no landmarks would keep them."""
+        return self.landmark_file or self.root / "landmarks.csv"
+
 
 @dataclass(frozen=True, slots=True)
 class Face:
