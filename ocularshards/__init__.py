@@ -3,6 +3,7 @@
 Names are imported when first used, so that building and reading shards never loads torch.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from ocularshards.shards.streaming import stream
     from ocularshards.training.prefetching import prefetch
     from ocularshards.training.run import train
+
+# ONNX Runtime reads this when it is imported, and otherwise reports its use to its maker.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = [

@@ -80,7 +80,9 @@ class BuildOptions(LandmarkOptions):
     seed: int = option(0, "Seeds the dealing of faces to shards.", "N", 0, 2**32 - 1)
     max_loss: float = option(0.05, "Fail when more of the photos are missing or broken.", "FRACTION", 0, 1)
     check_landmarks: bool = option(True, "Refuse a table whose landmarks do not fit the photos.")
-    workers: int | None = option(None, "Worker processes. Default: one for each core.", "N", 1, 1024)
+    workers: int | None = option(
+        None, "Worker processes. Default: one for each core, and at most 8 for each GPU that detects.", "N", 1, 1024
+    )
     scheduler: str | None = option(None, "Run on the Dask scheduler at this address.", "ADDRESS")
 
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ocularshards.building.faces import Detector, load_network
+from ocularshards.building.faces import Detector
 from ocularshards.errors import OcularshardsError, needs
-from ocularshards.options import LandmarkOptions
+from ocularshards.options import Device, LandmarkOptions
 from ocularshards.progress import log
+from ocularshards.sources.catalog import Workers
 
 
-def prepare_detector(options: LandmarkOptions) -> Detector:
+def prepare_detector(options: LandmarkOptions, workers: Workers | None) -> Detector:
     name = str(options.detector)
     if Path(name).is_file():
         path = Path(name)
@@ -23,18 +24,24 @@ def prepare_detector(options: LandmarkOptions) -> Detector:
         path = _pack(name)
     else:
         raise OcularshardsError(f"There is no detector at {name}.")
-    path = path.resolve()
-    load_network(Detector(path, 0))
-    from ocularshards.cropping.networks import cuda_is_installed
-
-    gpus = 0 if options.device == "cpu" else _count_gpus()
-    if options.device == "cuda" and not (gpus and cuda_is_installed()):
+    # A worker is asked, because the node that starts a cluster's build seldom has a GPU itself.
+    gpus, usable = next(workers.map(_gpus, [options.device])) if workers else _gpus(options.device)
+    if options.device == "cuda" and not usable:
         raise OcularshardsError("--device cuda needs a GPU, and onnxruntime-gpu installed in place of onnxruntime.")
-    if gpus and not cuda_is_installed():
-        log.warning("This machine has a GPU. To detect on it, install onnxruntime-gpu in place of onnxruntime.")
-        gpus = 0
-    log.info("Detecting with %s on %s.", path.name, f"{gpus} GPU(s)" if gpus else "the CPU")
-    return Detector(path, gpus)
+    if usable < gpus:
+        log.warning("There is a GPU. To detect on it, install onnxruntime-gpu in place of onnxruntime.")
+    log.info("Detecting with %s on %s.", path.name, f"{usable} GPU(s)" if usable else "the CPU")
+    return Detector(path.resolve(), usable)
+
+
+def _gpus(device: Device) -> tuple[int, int]:
+    """How many this process may use, and how many of those ONNX Runtime can."""
+    if device == "cpu" or not (gpus := _count_gpus()):
+        return 0, 0
+    with needs("detect"):
+        from ocularshards.cropping.graphs import cuda_is_installed
+
+    return gpus, gpus * cuda_is_installed()
 
 
 def _count_gpus() -> int:
@@ -42,7 +49,8 @@ def _count_gpus() -> int:
         return sum(name.strip() not in ("", "-1") for name in visible.split(","))
     if shutil.which("nvidia-smi") is None:
         return 0
-    return subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout.count("GPU ")
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+    return sum(line.startswith("GPU ") for line in listing.splitlines())
 
 
 def _pack(name: str) -> Path:

@@ -60,15 +60,13 @@ class Cropper:
         from ocularshards.cropping.detection import detect
 
         hint = face.landmarks
-        if hint is not None and (screen(np.array([hint]), 0, None)[0] or not crops.eyes_inside(photo, hint)):
+        if hint is not None and (screen(np.array(hint), 0, None) or not crops.eyes_inside(photo, hint)):
             hint = None
         if (found := detect(network, photo, hint, self.options.min_eye_distance)) is None:
             raise Rejected(Status.no_face)
         outcome.landmarks, outcome.score = found.landmarks, found.score
-        if status := screen(np.array([found.landmarks]), self.options.min_eye_distance, self.options.max_nose_offset)[
-            0
-        ]:
-            raise Rejected(Status(status))
+        if status := screen(np.array(found.landmarks), self.options.min_eye_distance, self.options.max_nose_offset):
+            raise Rejected(Status(int(status)))
 
     def _cut(self, photo: Photo, face: Face, outcome: Outcome) -> dict[str, jpeg.Pixels]:
         size, landmarks = self.options.size, outcome.landmarks or face.landmarks

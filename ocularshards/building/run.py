@@ -1,6 +1,7 @@
 """A build from start to end."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,9 @@ from ocularshards.shards.checks import verify
 from ocularshards.shards.manifest import FACES, FORMAT_VERSION, MANIFEST, Manifest
 from ocularshards.sources.catalog import Catalog, Request
 
+# Each that detects on a GPU keeps some hundreds of megabytes there.
+_WORKERS_PER_GPU = 8
+
 
 def build(source: StrPath, out: StrPath, options: BuildOptions | None = None) -> Manifest:
     """Turn a face data set into a shard set. After any interruption, the same call goes on where that one stopped."""
@@ -40,9 +44,14 @@ def build_from(read: Callable[[Request], Catalog], source: Path, out: Path, opti
     def drops(table: pa.Table) -> NDArray[np.bool_]:
         return np.zeros(len(table), bool) if options.detect == "always" else screen_table(table, *filters(options)) > 0
 
-    with workspace.claimed(), workers(options.workers, options.scheduler) as pool:
+    with workspace.claimed(), ExitStack() as running:
+        pool = running.enter_context(workers(options.workers, options.scheduler))
         catalog = read(Request(source, options, workspace.scratch, pool, drops))
-        cropper = cropper_for(catalog, options)
+        cropper = cropper_for(catalog, options, pool)
+        most = _WORKERS_PER_GPU * cropper.detector.gpus if cropper.detector else 0
+        if not (options.workers or options.scheduler) and 0 < most < pool.size():
+            running.close()
+            pool = running.enter_context(workers(most, None))
         plan = make_plan(catalog, cropper.options)
         fingerprint = Fingerprint(options.name or catalog.dataset, plan.options, digests(catalog))
         workspace.adopt(fingerprint)
@@ -68,11 +77,11 @@ def build_from(read: Callable[[Request], Catalog], source: Path, out: Path, opti
         return _finish(plan, fingerprint, workspace, options.max_loss, source)
 
 
-def cropper_for(catalog: Catalog, options: BuildOptions) -> Cropper:
+def cropper_for(catalog: Catalog, options: BuildOptions, pool: Pool | None = None) -> Cropper:
     if when_to_detect(catalog, options) == "never":
         return Cropper(resolve(catalog, options, None), None, catalog.aligned)
     try:
-        detector = prepare_detector(options)
+        detector = prepare_detector(options, pool)
     except OcularshardsError as error:
         if options.detect is not None:
             raise

@@ -41,6 +41,8 @@ class Pool:
                 done, running = wait(running, timeout=5, return_when=FIRST_COMPLETED)
                 yield from (future.result() for future in done)
         except self.losses as error:
+            if isinstance(error, OSError) and error.filename:  # A task's own trouble with a file.
+                raise
             cause = " ".join(str(error).split()) or type(error).__name__
             raise OcularshardsError(f"A worker died. {_AGAIN} The cause given: {cause}") from None
 

@@ -10,23 +10,20 @@ from ocularshards.cropping.geometry import Affine, box_around
 from ocularshards.cropping.networks import Network
 from ocularshards.cropping.photo import Photo
 
-# A small input finds the face, and a close-up of this size places its eyes: to 3% of their distance, as 640 px does.
+# A glance finds the face, and a close-up places its eyes: to 3% of their distance, as 640 px does.
 SIDE = 128
+_GLANCE, _CLOSE_UP = (64, 64), (SIDE, SIDE)
 _CLOSE_UP_COVER = 1.15
 # The input's side, and how many times the photo's it covers. A face that fills the photo needs a margin to be seen.
-_PASSES = ((64, 1.15), (SIDE, 2.0), (320, 1.0), (640, 1.0))
+_PASSES = ((_GLANCE[0], 1.15), (SIDE, 2.0), (320, 1.0), (640, 1.0))
 
 
 @dataclass(frozen=True, slots=True)
 class Detection:
     landmarks: tuple[float, ...]
     score: float
-    x: float
-    y: float
+    centre: complex
     height: float
-
-    def distance(self, x: float, y: float) -> float:
-        return math.hypot(self.x - x, self.y - y)
 
 
 def detect(network: Network, photo: Photo, hint: Sequence[float] | None, min_eye_distance: float) -> Detection | None:
@@ -34,68 +31,76 @@ def detect(network: Network, photo: Photo, hint: Sequence[float] | None, min_eye
 
     A face that is far too small for `min_eye_distance` keeps its first, rough landmarks.
     """
-    x, y = (photo.width - 1) / 2, (photo.height - 1) / 2
+
+    def tiny(landmarks: Sequence[float]) -> bool:
+        return math.dist(landmarks[:2], landmarks[2:4]) <= 0.8 * min_eye_distance
+
+    target = _middle(photo)
     if hint is not None:
         left, top, width, height = box_around(hint)
-        x, y = left + width / 2, top + height / 2
-        if (face := _close_up(network, photo, x, y, height)) is not None:
+        target = complex(left + width / 2, top + height / 2)
+        if tiny(hint) and (face := _around(network, photo, target, height, _GLANCE)) and tiny(face.landmarks):
+            return face
+        if face := _around(network, photo, target, height, _CLOSE_UP):
             return face
     best = None
-    for face in _whole_views(network, photo, x, y):
-        if best is None or face.distance(x, y) < best.distance(x, y):
+    for face in _whole_views(network, photo, target):
+        if best is None or abs(face.centre - target) < abs(best.centre - target):
             best = face
         # Further off, it may be a bystander beside a face that only a larger input shows.
-        if best.distance(x, y) < 0.6 * best.height:
+        if abs(best.centre - target) < 0.6 * best.height:
             break
-    if best is not None and math.dist(best.landmarks[:2], best.landmarks[2:4]) > 0.8 * min_eye_distance:
-        return _close_up(network, photo, best.x, best.y, best.height) or best
-    return best
+    if best is None or tiny(best.landmarks):
+        return best
+    return _around(network, photo, best.centre, best.height, _CLOSE_UP) or best
 
 
-def _whole_views(network: Network, photo: Photo, x: float, y: float) -> Iterator[Detection]:
+def _middle(photo: Photo) -> complex:
+    return complex(photo.width - 1, photo.height - 1) / 2
+
+
+def _whole_views(network: Network, photo: Photo, target: complex) -> Iterator[Detection]:
     longest = max(photo.width, photo.height)
     for side, cover in _PASSES:
         if side > SIDE and side > 3 * longest:
             return
-        middle = (photo.width - 1) / 2, (photo.height - 1) / 2
         shape = tuple(32 * math.ceil(side * length / longest / 32) for length in (photo.height, photo.width))
-        if (face := _look(network, photo, middle, longest * cover, shape, (x, y))) is not None:
+        if face := _look(network, photo, _middle(photo), longest * cover, shape, target):
             yield face
 
 
-def _close_up(network: Network, photo: Photo, x: float, y: float, height: float) -> Detection | None:
+def _around(network: Network, photo: Photo, centre: complex, height: float, shape: tuple[int, int]) -> Detection | None:
+    """The face of about this centre and height, seen so that it fills the input."""
     extent = min(_CLOSE_UP_COVER * height, 4 * max(photo.width, photo.height))
-    face = _look(network, photo, (x, y), extent, (SIDE, SIDE), (x, y))
-    return face if face is not None and face.distance(x, y) < 0.5 * height else None
+    face = _look(network, photo, centre, extent, shape, centre, large=shape == _CLOSE_UP)
+    return face if face and abs(face.centre - centre) < 0.5 * height else None
 
 
 def _look(
     network: Network,
     photo: Photo,
-    middle: tuple[float, float],
+    middle: complex,
     extent: float,
     shape: tuple[int, ...],
-    target: tuple[float, float],
+    target: complex,
+    *,
+    large: bool = False,
 ) -> Detection | None:
     """The face nearest `target` in an input of `shape`, whose long side covers `extent` pixels around `middle`."""
     factor = extent / (min(network.fixed_shape) if network.fixed_shape else max(shape))
     height, width = network.fixed_shape or shape
-    view = Affine.zoom(factor, middle[0] - factor * width / 2, middle[1] - factor * height / 2)
-    found = network(photo.warp(view, width, height, exact=False))
+    # Detectors count from the outer corner of the first pixel.
+    corner = middle - factor * complex(width, height) / 2
+    found = network(photo.warp(Affine.zoom(factor, corner.real, corner.imag), width, height, exact=False), large=large)
     if not len(found.scores):
         return None
-    # Detectors count from the outer corner of the first pixel.
-    origin = np.array(view.at(-0.5, -0.5))
-    nearest = np.linalg.norm(origin + found.centres * factor - target, axis=1).argmin()
+    nearest = abs(found.centres - (target - corner) / factor).argmin()
     # Several anchors see one face. Their mean is steadier than the best of them.
-    same = np.linalg.norm(found.centres - found.centres[nearest], axis=1) < 0.25 * found.heights[nearest]
-    weights = found.scores * same / found.scores[same].sum()
-    landmarks = np.tile(origin, 5) + weights @ found.landmarks * factor
-    x, y = origin + weights @ found.centres * factor
+    scores = found.scores * (abs(found.centres - found.centres[nearest]) < 0.25 * found.heights[nearest])
+    weights = scores * (factor / scores.sum())
     return Detection(
-        tuple(landmarks.astype(np.float32).tolist()),
-        float(found.scores[same].max()),
-        x,
-        y,
-        float(weights @ found.heights) * factor,
+        tuple((found.landmarks @ weights + corner).astype(np.complex64).view(np.float32).tolist()),
+        float(scores.max()),
+        complex(found.centres @ weights) + corner,
+        float(found.heights @ weights),
     )

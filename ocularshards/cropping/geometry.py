@@ -81,8 +81,8 @@ def box_around(landmarks: Sequence[float]) -> tuple[float, float, float, float]:
 
 
 def screen(landmarks: NDArray[np.float32], min_eye_distance: float, max_nose_offset: float | None) -> NDArray[np.uint8]:
-    """The status of each row of landmarks under the paper's filters. A row without a nose counts as frontal."""
-    x1, y1, x2, y2, nose_x, nose_y = landmarks[:, :6].astype(np.float64).T
+    """The status of one row of landmarks, or of each, under the paper's filters. Without a nose a face is frontal."""
+    x1, y1, x2, y2, nose_x, nose_y = landmarks[..., :6].astype(np.float64).T
     with np.errstate(all="ignore"):
         dx, dy = x2 - x1, y2 - y1
         distance = np.hypot(dx, dy)
@@ -95,4 +95,7 @@ def screen(landmarks: NDArray[np.float32], min_eye_distance: float, max_nose_off
             Status.eyes_swapped: (dx < 0) & ~(below > 0),
             Status.turned_away: np.abs(along) >= (np.inf if max_nose_offset is None else max_nose_offset),
         }
-    return np.select(list(reasons.values()), [np.uint8(reason) for reason in reasons], np.uint8(Status.kept))
+    statuses = np.zeros(distance.shape, np.uint8)
+    for reason in reversed(reasons):
+        statuses[reasons[reason]] = reason
+    return statuses

@@ -1,4 +1,4 @@
-"""Face detection networks on ONNX Runtime: insightface's kind (SCRFD) and RetinaFace."""
+"""Face detection networks: insightface's kind (SCRFD) and RetinaFace. Points are complex numbers, x + yi."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -7,19 +7,24 @@ from typing import Any
 
 import cv2
 import numpy as np
-import onnx
-import onnxruntime
 from numpy.typing import NDArray
 
+from ocularshards.cropping.graphs import Graph
 from ocularshards.cropping.jpeg import Pixels
 from ocularshards.errors import OcularshardsError
 
 Floats = NDArray[np.float32]
+Points = NDArray[np.complex64]
+# For each level of a network, its stride, and the unit of the regressed offsets for each anchor at a place.
+Levels = tuple[tuple[int, tuple[int, ...]], ...]
 THRESHOLD = 0.5
-_CUDA = "CUDAExecutionProvider"
-# By the number of outputs: the strides, and the anchors at each place.
-_SCRFD_LAYOUTS = {9: ((8, 16, 32), 2), 15: ((8, 16, 32, 64, 128), 1)}
-_RETINAFACE_SIZES = {8: (16, 32), 16: (64, 128), 32: (256, 512)}
+# By the number of outputs.
+_SCRFD_LEVELS: dict[int, Levels] = {
+    9: tuple((stride, (stride, stride)) for stride in (8, 16, 32)),
+    15: tuple((stride, (stride,)) for stride in (8, 16, 32, 64, 128)),
+}
+_RETINAFACE_LEVELS: Levels = ((8, (16, 32)), (16, (64, 128)), (32, (256, 512)))
+_RETINAFACE_MEANS = np.array([104, 117, 123], np.float32)[:, None, None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,127 +32,90 @@ class Candidates:
     """Overlapping detections, in the pixels of the network's input."""
 
     scores: Floats
-    centres: Floats
+    centres: Points
     heights: Floats
-    landmarks: Floats
-
-
-def cuda_is_installed() -> bool:
-    return _CUDA in onnxruntime.get_available_providers()
+    # A row for each of the five, and a column for each detection.
+    landmarks: Points
 
 
 class Network:
     """One thread on the CPU, or the GPU numbered `gpu`."""
 
     def __init__(self, path: Path, gpu: int | None):
-        try:
-            model = onnx.load(path)
-            declared = [dimension.dim_value for dimension in model.graph.input[0].type.tensor_type.shape.dim]
-        except Exception as error:  # onnx lets protobuf's errors through.
-            raise OcularshardsError(f"{path} is not an ONNX model: {error}") from None
-        self._outputs = len(model.graph.output)
-        if self._outputs not in (3, *_SCRFD_LAYOUTS) or len(declared) != 4 or declared[1] != 3:
+        graph = Graph(path)
+        outputs, declared = graph.outputs, graph.declared_shape
+        if len(outputs) not in (3, *_SCRFD_LEVELS) or len(declared) != 4 or declared[1] != 3:
             raise OcularshardsError(f"{path} is not a SCRFD or RetinaFace detector with five landmarks.")
-        self._input = model.graph.input[0].name
+        self._input, self._levels = graph.input, _SCRFD_LEVELS.get(len(outputs))
+        self._whole = self._coarse = graph.session(outputs, gpu)
+        if self._levels:
+            self._coarse = graph.session([name for at, name in enumerate(outputs) if at % len(self._levels)], gpu)
         # Set where the graph has its input size built in. Most only declare one, and run at any.
         self.fixed_shape: tuple[int, int] | None = None
-        self._session = _session(_with_free_size(model), gpu, path)
-        if not self._runs(96, 128):
+        failure = self._failure(64, 96)
+        if failure and all(declared[2:]):
             self.fixed_shape = (declared[2], declared[3])
-            if not all(self.fixed_shape) or not self._runs(*self.fixed_shape):
-                raise OcularshardsError(f"{path} does not give the outputs of a SCRFD or RetinaFace detector.")
+            failure = self._failure(*self.fixed_shape)
+        if failure:
+            raise OcularshardsError(f"{path} does not run as a SCRFD or RetinaFace detector: {failure}")
 
-    def _runs(self, height: int, width: int) -> bool:
+    def _failure(self, height: int, width: int) -> Exception | None:
         try:
             self(np.zeros((height, width, 4), np.uint8))
-        except Exception:  # ONNX Runtime's errors share no narrower base.
-            return False
-        return True
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
+            return error
+        return None
 
-    def __call__(self, pixels: Pixels) -> Candidates:
-        return self._retinaface(pixels) if self._outputs == 3 else self._scrfd(pixels)
-
-    def _run(self, planes: list[Any], means: tuple[float, ...], scale: float) -> list[Floats]:
-        blob = np.array([planes], np.float32)
-        blob -= np.array(means, np.float32)[:, None, None]
-        blob *= scale
-        return [output.reshape(-1, output.shape[-1]) for output in self._session.run(None, {self._input: blob})]
-
-    def _scrfd(self, pixels: Pixels) -> Candidates:
-        outputs = self._run(list(cv2.split(pixels)[:3]), (127.5,) * 3, 1 / 128)
-        strides, count = _SCRFD_LAYOUTS[self._outputs]
-        levels = len(strides)
-        scores, sides, points = (np.concatenate(outputs[at : at + levels]) for at in (0, levels, 2 * levels))
-        anchors = _anchors(*pixels.shape[:2], tuple((stride, (stride,) * count) for stride in strides), 0)
-        found = _confident(scores[:, 0], anchors)
-        origin, unit, sides = anchors[found, :2], anchors[found, 2:], sides[found]
-        return Candidates(
-            scores[found, 0],
-            np.asarray(origin + (sides[:, 2:] - sides[:, :2]) * unit / 2, np.float32),
-            (sides[:, 1] + sides[:, 3]) * unit[:, 0],
-            np.tile(origin, 5) + points[found] * unit,
-        )
-
-    def _retinaface(self, pixels: Pixels) -> Candidates:
-        by_width = {part.shape[1]: part for part in self._run(list(cv2.split(pixels)[2::-1]), (104, 117, 123), 1)}
-        scores, boxes, points = by_width[2], by_width[4], by_width[10]
-        if abs(scores[0].sum() - 1) > 1e-3:  # Exported without its softmax.
-            scores = np.exp(scores - np.logaddexp(scores[:, :1], scores[:, 1:]))
-        anchors = _anchors(*pixels.shape[:2], tuple(_RETINAFACE_SIZES.items()), 0.5)
-        found = _confident(scores[:, 1], anchors)
-        origin, unit = anchors[found, :2], anchors[found, 2:]
-        return Candidates(
-            scores[found, 1],
-            origin + boxes[found, :2] * unit * 0.1,
-            np.exp(boxes[found, 3] * 0.2) * unit[:, 0],
-            np.tile(origin, 5) + points[found] * unit * 0.1,
-        )
+    def __call__(self, pixels: Pixels, *, large: bool = False) -> Candidates:
+        """With `large`, SCRFD leaves out its finest level, which costs the most and sees only faces under 64 px."""
+        planes = cv2.split(pixels)
+        if self._levels is None:
+            blob = np.array([planes[2::-1]], np.float32) - _RETINAFACE_MEANS
+            return _retinaface(self._whole.run(None, {self._input: blob}), *pixels.shape[:2])
+        blob = np.array([planes[:3]], np.float32)
+        blob -= 127.5
+        blob *= 1 / 128
+        outputs = (self._coarse if large else self._whole).run(None, {self._input: blob})
+        return _scrfd(outputs, *pixels.shape[:2], self._levels[large:])
 
 
-def _confident(scores: Floats, anchors: Floats) -> NDArray[np.intp]:
-    if len(scores) != len(anchors):
+def _scrfd(outputs: list[Any], height: int, width: int, levels: Levels) -> Candidates:
+    count = len(levels)
+    scores, sides, points = (np.concatenate(outputs[at : at + count], axis=None) for at in (0, count, 2 * count))
+    found, origins, units = _confident(scores, *_anchors(height, width, levels, 0))
+    # The distances to the left and top, and to the right and bottom.
+    before, after = sides.view(np.complex64).reshape(-1, 2)[found].T * units
+    landmarks = points.view(np.complex64).reshape(len(scores), 5)[found].T * units + origins
+    return Candidates(scores[found], origins + (after - before) / 2, (before + after).imag, landmarks)
+
+
+def _retinaface(outputs: list[Any], height: int, width: int) -> Candidates:
+    by_width = {part.shape[-1]: part.reshape(-1, part.shape[-1]) for part in outputs}
+    scores, boxes, points = by_width[2], by_width[4], by_width[10]
+    if abs(scores[0].sum() - 1) > 1e-3:  # Exported without its softmax.
+        scores = np.exp(scores - np.logaddexp(scores[:, :1], scores[:, 1:]))
+    found, origins, units = _confident(scores[:, 1], *_anchors(height, width, _RETINAFACE_LEVELS, 0.5))
+    shifts, growths = boxes[found].view(np.complex64).T
+    landmarks = points[found].view(np.complex64).T * units * 0.1 + origins
+    return Candidates(scores[found, 1], origins + shifts * units * 0.1, np.exp(growths.imag * 0.2) * units, landmarks)
+
+
+def _confident(scores: Floats, origins: Points, units: Floats) -> tuple[NDArray[np.intp], Points, Floats]:
+    if len(scores) != len(origins):
         raise ValueError("the outputs do not match the anchors")
-    return np.flatnonzero(scores >= THRESHOLD)
+    (found,) = (scores >= THRESHOLD).nonzero()
+    return found, origins[found], units[found]
 
 
 @cache
-def _anchors(height: int, width: int, levels: tuple[tuple[int, tuple[int, ...]], ...], offset: float) -> Floats:
-    """Rows of x, y and the unit of the regressed offsets, in the order of the network's outputs."""
-    return np.array(
-        [
-            ((column + offset) * stride, (row + offset) * stride, unit)
-            for stride, units in levels
-            for row in range(-(-height // stride))
-            for column in range(-(-width // stride))
-            for unit in units
-        ],
-        np.float32,
-    )
-
-
-def _with_free_size(model: onnx.ModelProto) -> bytes:
-    for name, dimension in zip(("height", "width"), model.graph.input[0].type.tensor_type.shape.dim[2:], strict=True):
-        dimension.dim_param = name
-    for output in model.graph.output:
-        output.type.tensor_type.ClearField("shape")
-    del model.graph.value_info[:]
-    return bytes(model.SerializeToString())
-
-
-def _session(model: bytes, gpu: int | None, path: Path) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
-    providers: list[Any] = ["CPUExecutionProvider"]
-    if gpu is not None:
-        onnxruntime.preload_dlls()
-        # The default search for the best convolution would run again for each shape of input.
-        providers.insert(0, (_CUDA, {"device_id": gpu, "cudnn_conv_algo_search": "HEURISTIC"}))
-    try:
-        session = onnxruntime.InferenceSession(model, options, providers=providers)
-    except Exception as error:
-        raise OcularshardsError(f"ONNX Runtime cannot load {path}: {error}") from None
-    if gpu is not None and _CUDA not in session.get_providers():
-        raise OcularshardsError("ONNX Runtime could not start on the GPU. Mend its CUDA set-up, or pass --device cpu.")
-    session.disable_fallback()
-    return session
+def _anchors(height: int, width: int, levels: Levels, offset: float) -> tuple[Points, Floats]:
+    """Their places and units, in the order of the network's outputs."""
+    anchors = [
+        (complex(column + offset, row + offset) * stride, unit)
+        for stride, units in levels
+        for row in range(-(-height // stride))
+        for column in range(-(-width // stride))
+        for unit in units
+    ]
+    origins, units = zip(*anchors, strict=True)
+    return np.array(origins, np.complex64), np.array(units, np.float32)

@@ -85,11 +85,13 @@ class Photo:
         """The whole photo from one decode, however many views of it are taken."""
         finer = min(shrink, _shrink_for(max(self.width, self.height) / 400))
         pixels = self._pixels(finer, MAX_SIDE)
-        if finer == shrink or min(pixels.shape[:2]) < shrink:
+        if min(pixels.shape[:2]) < shrink:
             return self._pixels(shrink, MAX_SIDE)
-        return cast(
-            Pixels, cv2.resize(pixels, None, fx=finer / shrink, fy=finer / shrink, interpolation=cv2.INTER_AREA)
-        )
+        # OpenCV has vector code for halving, and for no other factor.
+        while finer < shrink:
+            pixels = cast(Pixels, cv2.resize(pixels, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA))
+            finer *= 2
+        return pixels
 
     def _pixels(self, shrink: int, rows: int) -> Pixels:
         if (pixels := self._whole.get(shrink)) is not None:
