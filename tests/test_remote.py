@@ -7,10 +7,13 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import s3fs
+from hypothesis import given
+from hypothesis import strategies as st
 from moto.server import ThreadedMotoServer
 from support import COMMAND, cli, contents, free_port, run
 
 from ocularshards import OcularshardsError, prefetch, verify
+from ocularshards.shards.remote import without_secrets
 
 SECRET = "a-very-secret-key"
 
@@ -53,6 +56,8 @@ def test_a_node_fetches_each_file_once_retries_and_keeps_a_urls_secrets(train_se
             requests.append(self.path)
             if "shard-00002.tar" in self.path and requests.count(self.path) < 3:
                 self.send_error(503)
+            elif SECRET not in self.path:
+                self.send_error(403)
             else:
                 super().do_GET()
 
@@ -76,9 +81,19 @@ def test_a_node_fetches_each_file_once_retries_and_keeps_a_urls_secrets(train_se
         )
         with pytest.raises(OcularshardsError) as error:
             prefetch([url.replace("/?", "/absent?")], cache=tmp_path / "cache")
+        assert "access was denied" in cli("prefetch", "--data", url.partition("?")[0], fails=True)
+        output += cli("verify", url, fails=True)
         server.shutdown()
     assert verify(folder) == verify(train_set)
     assert [requests.count(f"/shard-0000{number}.tar?token={SECRET}") for number in range(3)] == [1, 1, 3]
     assert SECRET not in output + str(error.value) and not any(
         SECRET.encode() in data for data in contents(tmp_path).values()
     )
+
+
+@given(st.text(), st.text())
+def test_no_password_or_query_shows_in_a_urls_name_whatever_it_holds(before, after):
+    secret = before + SECRET + after
+    assert SECRET not in without_secrets(f"https://me:{secret}@host/set")
+    assert SECRET not in without_secrets(f"simplecache::https://host/set?user=me@lab.org&sig={secret}")
+    assert without_secrets(f"https://me:{SECRET}@host/set?sig={SECRET}") == "https://host/set"

@@ -1,5 +1,6 @@
 """Every experiment of the paper, from the three raw data sets to both reports."""
 
+import hashlib
 import os
 import shlex
 import signal
@@ -15,6 +16,7 @@ import click
 
 from ocularshards.cli.plumbing import command
 from ocularshards.errors import OcularshardsError
+from ocularshards.shards.remote import without_secrets
 
 NETS = ("resnet50", "mobilenetv2", "squeezenet")
 _EXISTING = click.Path(exists=True, path_type=Path)
@@ -31,8 +33,13 @@ class Job:
 
     @property
     def stamp(self) -> Path:
-        """Holds the command, once it has succeeded."""
+        """Holds the `digest`, once the command has succeeded."""
         return self.out.with_name(f"{self.out.name}.done")
+
+    @property
+    def digest(self) -> str:
+        """In place of the command, in which a URL may hold a password."""
+        return hashlib.sha256(os.fsencode(shlex.join(self.words))).hexdigest()
 
     def needs(self, other: "Job") -> bool:
         return other is not self and other.out in self.arguments
@@ -74,7 +81,7 @@ def plan(out: Path, vggface2: Path, ms1m: Path, ufpr: Path, nets: tuple[str, ...
 def unfinished(jobs: list[Job]) -> list[Job]:
     left: list[Job] = []
     for job in jobs:
-        done = job.out.exists() and job.stamp.exists() and job.stamp.read_text() == shlex.join(job.words)
+        done = job.out.exists() and job.stamp.exists() and job.stamp.read_text() == job.digest
         if not done or any(job.needs(other) for other in left):
             left.append(job)
     return left
@@ -121,7 +128,7 @@ def run(waiting: list[Job], gpus: list[str]) -> list[Job]:
                     if process.returncode:
                         failed.append(job)
                     else:
-                        job.stamp.write_text(shlex.join(job.words))
+                        job.stamp.write_text(job.digest)
     finally:
         for _, process in running.values():
             process.terminate()
@@ -141,7 +148,7 @@ def main(out: Path, nets: tuple[str, ...], train_options: str, dry_run: bool, **
     places = {name: path.absolute() for name, path in sources.items()}
     jobs = unfinished(list(plan(out.absolute(), nets=nets, extra=shlex.split(train_options), **places)))
     if dry_run:
-        click.echo("".join(f"ocularshards {shlex.join(job.words)}\n" for job in jobs), nl=False)
+        click.echo("".join(f"ocularshards {shlex.join(map(without_secrets, job.words))}\n" for job in jobs), nl=False)
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if failed := run(jobs, visible_gpus() or [""]):

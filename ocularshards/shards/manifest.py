@@ -1,6 +1,7 @@
 """manifest.json: what a set is and which files it has. It is written last, so without it there is no set."""
 
 import hashlib
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -103,5 +104,8 @@ def read_manifest(folder: Path) -> Manifest:
         return parse_manifest((folder / MANIFEST).read_bytes(), folder / MANIFEST)
     if (folder / UNFINISHED).is_dir():
         raise OcularshardsError(f"{folder} is an unfinished build. Run the same build command again to finish it.")
+    if re.match(r"[\w+:]{2,}:$", folder.parts[0] if folder.parts else ""):
+        # Not quoted, because it may hold a password.
+        raise OcularshardsError("This needs a set's folder, not a URL. `ocularshards prefetch --data URL` gives one.")
     problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
     raise OcularshardsError(f"{folder} is not a shard set: {problem}. `ocularshards build` makes one.")

@@ -1,6 +1,5 @@
 """Sets in object storage, fetched once for each node into a cache."""
 
-import re
 import shutil
 import time
 from collections.abc import Callable
@@ -26,8 +25,11 @@ def is_url(data: StrPath) -> bool:
 
 
 def without_secrets(text: object) -> str:
-    """`text` without the user, password and query of any URL in it."""
-    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"://\S*@", "://", str(text)))
+    """A URL without its user, password and query. Any other text stays as it is."""
+    scheme, mark, rest = str(text).partition("://")
+    place, _, query = rest.partition("?")
+    # There is no telling whether that @ ends a password with a ? in it, or is part of the query.
+    return scheme + mark + ("..." if "@" in query else place.rpartition("@")[2])
 
 
 def fetch(data: StrPath, cache: StrPath | None = None) -> Path:
@@ -63,14 +65,16 @@ class _Remote:
 
         self.name = without_secrets(url).rstrip("/")
         base, mark, query = url.partition("?")
-        self._query = mark + query if base.startswith("http") else ""
+        self._query = mark + query if base.startswith("http") or "::http" in base else ""
         try:
             self.files: Any
             self.files, self._root = fsspec.core.url_to_fs(base.rstrip("/"))
         except ImportError as error:
             raise OcularshardsError(f"Cannot open {self.name}: {error}") from None
         except Exception as error:
-            raise OcularshardsError(f"Cannot open {self.name}: {type(error).__name__}.") from None
+            unknown = str(error).startswith("Protocol not known")
+            reason = "fsspec knows no such protocol" if unknown else type(error).__name__
+            raise OcularshardsError(f"Cannot open {self.name}: {reason}.") from None
 
     def path(self, name: str) -> str:
         return f"{self._root}/{name}{self._query}"
@@ -89,16 +93,17 @@ class _Remote:
             time.sleep(0.25 * (2**attempt - 1))
             try:
                 return action()
-            except PermissionError:
-                reason = "access was denied. Check the credentials"
-                break
             except FileNotFoundError:
                 reason = "there is no such file"
                 break
             except ChecksumMismatch:
                 reason = "its checksum is not the manifest's"
             except Exception as error:
-                reason = type(error).__name__
+                status = getattr(error, "status", None)
+                if isinstance(error, PermissionError) or status in (401, 403):
+                    reason = "access was denied. Check the credentials"
+                    break
+                reason = f"the server answered {status}" if isinstance(status, int) else type(error).__name__
         raise OcularshardsError(f"Cannot fetch {self.name}/{name}: {reason}.")
 
 
