@@ -27,6 +27,8 @@ def untrained(net: str, classes: int = CLASSES, size: int = 113) -> Model:
 
 def tuned_step(options: TrainOptions, batch_size: int, ranks: Ranks, classes: int = CLASSES, size: int = 113) -> Step:
     images, labels = empty_batch(batch_size, size, ranks.device)
+    # All ranks start from the same weights.
+    torch.manual_seed(0)
     model = untrained(options.net, classes, size).to(ranks.device)
     step = Step(model, read_recipe("paper"), images.uniform_(-1, 1), labels.random_(classes))
     tune(step, choose_speedups(options, step, ranks), ranks)

@@ -160,6 +160,21 @@ def test_two_agents_train_together_and_recover_to_the_weights_of_an_unbroken_run
     torch.testing.assert_close(recovered, unbroken, rtol=0, atol=0)
 
 
+def test_the_check_of_the_fast_step_passes_on_ranks_with_unequal_shares():
+    """Only GPU runs make this check, so it is called directly, with DDP as the one speed-up."""
+    script = """if True:
+        from bench import steps
+        from ocularshards import TrainOptions
+        from ocularshards.training import ranks, tuning
+
+        steps.tune = tuning.checked_speed_up
+        with ranks.join("cpu", 60) as group:
+            steps.tuned_step(TrainOptions(net="tiny:net"), 8 + group.rank, group, 50)
+        print("matched")
+    """
+    assert run(*ranks(2)[:-1], "--no-python", sys.executable, "-c", script, cwd=ROOT).count("matched") == 2
+
+
 def test_the_slurm_script_saves_and_requeues_before_the_time_limit(training, tmp_path):
     """SLURM's three commands are stood in for. torchrun and the training are real."""
     stand_ins = {

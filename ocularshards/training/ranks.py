@@ -17,6 +17,10 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.machine import cores_of_rank, keep_freed_memory
 from ocularshards.models.model import choose_device
 from ocularshards.options import Device
+from ocularshards.training.supervision import Watchdog
+
+# The least time that ranks get to meet, which on a cluster includes importing torch over the network.
+_MEETING_SECONDS = 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +43,11 @@ class Ranks:
         distributed.all_reduce(sums)
         return list(sums.tolist())
 
+    def average(self, tensor: Tensor) -> None:
+        sums = tensor.contiguous()
+        distributed.all_reduce(sums)
+        tensor.copy_(sums / self.size)
+
     def take_leaders(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.joined else ():
             distributed.broadcast(tensor, 0)
@@ -57,11 +66,17 @@ def join(name: Device, timeout: float) -> Iterator[Ranks]:
     else:
         keep_freed_memory()
     ours = size > 1 and not distributed.is_initialized()
-    if ours:
-        _start_group(device, rank, size, timeout)
+    ranks = Ranks(device, rank, size, joined=size > 1)
     try:
-        yield Ranks(device, rank, size, joined=size > 1)
+        if ours:
+            with Watchdog(max(timeout, _MEETING_SECONDS), "The ranks cannot reach each other. Check the network."):
+                _start_group(device, rank, size, timeout)
+                ranks.total(0)
+        yield ranks
     except RuntimeError as error:
+        if isinstance(error, distributed.DistBackendError):
+            # Whole, because NCCL gives its reason last.
+            raise OcularshardsError(f"Rank {rank} cannot exchange data with the others: {error}") from None
         if isinstance(error, distributed.DistError) or "gloo" in str(error).lower():
             cause = str(error).splitlines()[0][:300]
             raise OcularshardsError(

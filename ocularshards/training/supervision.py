@@ -1,5 +1,6 @@
 """Signals that ask a run to stop, and a watchdog for a run that hangs."""
 
+import math
 import os
 import signal
 import sys
@@ -21,38 +22,55 @@ class Stopped(OcularshardsError):
         self.exit_code = 128 + number
 
 
-class Supervisor:
-    """NCCL's own watchdog does not see the collectives in a captured step, so hangs are timed here."""
+class Watchdog:
+    """Ends the process after `timeout` seconds without a beat. NCCL's own does not see captured collectives."""
 
-    def __init__(self, timeout: float):
-        self.signal = 0
-        self._timeout, self._last_beat = timeout, time.monotonic()
+    def __init__(self, timeout: float, advice: str):
+        self._timeout, self._advice, self._last_beat = timeout, advice, time.monotonic()
         self._ended = threading.Event()
-        self._previous: dict[int, Callable[..., Any] | int | None] = {}
 
     def beat(self) -> None:
         self._last_beat = time.monotonic()
 
+    def rest(self) -> None:
+        """Allow any time until the next beat."""
+        self._last_beat = math.inf
+
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {
-                number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-            }
         threading.Thread(target=self._watch, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, _: object) -> None:
-        self.signal = number
 
     def _watch(self) -> None:
         while not self._ended.wait(1):
             if time.monotonic() - self._last_beat > self._timeout:
                 rank = os.environ.get("RANK", "0")
                 message = f"Error: Rank {rank} made no progress for {self._timeout:g} s (see --timeout)."
-                print(message, "It or another hangs. The last checkpoint is kept.", file=sys.stderr, flush=True)
+                print(message, self._advice, file=sys.stderr, flush=True)
                 os._exit(1)
+
+
+class Supervisor(Watchdog):
+    """The training loop's watchdog, which also notes the signals that ask for a stop."""
+
+    def __init__(self, timeout: float):
+        super().__init__(timeout, "It or another hangs. The last checkpoint is kept.")
+        self.signal = 0
+        self._previous: dict[int, Callable[..., Any] | int | None] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {
+                number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+            }
+        return super().__enter__()
+
+    def __exit__(self, *details: object) -> None:
+        super().__exit__(*details)
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        self.signal = number

@@ -1,6 +1,7 @@
 """Making the step fast on a GPU, and checking that it still is the plain step."""
 
 import re
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from ocularshards.options import Decoder, TrainOptions
 from ocularshards.training.ranks import Ranks
 from ocularshards.training.step import Speedups, Step
 
+# By kind of result, the fast step's error and that of rounding alone.
+Errors = dict[str, tuple[float, float]]
 # How many times as far from the plain step as rounding alone puts it the fast one may be, and a floor.
 _SLACK, _FLOOR = 3.0, 0.02
 _RATE = 0.01
@@ -44,15 +47,15 @@ def choose_decoder(options: TrainOptions) -> Decoder:
     return options.decoder or ("cpu" if options.net == "squeezenet" and cores_of_rank() >= 12 else "hybrid")
 
 
-def tune(step: Step, speedups: Speedups, ranks: Ranks) -> dict[str, tuple[float, float]]:
-    """Leaves the state as it was. Returns, by kind of result, the fast step's error and that of rounding alone."""
+def tune(step: Step, speedups: Speedups, ranks: Ranks) -> Errors:
+    """Leaves the state as it was. Only a GPU's step has anything to check."""
     if not step.images.is_cuda and ranks.size <= 2:
         step.speed_up(speedups, distributed=ranks.joined)
         return {}
-    start = step.state()
     if not step.images.is_cuda:
         # DDP regroups its buckets after two steps. With three ranks or more that changes how sums round, and a resumed
         # run would no longer match an unbroken one bit for bit.
+        start = step.state()
         step.speed_up(speedups, distributed=True)
         for _ in range(2):
             _trial(step, start, 0)
@@ -60,8 +63,17 @@ def tune(step: Step, speedups: Speedups, ranks: Ranks) -> dict[str, tuple[float,
         return {}
     # Before the plain step too: cuDNN keeps the first choice that it makes for a shape.
     torch.backends.cudnn.benchmark = True
-    calm = _calmed(step)
-    plain, rounded = _trial(step, calm, 0), _trial(step, calm, 2**-8)
+    return checked_speed_up(step, speedups, ranks)
+
+
+def checked_speed_up(step: Step, speedups: Speedups, ranks: Ranks) -> Errors:
+    start, calm = step.state(), _calmed(step)
+    with ExitStack() as hooks:
+        # Ranks with unequal shares make up different batches, so the plain step must average gradients as DDP will.
+        for parameter in step.model.parameters() if ranks.joined else ():
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(lambda each: ranks.average(each.grad)))
+        plain, rounded = _trial(step, calm, 0), _trial(step, calm, 2**-8)
     torch.cuda.empty_cache()
     step.speed_up(speedups, distributed=ranks.joined)
     fast = _trial(step, calm, 0)
@@ -91,10 +103,7 @@ def _calmed(step: Step) -> dict[str, Any]:
 
 
 def _trial(step: Step, start: dict[str, Any], jitter: float) -> dict[str, Tensor]:
-    """What one step on a made-up batch changes.
-
-    Every rank makes the same batch, so averaging gradients changes none.
-    """
+    """What one step on a made-up batch changes."""
     step.restore(start)
     if step.scaler.is_enabled():
         # The usual first scale overflows, and the step would be skipped.

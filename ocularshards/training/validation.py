@@ -21,7 +21,7 @@ class Validation:
     def __init__(
         self, step: Step, ranks: Ranks, shards: ShardSet, part: Part, decoder: Decoder, watched: ShardSet | None
     ):
-        self._step, self._ranks = step, ranks
+        self._step, self._ranks, self._watched = step, ranks, watched is not None
         mine = slice(ranks.rank, None, ranks.size)
         self._batches = Sweep(shards, part.rows[mine], part.classes[mine], len(step.labels), ranks.device, decoder)
         self._eer: Callable[[Callable[[], None]], float] | None = None
@@ -51,6 +51,9 @@ class Validation:
                     alive()
             if self._eer is not None:
                 results["eer"] = self._eer(alive)
+            elif self._watched:
+                # The leader's own watchdog times that.
+                supervisor.rest()
         except InterruptedError:
             interrupted = True
         model.train()
