@@ -1,6 +1,8 @@
 """The options of each command. The command line and its help are generated from these records."""
 
+import os
 from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -9,6 +11,7 @@ from ocularshards.errors import OcularshardsError
 T = TypeVar("T")
 Device = Literal["auto", "cpu", "cuda"]
 Decoder = Literal["hybrid", "hardware", "cpu"]
+_ACCEPTED: dict[type, Any] = {bool: Integral, int: Integral, float: Real, str: (str, os.PathLike)}
 
 
 def option(default: T, help: str, metavar: str | None = None, low: float | None = None, high: float | None = None) -> T:
@@ -22,6 +25,11 @@ def choices(annotation: Any) -> tuple[str, ...]:
     return tuple(value for part in get_args(annotation) for value in choices(part))
 
 
+def kind_of(annotation: Any) -> type:
+    """bool, int or float where the annotation allows that, and otherwise str."""
+    return next((kind for kind in (bool, int, float) if kind in (annotation, *get_args(annotation))), str)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     def __post_init__(self) -> None:
@@ -31,6 +39,12 @@ class Options:
                 continue
             if (allowed := choices(entry.type)) and value not in allowed:
                 raise OcularshardsError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}.")
+            kind = kind_of(entry.type)
+            if not isinstance(value, _ACCEPTED[kind]):
+                raise OcularshardsError(f"{flag} must be of type {kind.__name__}, not {value!r}.")
+            if kind is not str:
+                # NumPy's numbers cannot be stored as JSON.
+                object.__setattr__(self, entry.name, kind(value))
             low, high = entry.metadata["low"], entry.metadata["high"]
             if low is not None and not low <= value <= (value if high is None else high):
                 limits = f"at least {low}" if high is None else f"between {low} and {high}"
@@ -114,6 +128,11 @@ class TrainOptions(Options):
         None, "How a GPU run decodes JPEG. Default: hybrid; cpu for SqueezeNet where a rank has 12 cores."
     )
     timeout: float = option(600.0, "End the run when a rank makes no progress for this long.", "SECONDS", 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if ":" not in self.net:
+            object.__setattr__(self, "net", self.net.lower())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,6 +40,13 @@ class TextTable:
                     return
         raise OcularshardsError(f"{path} does not begin as expected. It should hold {expected}.")
 
+    @property
+    def header(self) -> list[str]:
+        """The cells of the last line above the table that is not empty, if it has as many as the table."""
+        lines = (self._cells(line) for line in reversed(self._above) if not line.startswith("# "))
+        cells = next(filter(any, lines), [])
+        return cells if len(cells) == len(self.first) else []
+
     def refuse_above(self, is_data: Callable[[list[str]], bool]) -> None:
         """A mistyped first row must not pass for a title."""
         for number, line in enumerate(self._above, 1):

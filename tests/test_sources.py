@@ -85,6 +85,7 @@ def test_a_folder_with_odd_names_litter_and_broken_files(tmp_path):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         image.save(root / name, kind)
     (root / "x/Thumbs.db").write_bytes(b"litter")
+    (root / "x/IMG_1.HEIC").write_bytes(b"from a phone")
     (root / "x/cut.jpg").write_bytes((root / "cover.jpg").read_bytes()[:2000])
     (root / "x/loop").symlink_to(root)
     (root / "backup.tar.gz").write_bytes(b"")
@@ -98,11 +99,33 @@ def test_a_folder_with_odd_names_litter_and_broken_files(tmp_path):
         "x/unlisted": "no_landmarks",
     }
     assert "4 faces, 8 crops, 2 identities of people" in output
-    assert "1  corrupt" in output
+    assert "1  corrupt" in output and "IMG_1.HEIC" in output and "cover.jpg" in output
 
     with (root / "Landmarks.csv").open("a") as table:
         table.write("\nx/cut,1,1,99,1,50,50")
     assert "two different rows for x/cut" in cli("build", root, tmp_path / "other", fails=True)
+
+
+def test_groups_of_people_are_not_taken_for_people(tmp_path):
+    def lay_out(root, *places):
+        for place in places:
+            (root / place).mkdir(parents=True)
+            smooth_picture(300, 260).save(root / place / "1.jpg")
+        (root / "landmarks.csv").write_text("\n".join([HEADER, *(f"{at}/1,100,110,190,120,145,160" for at in places)]))
+        return root
+
+    groups = lay_out(tmp_path / "groups", "female/ann", "female/eve", "male/bob", "male/cy")
+    assert "folders like female/ann" in cli("build", groups, tmp_path / "set", fails=True)
+    assert quickly(groups, tmp_path / "set", format="folders").counts.identities == 2
+    sessions = lay_out(tmp_path / "sessions", "ann/day1", "ann/day2", "bob/day1", "bob/day2")
+    assert quickly(sessions, tmp_path / "other").counts.identities == 2
+
+
+def test_options_take_numpys_numbers_and_refuse_other_types():
+    assert type(BuildOptions(size=np.int64(65)).size) is int
+    for options in ({"size": 65.5}, {"name": 2024}, {"max_loss": "0.1"}):
+        with pytest.raises(OcularshardsError, match="must be of type"):
+            BuildOptions(**options)
 
 
 def test_a_build_that_loses_much_to_errors_fails_until_that_is_accepted(photos, tmp_path):
@@ -198,6 +221,9 @@ def test_ufpr_is_resized_mirrored_and_keeps_its_lists(tmp_path):
         assert ShardSet(tmp_path / "resaved").table(name).to_pylist() == shards.table(name).to_pylist()
     quickly(root, tmp_path / "other-way", left_letter="R")
     assert ShardSet(tmp_path / "other-way").column("side")[:2].tolist() == ["right", "left"]
+    pairs = next(root.glob("experimentalProtocol/*/test_pairs/fold1/*.txt"))
+    shutil.copy(pairs, pairs.with_name("pairs - Copy.txt"))
+    assert "its pairs count twice" in cli("build", root, tmp_path / "twice", fails=True)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,7 +20,7 @@ styles = st.fixed_dictionaries(
     {
         "separator": st.sampled_from([",", ";", "\t", " ", ", ", "  "]),
         "ending": st.sampled_from(["\n", "\r\n", "\r"]),
-        "above": st.sampled_from([[], ["My table", ""], ["# a comment"], ["sep=;"]]),
+        "above": st.sampled_from([[], ["My table", ""], ["Pair list 2024"], ["# a comment"], ["sep=;"]]),
         "gap": st.sampled_from([None, "", "blank cells"]),
         "bom": st.booleans(),
         "quoted": st.booleans(),
@@ -56,7 +57,7 @@ def test_a_landmark_table_reads_the_same_however_it_is_saved(tmp_path_factory, s
 @given(
     styles,
     st.lists(st.booleans(), min_size=1, max_size=6),
-    st.sampled_from(["plain", "header", "numbered", "mark first", "unmarked"]),
+    st.sampled_from(["plain", "header", "numbered", "mark first", "unmarked", "folds", "pandas"]),
 )
 def test_pairs_read_the_same_however_they_are_saved(tmp_path_factory, style, marks, form):
     pairs = [[style["name"](f"a/{at}"), style["name"](f"b/{at}"), str(int(mark))] for at, mark in enumerate(marks)]
@@ -66,10 +67,12 @@ def test_pairs_read_the_same_however_they_are_saved(tmp_path_factory, style, mar
         "numbered": [[str(at), *row] for at, row in enumerate(pairs)],
         "mark first": [[row[2], *row[:2]] for row in pairs],
         "unmarked": [row[:2] for row in pairs],
+        "folds": [["img1", "img2", "Fold", "is_same"], *([*row[:2], "1", row[2]] for row in pairs)],
+        "pandas": [["index", "img1", "img2"], *([str(at), *row[:2]] for at, row in enumerate(pairs))],
     }[form]
     table = read_pairs(write(tmp_path_factory.getbasetemp() / "pairs.txt", rows, style)).to_pydict()
     assert table["second"] == [row[1] for row in pairs]
-    assert table.get("genuine") == (None if form == "unmarked" else marks)
+    assert table.get("genuine") == (None if form in ("unmarked", "pandas") else marks)
 
 
 @given(styles)
@@ -95,6 +98,9 @@ def test_the_pose_list_reads_the_same_however_it_is_saved(tmp_path_factory, styl
         (read_pairs, b"a/1 a/2 1\na/1 b/1 maybe\n", "marked 'maybe'"),
         (read_pairs, b"a/1,a/2,\na/1,b/1,0\n", "marked ''"),
         (read_pairs, b"a1 a/2 1\na/1 b/1 0\n", "line 1"),
+        (read_pairs, b"x,y2,kin,twin\na/1,a/2,1,0\n", "either of 'kin' and 'twin'"),
+        (pose.read_list, "".join(f"n{at // 30 % 2:06d}/{at}_01\n" for at in range(90)).encode(), "two places"),
+        (pose.read_list, "".join(f"n{at // 30:06d}/{at:04d}_01\n" for at in range(89, -1, -1)).encode(), "sorted"),
         (pose.read_list, b"n000001/0001_01.jpg\n", "1 lines in a row for n000001"),
         (pose.read_list, "".join(f"n{at // 30:06d}/{at:04d}_01.jpg\n" for at in range(90)).encode(), "sorted"),
     ],
@@ -104,6 +110,15 @@ def test_a_bad_table_is_named_with_its_cause(tmp_path, reader, content, message)
     with pytest.raises(OcularshardsError, match=message) as error:
         reader(tmp_path / "mine.csv")
     assert "mine.csv" in str(error.value)
+
+
+def test_a_users_parquet_table_may_have_extensions_and_whole_numbers(tmp_path):
+    eyes = {name: [at] for at, name in enumerate(("p1x", "p1y", "p2x", "p2y"))}
+    for written, read in (("a\\1.jpg", "a/1"), (7, "7")):
+        pq.write_table(pa.table(eyes | {"source": [written]}), tmp_path / "t.parquet")
+        assert read_landmarks(tmp_path / "t.parquet").select(["source", "p2y"]).to_pylist() == [
+            {"source": read, "p2y": 3}
+        ]
 
 
 def test_a_ragged_row_far_down_a_table_loses_and_repeats_nothing(tmp_path):

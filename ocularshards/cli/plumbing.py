@@ -4,12 +4,12 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import click
 
 from ocularshards.errors import OcularshardsError, needs
-from ocularshards.options import Options, choices
+from ocularshards.options import Options, choices, kind_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,8 +46,7 @@ def options_of(record: type[Options]) -> Callable[[F], F]:
 
     def decorate(function: F) -> F:
         for entry in reversed(fields(record)):
-            flag, kinds = entry.name.replace("_", "-"), (entry.type, *get_args(entry.type))
-            kind: Any = next((kind for kind in (bool, int, float) if kind in kinds), str)
+            flag, kind = entry.name.replace("_", "-"), kind_of(entry.type)
             function = click.option(
                 f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}",
                 type=click.Choice(allowed, case_sensitive=False) if (allowed := choices(entry.type)) else kind,

@@ -68,15 +68,15 @@ class Network:
 
     def __call__(self, pixels: Pixels, *, large: bool = False) -> Candidates:
         """With `large`, SCRFD leaves out its finest level, which costs the most and sees only faces under 64 px."""
-        planes = cv2.split(pixels)
+        planes, (height, width, _) = cv2.split(pixels), pixels.shape
         if self._levels is None:
             blob = np.array([planes[2::-1]], np.float32) - _RETINAFACE_MEANS
-            return _retinaface(self._whole.run(None, {self._input: blob}), *pixels.shape[:2])
+            return _retinaface(self._whole.run(None, {self._input: blob}), height, width)
         blob = np.array([planes[:3]], np.float32)
         blob -= 127.5
         blob *= 1 / 128
         outputs = (self._coarse if large else self._whole).run(None, {self._input: blob})
-        return _scrfd(outputs, *pixels.shape[:2], self._levels[large:])
+        return _scrfd(outputs, height, width, self._levels[large:])
 
 
 def _scrfd(outputs: list[Any], height: int, width: int, levels: Levels) -> Candidates:

@@ -8,12 +8,15 @@ import pyarrow.compute as pc
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import LandmarkOptions
+from ocularshards.progress import log
 from ocularshards.sources.catalog import Catalog, Request
 from ocularshards.sources.landmarks import attach, read_landmarks
 from ocularshards.sources.photos import list_photos
 
 _TABLES = ("landmarks.csv", "landmarks.tsv", "landmarks.txt")
-_PARTS = ("train", "test", "val", "validation", "dev", "images", "imgs", "photos", "data")
+_SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation", "dev", "gallery", "probe", "query")
+_PARTS = (*_SPLITS, "images", "imgs", "photos", "data")
+_MOST_GROUPS = 10
 
 
 def own_table(folder: Path) -> Path | None:
@@ -47,9 +50,28 @@ def identity_folders(folder: Path) -> pa.Table:
             f"{folder} holds {', '.join(sorted(tops))}, which are not identities. Name the folder that holds those."
         )
     # A cover picture or a contact sheet beside the folders belongs to nobody.
+    if len(loose := photos["file"].filter(pc.equal(photos["identity"], ""))):
+        log.warning("Left out %d photo(s) in no identity's folder, such as %s.", len(loose), loose[0])
     return photos.filter(pc.not_equal(photos["identity"], ""))
 
 
+def _refuse_groups(photos: pa.Table, folder: Path) -> None:
+    """Folders like female/ann and male/bob. Those of sessions, as in ann/day1 and bob/day1, tend to share names."""
+    tops = pc.unique(photos["identity"]).to_pylist()
+    if len(tops) > _MOST_GROUPS:
+        return
+    places = pc.extract_regex(photos["source"], "^(?P<place>[^/]+/[^/]+)/")
+    inner = [] if places.null_count else pc.unique(pc.struct_field(places, "place")).to_pylist()
+    if len({place.partition("/")[2] for place in inner}) == len(inner) >= 2 * len(tops):
+        raise OcularshardsError(
+            f"All photos of {folder} lie in folders like {inner[0]}. If those are the people, put them in one folder "
+            f"and name that. If {tops[0]} is one person, pass --format folders."
+        )
+
+
 def read(request: Request) -> Catalog:
-    faces, table = with_landmarks(identity_folders(request.path), own_table(request.path), request.options)
+    photos = identity_folders(request.path)
+    if request.options.format is None:
+        _refuse_groups(photos, request.path)
+    faces, table = with_landmarks(photos, own_table(request.path), request.options)
     return Catalog("folders", dataset_name(request.path), request.path, faces, landmark_file=table)

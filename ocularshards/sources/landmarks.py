@@ -37,9 +37,12 @@ def _read_faces(path: Path) -> pa.Table:
         if absent := [name for name in ("source", *LANDMARKS[:4]) if name not in file.schema.names]:
             raise OcularshardsError(f"{path} has no column {absent[0]}, as a set's faces.parquet has.")
         table = file.read([name for name in ("source", *LANDMARKS, "origin", "score") if name in file.schema.names])
-    except (OSError, pa.ArrowInvalid) as error:
-        raise OcularshardsError(f"Cannot read {path} as Parquet: {error}") from None
-    if "origin" not in table.column_names:
+        kinds = [(name, pa.string() if name in ("source", "origin") else pa.float32()) for name in table.column_names]
+        table = table.cast(pa.schema(kinds))
+    except (OSError, pa.ArrowException) as error:
+        raise OcularshardsError(f"Cannot read {path} as a Parquet table of landmarks: {error}") from None
+    if "origin" not in table.column_names:  # Not a set's, so its names are as the user wrote them.
+        table = table.set_column(0, "source", names.tidy(table["source"]))
         table = table.append_column("origin", constant("table", len(table)))
     return table.filter(pc.is_valid(table["p1x"]))
 

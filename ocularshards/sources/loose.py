@@ -7,11 +7,12 @@ import pyarrow.compute as pc
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import LandmarkOptions
+from ocularshards.progress import log
 from ocularshards.sources import names
 from ocularshards.sources.catalog import Catalog
 from ocularshards.sources.folders import own_table
 from ocularshards.sources.landmarks import attach, read_landmarks
-from ocularshards.sources.photos import list_photos, named
+from ocularshards.sources.photos import is_photo, list_photos, named
 
 
 def read(path: Path, options: LandmarkOptions) -> Catalog:
@@ -28,10 +29,20 @@ def read(path: Path, options: LandmarkOptions) -> Catalog:
         prefixed = faces.set_column(0, "source", pc.binary_join_element_wise(folder.name, faces["source"], "/"))
         bare = table.filter(pc.invert(pc.match_substring(table["source"], "/")))
         flat = not pc.all(pc.match_substring(faces["source"], "/")).as_py()
-        for photos, rows in ((prefixed, table), (faces, bare if flat else table)):
+        readings = [(prefixed, table)]
+        if file.parent.samefile(folder) or (options.landmarks and not _names_its_neighbours(file, bare)):
+            readings.append((faces, bare if flat else table))
+        for photos, rows in readings:
             if names.find(rows["source"], photos["source"]).drop_null():
+                log.info("The landmarks of %s are from %s.", path, file)
                 located = attach(photos, rows, file, None).set_column(0, "source", faces["source"])
                 return Catalog("folders", "photos", folder, located, landmark_file=file)
     if options.landmarks and options.detect in (None, "never"):
         raise OcularshardsError(f"{options.landmarks} has no row for {path}. Add one, or pass --detect missing.")
     return Catalog("folders", "photos", folder, faces)
+
+
+def _names_its_neighbours(file: Path, rows: pa.Table) -> bool:
+    """Then its names without a folder mean those, and not photos of the same names elsewhere."""
+    neighbours = {path.stem.lower() for path in file.parent.iterdir() if is_photo(path.name)}
+    return not neighbours.isdisjoint(pc.utf8_lower(rows["source"]).to_pylist())

@@ -9,10 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ocularshards.errors import OcularshardsError
+from ocularshards.progress import log
 
 _EXTENSIONS = ("jpg", "jpeg", "jpe", "jfif", "png", "bmp", "tif", "tiff", "webp", "gif", "ppm", "pgm")
 _SUFFIXES = tuple(f".{extension}" for extension in _EXTENSIONS)
 EXTENSION = rf"(?i)\.({'|'.join(_EXTENSIONS)})$"
+_UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 _LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -25,8 +27,13 @@ def subfolders(folder: Path) -> Iterator[Path]:
         yield from (Path(entry) for entry in entries if not entry.name.startswith(_LITTER) and entry.is_dir())
 
 
-def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The photos at any depth, as paths with forward slashes. Links are followed, but not in a circle."""
+def walk(
+    folder: Path, unread: list[str] | None = None, prefix: str = "", above: tuple[Path, ...] = ()
+) -> Iterator[str]:
+    """The photos at any depth, as paths with forward slashes. Links are followed, but not in a circle.
+
+    Photos in other formats are added to `unread`.
+    """
     real = folder.resolve() if folder.is_symlink() or not above else above[-1] / folder.name
     if real in above:
         return
@@ -35,17 +42,22 @@ def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterat
             if is_photo(entry.name) and not entry.is_dir():
                 yield prefix + entry.name
             elif not entry.name.startswith(_LITTER) and entry.is_dir():
-                yield from walk(Path(entry), f"{prefix}{entry.name}/", (*above, real))
+                yield from walk(Path(entry), unread, f"{prefix}{entry.name}/", (*above, real))
+            elif unread is not None and entry.name.lower().endswith(_UNREAD) and not entry.name.startswith("."):
+                unread.append(prefix + entry.name)
 
 
 def list_photos(folder: Path) -> pa.Table:
     """A row for each photo, whose identity is the top folder that it lies in."""
-    files, chunks = walk(folder), []
+    unread: list[str] = []
+    files, chunks = walk(folder, unread), []
     while names := list(islice(files, 1 << 16)):
         try:
             chunks.append(pa.array(names, pa.string()))
         except UnicodeEncodeError as error:
             raise OcularshardsError(f"The name of {error.object!r} in {folder} is not UTF-8. Rename it.") from None
+    if unread:
+        log.warning("Left out %d photo(s) such as %s. Convert those to JPEG or PNG.", len(unread), folder / min(unread))
     if not chunks:
         raise OcularshardsError(f"There are no photos in {folder}.")
     files_column = pa.chunked_array(chunks)

@@ -34,13 +34,17 @@ def read_list(path: Path) -> pa.Table:
         raise OcularshardsError(f"{path}: {lines.filter(matches.is_null())[0].as_py()!r} is not the name of a photo.")
     sources = pc.utf8_lower(pc.struct_field(matches, "source"))
     identities = pc.utf8_slice_codeunits(sources, 0, 7)
+    seen = set()
     for identity, group in groupby(identities.to_pylist()):
+        if identity in seen:
+            raise OcularshardsError(f"{path} has {identity} in two places. Use the list as published.")
+        seen.add(identity)
         if (count := len(list(group))) != len(POSES) * PER_POSE:
             raise OcularshardsError(
                 f"{path} has {count} lines in a row for {identity}, not 30. A line's place tells its pose, "
                 "so none may be added, removed or moved."
             )
-    if len(sources) > 60 and pc.all(pc.less(sources[:-1], sources[1:])).as_py():
+    if len(sources) > 60 and len(pc.unique(pc.less(sources[:-1], sources[1:]))) == 1:
         raise OcularshardsError(f"{path} has been sorted. A line's place tells its pose: use the list as published.")
     pose, position = np.divmod(np.arange(len(sources)) % (len(POSES) * PER_POSE), PER_POSE)
     columns = {"pose": pa.array(POSES).take(pose), "position": position.astype(np.int8)}

@@ -104,11 +104,20 @@ def _pairs(lists: Path) -> Iterator[pa.Table]:
     for protocol in sorted(subfolders(lists)):
         pairs = _child(protocol, "test_pairs")
         for folder in sorted(subfolders(pairs)) if pairs else []:
-            match = re.fullmatch(r"fold(\d)", folder.name.lower())
-            for path in sorted(folder.iterdir()) if match else []:
-                if match and path.suffix.lower() in (".txt", ".csv") and not path.name.startswith("."):
-                    table = read_pairs(path)
-                    if "genuine" not in table.column_names:
-                        raise OcularshardsError(f"{path} has no third column of 0 and 1.")
-                    eyes = {name: _eye_names(table[name], path) for name in ("first", "second")}
-                    yield _labelled({**eyes, "genuine": table["genuine"]}, protocol, match[1])
+            if match := re.fullmatch(r"fold(\d)", folder.name.lower()):
+                yield from (_labelled(columns, protocol, match[1]) for columns in _pairs_of_fold(folder))
+
+
+def _pairs_of_fold(folder: Path) -> Iterator[dict[str, pa.Array]]:
+    by_first_pair: dict[tuple[str, ...], Path] = {}
+    for path in sorted(folder.iterdir()):
+        if path.suffix.lower() in (".txt", ".csv") and not path.name.startswith("."):
+            table = read_pairs(path)
+            if "genuine" not in table.column_names:
+                raise OcularshardsError(f"{path} has no third column of 0 and 1.")
+            eyes = {name: _eye_names(table[name], path) for name in ("first", "second")}
+            if (other := by_first_pair.setdefault(tuple(eye[0].as_py() for eye in eyes.values()), path)) != path:
+                raise OcularshardsError(
+                    f"{path} begins as {other.name} does. Remove the copy, or its pairs count twice."
+                )
+            yield {**eyes, "genuine": table["genuine"]}
