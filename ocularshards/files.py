@@ -10,6 +10,8 @@ from pathlib import Path
 from ocularshards.errors import OcularshardsError
 
 StrPath = str | os.PathLike[str]
+# In the metadata of a file whose name the user chooses, near its start or end.
+SIGNATURE = "written by ocularshards"
 
 
 @contextmanager
@@ -32,6 +34,18 @@ def publishing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
 def publish(path: Path, content: bytes, scratch: Path | None = None) -> None:
     with publishing(path, scratch) as partial:
         partial.write_bytes(content)
+
+
+def check_output(path: Path, *suffixes: str) -> None:
+    """A command may replace its own earlier output, and nothing else."""
+    if path.suffix.lower() not in suffixes:
+        raise OcularshardsError(f"{path} must end in {' or '.join(suffixes)}.")
+    if path.is_file() and (size := path.stat().st_size):
+        with path.open("rb") as file:
+            head = file.read(4096)
+            file.seek(max(0, size - 4096))
+            if SIGNATURE.encode() not in head + file.read():
+                raise OcularshardsError(f"{path} exists, and is no output of this command. Choose another name.")
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
-from support import cli
+from support import cli, contents
 
 from ocularshards import (
     BuildOptions,
@@ -85,6 +85,15 @@ def test_descriptors_are_not_computed_twice_and_a_report_leaves_nothing_stale(mo
     assert evaluate(model, test_set, tmp_path / "report", QUICK).results[0] == first.results[0]
     assert not [*tmp_path.glob("report/figures/sweeps*"), *tmp_path.glob("report/scores/*/2-*")]
     assert (tmp_path / "report/figures/mine.pdf").exists()
+
+
+def test_a_failed_evaluation_leaves_the_earlier_report_and_a_damaged_cache_is_made_again(model, test_set, tmp_path):
+    first, before = evaluate(model, test_set, out := tmp_path / "report", QUICK), contents(tmp_path / "report")
+    with pytest.raises(OcularshardsError, match="not finite"):
+        evaluate([model, descriptors_for(test_set, tmp_path / "nan.parquet", np.nan)], test_set, out, QUICK)
+    assert contents(out) == before
+    next(out.glob("descriptors/*")).write_bytes(b"junk")
+    assert evaluate(model, test_set, out, QUICK).results == first.results
 
 
 def test_a_sample_of_pairs_is_seeded_distinct_and_says_so(train_set):

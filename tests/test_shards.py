@@ -93,8 +93,9 @@ def test_damage_is_found_and_the_shard_is_named(train_set, tmp_path):
     data = bytearray((copy / "shard-00001.tar").read_bytes())
     data[900] ^= 1
     (copy / "shard-00001.tar").write_bytes(data)
-    with pytest.raises(OcularshardsError, match=r"shard-00001.tar is damaged"):
-        list(ShardSet(copy))
+    for reader in (ShardSet, stream):
+        with pytest.raises(OcularshardsError, match=r"shard-00001.tar is damaged"):
+            list(reader(copy))
     (copy / "shard-00002.tar").write_bytes(data[:999])
     (copy / "faces.parquet").unlink()
     output = cli("verify", copy, fails=True)

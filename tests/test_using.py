@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pyarrow.parquet as pq
 import pytest
-from support import cli, run
+from support import HEADER, cli, contents, run
 
 from ocularshards import (
     BuildOptions,
@@ -21,6 +21,8 @@ from ocularshards import (
     export,
     train,
 )
+from ocularshards.files import check_output
+from ocularshards.sources import loose
 
 
 def described(path):
@@ -49,9 +51,48 @@ def test_photos_are_cropped_as_the_models_set_was(photos, tmp_path):
     assert "has no row for" in cli(
         "embed", tmp_path / "run", photos / "test/n000103", tmp_path / "x.parquet", *wrong, fails=True
     )
-    assert "is a table of a set" in cli(
-        "embed", tmp_path / "run", photos / "test", tmp_path / "set/faces.parquet", fails=True
-    )
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("embed {model} {set} {out}/faces.parquet", "faces.parquet"),
+        ("export {model} {out}/detector.onnx", "detector.onnx"),
+        ("preview {set} {out}/photo.jpg", "photo.jpg"),
+        ("evaluate {model} --data {set} --out {out}", "results.tex"),
+        ("evaluate {model} --data {set} --out {out}", "results.json"),
+        ("train --data {set} --out {out} --net tiny:net --max-steps 1", "run.json"),
+        ("train --data {set} --out {out} --net tiny:net --max-steps 1", "metrics.jsonl"),
+    ],
+)
+def test_no_command_replaces_a_file_of_the_users(model, test_set, tmp_path, command, name):
+    (tmp_path / name).write_bytes(mine := b'{"step": 100}')
+    words = [word.format(model=model, set=test_set, out=tmp_path) for word in command.split()]
+    assert str(tmp_path / name) in cli(*words, fails=True)
+    assert contents(tmp_path) == {name: mine}
+
+
+def test_a_command_replaces_its_own_output(model, test_set, tmp_path):
+    for *command, name in (
+        ("embed", model, test_set, "d.parquet"),
+        *(("preview", test_set, n) for n in ("a.png", "a.jpg")),
+    ):
+        cli(*command, tmp_path / name)
+        assert "Wrote" in cli(*command, tmp_path / name)
+
+
+def test_a_row_without_a_folder_is_not_taken_for_a_photo_of_that_name_elsewhere(photos, tmp_path):
+    (tmp_path / "bob").mkdir()
+    for place in ("01.jpg", "bob/01.jpg"):
+        shutil.copy(photos / "test/n000100/0001_01.jpg", tmp_path / place)
+    (table := tmp_path / "landmarks.csv").write_text(f"{HEADER}\n01,1,2,3,4,5,6")
+
+    def located(photo, **options):
+        return loose.read(tmp_path / photo, LandmarkOptions(detect="missing", **options)).landmark_file == table
+
+    assert located("01.jpg") and not located("bob/01.jpg") and not located("bob/01.jpg", landmarks=table)
+    (tmp_path / "01.jpg").unlink()
+    assert located("bob/01.jpg", landmarks=table) and not located("bob/01.jpg")
 
 
 def test_compare_gives_the_evaluations_score_and_decides_at_its_threshold(model, photos, test_set, tmp_path):
@@ -83,6 +124,7 @@ def test_the_onnx_file_takes_raw_crops_in_any_number(train_set, test_set, tmp_pa
     for count in (1, 7):
         (found,) = session.run(["descriptors"], {"crops": np.stack([shards[row][0] for row in range(count)])})
         np.testing.assert_allclose(found, list(described(tmp_path / "d.parquet").values())[:count], atol=1e-4)
+    check_output(tmp_path / "model.onnx", ".onnx")
     assert sys.prefix.encode() not in (tmp_path / "model.onnx").read_bytes()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import publishing
+from ocularshards.files import SIGNATURE, publishing
 from ocularshards.machine import keep_freed_memory, usable_cores
 from ocularshards.models.model import Model
 from ocularshards.shards.shardset import ShardSet, decode_crop
@@ -77,16 +78,23 @@ def write_descriptors(path: Path, parts: Iterable[tuple[pa.Table, Floats]]) -> i
             writer.write_table(table)
             rows += len(table)
         assert writer is not None
+        writer.add_key_value_metadata({"comment": SIGNATURE})
         writer.close()
     return rows
 
 
+@contextmanager
+def _reading(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        yield pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
+    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+        raise OcularshardsError(f"{path} is not a Parquet table of source, side and descriptor: {error}") from None
+
+
 def read_descriptors(path: Path, shards: ShardSet) -> tuple[NDArray[np.int32], Floats]:
     """The rows of the set that the file describes, in ascending order, and their descriptors."""
-    try:
-        file = pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
-        keys = file.read(["source", "side"]).select(["source", "side"])
-        rows = _rows_of(keys, shards, path)
+    rows = rows_of(path, shards)
+    with _reading(path) as file:
         order = np.argsort(rows, kind="stable")[np.count_nonzero(rows < 0) :]
         places = np.full(len(rows), -1)
         places[order] = np.arange(len(order))
@@ -97,20 +105,22 @@ def read_descriptors(path: Path, shards: ShardSet) -> tuple[NDArray[np.int32], F
             if column.null_count or pc.any(pc.not_equal(pc.list_value_length(column), values.shape[1])).as_py():
                 raise OcularshardsError(f"The descriptors in {path} differ in length.")
             values[part[part >= 0]] = np.asarray(column.flatten()).reshape(len(batch), -1)[part >= 0]
-    except (pa.ArrowException, KeyError, TypeError, ValueError) as error:
-        raise OcularshardsError(f"{path} is not a Parquet table of source, side and descriptor: {error}") from None
     pa.default_memory_pool().release_unused()
     assert values is not None
     return rows[order], values
 
 
-def _rows_of(keys: pa.Table, shards: ShardSet, path: Path) -> NDArray[np.int32]:
+def rows_of(path: Path, shards: ShardSet) -> NDArray[np.int32]:
+    """For each row of a file of descriptors, its row in the set, or -1."""
+    with _reading(path) as file:
+        keys = file.read(["source", "side"])
+        named, sided = (keys[name].cast(pa.string()) for name in ("source", "side"))
     index, sides = shards.index("source", "side"), pa.array(["left", "right", "face"])
     sources = pc.unique(index["source"])
     table = np.full((len(sources) + 1, len(sides) + 1), -1, np.int32)
     table[pc.index_in(index["source"], sources), pc.index_in(index["side"], sides)] = np.arange(len(index))
-    source = names.find(names.tidy(keys["source"].cast(pa.string())), pa.chunked_array([sources]))
-    side = pc.index_in(pc.utf8_lower(keys["side"].cast(pa.string())), sides)
+    source = names.find(names.tidy(named), pa.chunked_array([sources]))
+    side = pc.index_in(pc.utf8_lower(sided), sides)
     rows: NDArray[np.int32] = table[source.fill_null(-1), side.fill_null(-1)]
     if not (rows >= 0).any():
         first = index.slice(0, 1).to_pylist()[0]

@@ -13,15 +13,14 @@ import pyarrow as pa
 from ocularshards import sources
 from ocularshards.building.run import build_from
 from ocularshards.cropping.status import MEANINGS, Status
-from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.cautions import check_geometry
 from ocularshards.evaluation.descriptors import Floats, describe_rows, write_descriptors
-from ocularshards.files import StrPath
+from ocularshards.files import StrPath, check_output
 from ocularshards.models.model import Model, choose_device
 from ocularshards.models.storage import load_model
 from ocularshards.options import BuildOptions, LandmarkOptions
 from ocularshards.progress import Progress, log
-from ocularshards.shards.manifest import FACES, FOLDS, INDEX, MANIFEST, PAIRS, UNFINISHED, Geometry
+from ocularshards.shards.manifest import FACES, MANIFEST, UNFINISHED, Geometry
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.sources import loose
 from ocularshards.sources.catalog import Catalog, Request
@@ -42,10 +41,7 @@ def embed(run: StrPath, data: StrPath, out: StrPath, options: LandmarkOptions | 
     Returns how many.
     """
     options, data, out = options or LandmarkOptions(), Path(data), Path(out)
-    if out.suffix.lower() != ".parquet":
-        raise OcularshardsError(f"{out} must end in .parquet.")
-    if out.exists() and out.name in (INDEX, FACES, FOLDS, PAIRS):
-        raise OcularshardsError(f"{out} is a table of a set. Choose another name.")
+    check_output(out, ".parquet")
     model = load_model(run, choose_device(options.device))
     if (data / MANIFEST).exists() or (data / UNFINISHED).exists():
         shards = ShardSet(data)

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,7 +49,10 @@ class Entrant:
         self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: torch.device
     ) -> tuple[NDArray[np.integer], Floats]:
         path = cache / f"{sha256(self.path)[:16]}-{shards.manifest.checksum[:16]}.parquet"
-        earlier = read_descriptors(path, shards) if path.exists() else None
+        earlier = None
+        # What is absent or damaged is computed.
+        with suppress(OcularshardsError):
+            earlier = read_descriptors(path, shards)
         missing = np.setdiff1d(rows, earlier[0]) if earlier else rows
         if earlier and not len(missing):
             return earlier

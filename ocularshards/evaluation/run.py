@@ -14,12 +14,12 @@ from ocularshards.evaluation import fusion, protocols
 from ocularshards.evaluation.analysis import Analysis
 from ocularshards.evaluation.bootstrap import Bootstrap
 from ocularshards.evaluation.cautions import cautions
-from ocularshards.evaluation.descriptors import read_descriptors
+from ocularshards.evaluation.descriptors import rows_of
 from ocularshards.evaluation.entrants import Entrant, fold_siblings, gather, seed_families
 from ocularshards.evaluation.report import write_report
 from ocularshards.evaluation.report.tables import Table, make_tables
 from ocularshards.evaluation.results import Findings, differences, seed_means, sweep_means, with_fold_means
-from ocularshards.evaluation.saved import SavedScores, forget_earlier
+from ocularshards.evaluation.saved import SavedScores, replacing_scores
 from ocularshards.evaluation.scores import METRICS, metrics_for
 from ocularshards.evaluation.scoring import rows_needed, scorable, score_trials
 from ocularshards.evaluation.thresholds import save_thresholds
@@ -52,17 +52,20 @@ def evaluate(
     protocol = protocols.choose(shards, options)
     available = _available(entrants, shards)
     wanted = [part for part in protocol.trials if any(entrant.takes(part) for entrant in entrants)]
-    saved = [SavedScores(out, scorable(part, available, shards)) for part in wanted]
-    forget_earlier(out)
-    notes = [*_data_notes(shards, [each.trials for each in saved]), *protocol.notes]
-    warnings = {entrant.name: _score(entrant, number, saved, shards, device) for number, entrant in enumerate(entrants)}
-
-    findings = Findings()
-    with Progress("Measuring", len(saved), "lists") as progress:
-        for each in saved:
-            each.write_pairs(shards)
-            _analyse(each, entrants, Bootstrap(each.trials, shards.labels, options.resamples, options.seed), findings)
-            progress.advance(1)
+    lists = [scorable(part, available, shards) for part in wanted]
+    notes, findings = [*_data_notes(shards, lists), *protocol.notes], Findings()
+    with replacing_scores(out) as staging:
+        saved = [SavedScores(staging, trials) for trials in lists]
+        warnings = {
+            entrant.name: _score(entrant, number, saved, shards, out / "descriptors", device)
+            for number, entrant in enumerate(entrants)
+        }
+        with Progress("Measuring", len(saved), "lists") as progress:
+            for each in saved:
+                each.write_pairs(shards)
+                bootstrap = Bootstrap(each.trials, shards.labels, options.resamples, options.seed)
+                _analyse(each, entrants, bootstrap, findings)
+                progress.advance(1)
     results = with_fold_means(findings.results, fold_siblings(entrants))
     findings.results = [*results, *seed_means(results, seed_families(entrants))]
     findings.sweeps = sweep_means(findings.sweeps)
@@ -97,7 +100,7 @@ def _available(entrants: Sequence[Entrant], shards: ShardSet) -> np.ndarray:
     available = np.ones(len(shards), bool)
     for entrant in entrants:
         if entrant.card is None:
-            available &= np.isin(np.arange(len(shards)), read_descriptors(entrant.path, shards)[0])
+            available &= np.isin(np.arange(len(shards)), rows_of(entrant.path, shards))
     return available
 
 
@@ -119,7 +122,7 @@ def _data_notes(shards: ShardSet, lists: Sequence[Trials]) -> Iterator[str]:
 
 
 def _score(
-    entrant: Entrant, number: int, saved: Sequence[SavedScores], shards: ShardSet, device: torch.device
+    entrant: Entrant, number: int, saved: Sequence[SavedScores], shards: ShardSet, cache: Path, device: torch.device
 ) -> list[str]:
     """Save an entrant's scores, and a model's thresholds. Returns what its results must be read with."""
     mine = [each for each in saved if entrant.takes(each.trials)]
@@ -127,7 +130,7 @@ def _score(
         raise OcularshardsError(f"{shards.folder} has no pairs for the fold that {entrant.name} was trained on.")
     needed = rows_needed([each.trials for each in mine], len(shards))
     warnings = cautions(entrant.name, entrant.card, shards, needed) if entrant.card else []
-    rows, descriptors = entrant.descriptors(shards, needed, saved[0].folder / "descriptors", device)
+    rows, descriptors = entrant.descriptors(shards, needed, cache, device)
     metrics = metrics_for(descriptors)
     # `compare` averages both eyes, so its thresholds come from a list that does.
     calibrating = max(reversed(mine), key=lambda each: len(each.trials.first))

@@ -2,6 +2,9 @@
 
 import json
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +17,9 @@ from ocularshards.evaluation.scores import METRICS, Floats, Metric, as_reported
 from ocularshards.evaluation.trials import Trials
 from ocularshards.files import publishing
 from ocularshards.shards.shardset import ShardSet
+
+_FIGURES = [f"figures/{name}-{metric}.pdf" for name in ("det", "scores", "sweeps", "fusion") for metric in METRICS]
+_DOCUMENTS = ["comparisons.json", "results.md", "results.tex", "report.html"]
 
 
 def slug(text: str) -> str:
@@ -47,18 +53,29 @@ class SavedScores:
             pq.write_table(table, partial, use_dictionary=["first", "second"], write_statistics=False)
 
 
-def forget_earlier(folder: Path) -> None:
-    """Remove what an earlier evaluation wrote here, so that none of it passes for part of the new one."""
+@contextmanager
+def replacing_scores(folder: Path) -> Iterator[Path]:
+    """Yield a place for new scores. Once all are there, they replace the scores and figures of an earlier report."""
+    earlier = _earlier_files(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".scores-", dir=folder) as staging:
+        yield Path(staging)
+        for path in earlier:
+            path.unlink(missing_ok=True)
+        for path in list(Path(staging).glob("scores/*/*")):
+            (target := folder / path.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)
+
+
+def _earlier_files(folder: Path) -> set[Path]:
+    """A report's first file is results.json. Without it, a file with the name of another is the user's own."""
     if not (results := folder / "results.json").exists():
-        return
+        if taken := [folder / name for name in _DOCUMENTS + _FIGURES if (folder / name).exists()]:
+            raise OcularshardsError(f"The report would replace {taken[0]}. Choose another --out.")
+        return set()
     try:
         files = {folder / row["scores"] for row in json.loads(results.read_bytes()) if row["scores"]}
     except (ValueError, KeyError, TypeError):
         raise OcularshardsError(f"{results} was not written by ocularshards. Choose another --out.") from None
     files &= {*folder.glob("scores/*/*.parquet")}
-    files |= {path.with_name("pairs.parquet") for path in files}
-    files |= {
-        folder / f"figures/{name}-{metric}.pdf" for name in ("det", "scores", "sweeps", "fusion") for metric in METRICS
-    }
-    for path in files:
-        path.unlink(missing_ok=True)
+    return files | {path.with_name("pairs.parquet") for path in files} | {folder / name for name in _FIGURES}

@@ -10,7 +10,7 @@ import onnxscript  # noqa: F401 (torch's exporter needs it, and would say so les
 import torch
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath, publishing
+from ocularshards.files import SIGNATURE, StrPath, check_output, publishing
 from ocularshards.models.storage import load_model
 
 TOLERANCE = 1e-3
@@ -21,9 +21,7 @@ def export(run: StrPath, out: StrPath) -> float:
 
     It is written only if ONNX Runtime agrees with PyTorch. Returns their difference, relative to the descriptors.
     """
-    out = Path(out)
-    if out.suffix.lower() != ".onnx":
-        raise OcularshardsError(f"{out} must end in .onnx.")
+    check_output(out := Path(out), ".onnx")
     model = load_model(run).to(memory_format=torch.contiguous_format)
     size = model.card.geometry.size
     crops = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -38,6 +36,7 @@ def export(run: StrPath, out: StrPath) -> float:
             verbose=False,
         )
     assert program is not None
+    program.model.doc_string = SIGNATURE
     program.model.metadata_props["geometry"] = msgspec.json.encode(model.card.geometry).decode()
     for node in program.model.graph.all_nodes():
         # The exporter notes the stack trace of each operation, with the paths of this machine.

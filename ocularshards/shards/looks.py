@@ -5,9 +5,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, PngImagePlugin
 
-from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath, publish
+from ocularshards.files import SIGNATURE, StrPath, check_output, publishing
 from ocularshards.shards.shardset import ShardSet
 
 _COLUMNS, _ROWS, _GAP = 12, 6, 2
@@ -32,8 +32,7 @@ def asymmetry(shards: ShardSet) -> list[float]:
 def preview(folder: StrPath, sheet: StrPath) -> None:
     """Write a contact sheet: the mean crop at double size with the place of the eye marked, then a sample of crops."""
     shards, sheet = ShardSet(folder), Path(sheet)
-    if sheet.suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        raise OcularshardsError(f"{sheet} must end in .png or .jpg.")
+    check_output(sheet, ".png", ".jpg", ".jpeg")
     size = shards.manifest.options.size
     cell, double = size + _GAP, 2 * size + _GAP
     canvas = np.full((_ROWS * cell - _GAP, _COLUMNS * cell - _GAP, 3), 255, np.uint8)
@@ -45,4 +44,7 @@ def preview(folder: StrPath, sheet: StrPath) -> None:
     cells = [(row, column) for row in range(_ROWS) for column in range(_COLUMNS) if max(row, column) > 1]
     for (row, column), crop in zip(cells, _sample(len(shards), len(cells)), strict=False):
         canvas[row * cell : row * cell + size, column * cell : column * cell + size] = shards[crop][0]
-    publish(sheet, cv2.imencode(sheet.suffix, cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR))[1].tobytes())
+    (text := PngImagePlugin.PngInfo()).add_text("Comment", SIGNATURE)
+    kind = "PNG" if sheet.suffix.lower() == ".png" else "JPEG"
+    with publishing(sheet) as partial:
+        Image.fromarray(canvas).save(partial, kind, pnginfo=text, compress_level=1, comment=SIGNATURE, quality=95)

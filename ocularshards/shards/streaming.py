@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ocularshards.files import StrPath
+from ocularshards.shards.checks import check_file
+from ocularshards.shards.manifest import Shard
 from ocularshards.shards.shardset import ShardSet, decode_crop
 
 
@@ -19,16 +21,19 @@ def stream(folder: StrPath, *, shuffle: int = 0, seed: int = 0) -> Any:
     from webdataset.tariterators import group_by_keys, tar_file_expander
 
     shards = ShardSet(folder)
-    tars = webdataset.SimpleShardList([str(path.resolve()) for path in shards.paths], seed=seed if shuffle else None)
-    stages = [webdataset.split_by_node, webdataset.split_by_worker, _opened, tar_file_expander, group_by_keys]
+    tars = webdataset.SimpleShardList([str(path.absolute()) for path in shards.paths], seed=seed if shuffle else None)
+    opened = partial(_opened, {shard.name: shard for shard in shards.manifest.shards})
+    stages = [webdataset.split_by_node, webdataset.split_by_worker, opened, tar_file_expander, group_by_keys]
     if shuffle:
         stages.append(webdataset.detshuffle(shuffle, initial=shuffle, seed=seed))
     samples = webdataset.FluidWrapper(webdataset.DataPipeline(tars, *stages))
     return samples.to_tuple("jpg", "cls").map_tuple(partial(decode_crop, size=shards.manifest.options.size), int)
 
 
-def _opened(tars: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def _opened(shards: dict[str, Shard], tars: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """webdataset's own opener takes paths for URLs, and misreads those with a drive letter."""
     for tar in tars:
-        with Path(tar["url"]).open("rb") as file:
+        path = Path(tar["url"])
+        check_file(path.parent, shards[path.name], content=True)
+        with path.open("rb") as file:
             yield tar | {"stream": file}

@@ -13,7 +13,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from ocularshards.files import publish, publishing
 
-METRICS = "metrics.jsonl"
+METRICS, CURVES = "metrics.jsonl", "curves.png"
 Row = dict[str, Any]
 _PANELS = {
     "loss": ("loss", "val_loss"),
@@ -99,5 +99,5 @@ class Metrics:
                 if points := [(row["epoch"], row[name]) for row in self.rows if name in row]:
                     axes.plot(*zip(*points, strict=True), marker="." if len(points) < 100 else "", label=name)
                     axes.legend()
-        with publishing(self._folder / "curves.png") as partial:
+        with publishing(self._folder / CURVES) as partial:
             figure.savefig(partial, format="png")

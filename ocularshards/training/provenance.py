@@ -12,6 +12,7 @@ import torch
 from nvidia import dali
 
 from ocularshards import __version__
+from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath, publish
 from ocularshards.machine import processor, usable_cores
 from ocularshards.options import TrainOptions
@@ -41,6 +42,15 @@ def environment(device: torch.device) -> dict[str, Any]:
     }
 
 
+def earlier_starts(folder: Path) -> list[Any]:
+    if not (path := folder / RUN).exists():
+        return []
+    try:
+        return list(json.loads(path.read_bytes())["starts"])
+    except (ValueError, KeyError, TypeError):
+        raise OcularshardsError(f"{path} is damaged, or was not written by ocularshards. Move it away.") from None
+
+
 def record_start(
     folder: Path, header: Header, data: StrPath, options: TrainOptions, ranks: Ranks, speedups: Speedups
 ) -> None:
@@ -55,8 +65,6 @@ def record_start(
             name: without_secrets(value) if isinstance(value, str | Path) else value for name, value in given.items()
         },
     }
-    earlier = (
-        json.loads((folder / RUN).read_bytes())["starts"] if header.position.step and (folder / RUN).exists() else []
-    )
+    earlier = earlier_starts(folder) if header.position.step else []
     record = {"setup": msgspec.to_builtins(header.setup), "starts": [*earlier, start]}
     publish(folder / RUN, json.dumps(record, indent=2).encode() + b"\n")

@@ -20,17 +20,19 @@ from ocularshards.shards.remote import fetch
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.training.checkpoints import CHECKPOINT, Header, Saver, read_checkpoint
 from ocularshards.training.loop import Loop
-from ocularshards.training.metrics import Metrics
-from ocularshards.training.provenance import record_start
+from ocularshards.training.metrics import CURVES, METRICS, Metrics
+from ocularshards.training.provenance import earlier_starts, record_start
 from ocularshards.training.ranks import Ranks, join
 from ocularshards.training.schedule import Position, Schedule
 from ocularshards.training.setup import make_setup, refuse_changes, starting_model
 from ocularshards.training.split import split
 from ocularshards.training.starting import new_model
 from ocularshards.training.step import Step
-from ocularshards.training.supervision import Supervisor
+from ocularshards.training.supervision import Supervisor, Watchdog
 from ocularshards.training.tuning import choose_decoder, choose_speedups, tune
 from ocularshards.training.validation import Validation
+
+_COMPILING_SECONDS = 1800
 
 
 def train(data: StrPath, out: StrPath, options: TrainOptions | None = None) -> Position:
@@ -89,8 +91,9 @@ def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cle
     speedups, started = choose_speedups(options, step, ranks), time.monotonic()
     if speedups.compiled:
         log.info("Compiling the step. That takes a minute or two the first time.")
-    if tune(step, speedups, ranks):
-        log.info("The fast step matches the plain one (%s, %.0f s).", speedups, time.monotonic() - started)
+    with Watchdog(max(options.timeout, _COMPILING_SECONDS), "It hangs in its first steps. Try --no-cuda-graph."):
+        if tune(step, speedups, ranks):
+            log.info("The fast step matches the plain one (%s, %.0f s).", speedups, time.monotonic() - started)
     if state is not None:
         step.restore(state)
         del state
@@ -118,6 +121,10 @@ def _resume_point(folder: Path, ranks: Ranks) -> tuple[Header | None, dict[str, 
     header, state = read_checkpoint(folder) or (None, None)
     if header is None and (folder / MODEL).exists():
         raise OcularshardsError(f"{folder} holds a {MODEL} and no {CHECKPOINT} to go on from. Choose another --out.")
+    # A run's first file is run.json. Without it, a file with the name of another is the user's own.
+    unclaimed = not earlier_starts(folder) and header is None
+    if taken := [name for name in (METRICS, CURVES) if unclaimed and (folder / name).exists()]:
+        raise OcularshardsError(f"The run would replace {folder / taken[0]}. Choose another --out.")
     step = 0 if header is None else header.position.step
     if ranks.total(step)[0] != step * ranks.size:
         raise OcularshardsError(
