@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from bench import inputs
@@ -33,10 +33,10 @@ class _Builds:
     def _fresh(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._outputs)) / "set"
 
-    def ours(self, *options: object, simd: bool = False) -> Contender:
+    def ours(self, *options: object, simd: bool = False, part: str = "") -> Contender:
         def run() -> float:
             self.latest = self._fresh()
-            self._run(python, "-m", "ocularshards", "build", self._source, self.latest, *options)
+            self._run(python, "-m", "ocularshards", "build", self._source / part, self.latest, *options)
             facts = info(self.latest)
             return float(facts["inputs"] - sum(facts["rejected"].values()))
 
@@ -59,7 +59,7 @@ class _Builds:
         simd = {"Pillow-SIMD script": self.script("ufpr", simd=True), f"{OURS} with Pillow-SIMD": self.ours(simd=True)}
         return {OURS: self.ours(), "Pillow script": self.script("ufpr"), **simd}
 
-    def detecting(self) -> dict[str, Contender]:
+    def detecting(self, *, hinted: bool) -> dict[str, Contender]:
         if self._settings.detector is None:
             return {OURS: "no --detector was given"}
         from ocularshards.cropping.detection import SIDE
@@ -70,9 +70,12 @@ class _Builds:
             f"insightface at {size} px": self.script("detect", model, size)
             if installed
             else "insightface is not installed"
-            for size in (640, SIDE)
+            for size in ((SIDE,) if hinted else (640, SIDE))
         }
-        return {OURS: self.ours("--detect", "always", "--detector", model), **theirs}
+        options = ("--detect", "always", "--detector", model)
+        # Read as plain folders, the photos have no table.
+        ours = self.ours(*options) if hinted else self.ours(*options, "--format", "folders", part="train")
+        return {OURS: ours, **theirs}
 
 
 def _any_size(source: Path, path: Path) -> Path:
@@ -112,7 +115,8 @@ def races(settings: Settings) -> Iterator[Race]:
         "large drawn photos": (large, _Builds.eyes),
         "VGGFace2 .tar.gz": (lambda: inputs.as_downloads(vggface2(count), scratch / "downloads"), against("archive")),
         "face crops": (lambda: inputs.with_boxes(vggface2(count // 2)), against("face", "--crop", "face")),
-        "detecting": (lambda: vggface2(count // 10), _Builds.detecting),
+        "detecting": (lambda: vggface2(count // 5), partial(_Builds.detecting, hinted=False)),
+        "detecting near given landmarks": (lambda: vggface2(count // 5), partial(_Builds.detecting, hinted=True)),
         "drawn MS1M RecordIO": (lambda: inputs.ms1m_records(scratch / "ms1m", count), against("ms1m")),
         "drawn MS1M tars": (lambda: inputs.ms1m_tars(scratch / "tars", count), against("tars")),
         "drawn UFPR": (lambda: inputs.ufpr_eyes(scratch / "ufpr", count // 30), _Builds.eyes_cut_out),

@@ -34,9 +34,9 @@ _PLAN = (
 )
 
 
-def measured(*command: object) -> str:
+def measured(*command: object, folder: Path | None = None) -> str:
     started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL, cwd=folder)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise click.ClickException(f"{command} failed.")

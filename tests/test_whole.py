@@ -2,14 +2,10 @@
 
 import json
 import re
-import shlex
 import sys
 
-import click
-import pytest
 from support import COMMAND, ROOT, TORCHRUN, cli, free_port, run
 
-from ocularshards.cli import main
 from ocularshards.drawing import ms1m, ufpr
 from ocularshards.drawing.vggface2 import draw_split, names_for
 
@@ -75,15 +71,3 @@ def test_the_benchmarks_run_and_list_what_they_could_not(test_set, tmp_path):
     assert "| Pillow-SIMD script | not run |" in (tmp_path / "bench.md").read_text()
     launch = (*TORCHRUN, "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
     assert "each rank alone" in run(*launch, "-m", "bench", *small, "--out", tmp_path, cwd=ROOT)
-
-
-def documented_commands():
-    texts = [path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
-    lines = "\n".join([*texts, *(command.epilog for command in main.commands.values())]).replace("\\\n", " ")
-    return re.findall(r"^ *(?:ocularshards|torchrun .*-m ocularshards) (\w.*)$", lines, re.MULTILINE)
-
-
-@pytest.mark.parametrize("line", documented_commands())
-def test_the_commands_in_the_docs_and_in_the_help_parse(line):
-    name, *arguments = shlex.split(line, comments=True)
-    assert isinstance(main.commands[name].make_context(name, arguments), click.Context)

@@ -71,15 +71,22 @@ def score_pairs(descriptors: Floats, first: Rows, second: Rows, metric: Metric, 
 
 
 def _on_cpu(descriptors: Floats, first: Rows, second: Rows, metric: Metric) -> Floats:
-    # Pairs are taken by blocks of their second rows, which stay in the cache while the first rows pass by.
-    block = max(1, _CACHED_BYTES // descriptors[0].nbytes)
-    used = np.cumsum(np.bincount(second, minlength=len(descriptors)) > 0)
-    order = np.argsort(((used // block).astype(np.uint16))[second], kind="stable")
+    order = _cache_order(first, second, len(descriptors), max(1, _CACHED_BYTES // descriptors[0].nbytes))
     out, descriptors = np.empty(len(first), np.float32), np.ascontiguousarray(descriptors)
     with ThreadPoolExecutor(usable_cores()) as threads:
         parts = np.array_split(order, 8 * usable_cores())
         list(threads.map(lambda part: _sum_pairs(descriptors, first, second, part, metric == "chi2", out), parts))
     return out
+
+
+def _cache_order(first: Rows, second: Rows, rows: int, block: int) -> NDArray[np.int64]:
+    """The pairs by blocks of their second rows, which stay in the cache while the first rows pass by."""
+    # Rows with the same lowest partner tend to share their others too, so they go into one block.
+    partners = np.full(rows, rows, first.dtype)
+    np.minimum.at(partners, second, first)
+    blocks = np.argsort(np.argsort(partners, kind="stable")) // block
+    # NumPy sorts 16 bits in linear time. Numbers that wrap around only share a block.
+    return np.argsort(blocks.astype(np.uint16)[second], kind="stable")
 
 
 def _on_gpu(descriptors: Floats, first: Rows, second: Rows, term: Callable[..., Any], device: torch.device) -> Floats:

@@ -1,0 +1,64 @@
+"""The commands that the manual and the help show."""
+
+import re
+import shlex
+import shutil
+
+import click
+import pytest
+from support import ROOT, cli
+
+from ocularshards.cli import main
+from ocularshards.drawing import ms1m, ufpr
+from ocularshards.drawing.vggface2 import draw_split, names_for
+
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("datasets", "reproducing", "training", "evaluation"))]
+
+
+def commands_in(text):
+    """The arguments of each. Those under torchrun are taken as for one process."""
+    text = re.sub(r"torchrun .*(-m ocularshards train|train/ddp\.py)(?= --)", "ocularshards train", text)
+    return [shlex.split(line, comments=True) for line in re.findall(r"^ *ocularshards (\w.*)$", text, re.MULTILINE)]
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_each_commands_help_has_an_example_that_parses(name):
+    ((shown, *arguments),) = commands_in(cli(name, "--help").partition("Example:")[2])
+    assert shown == name and isinstance(main.commands[name].make_context(name, arguments), click.Context)
+
+
+def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
+    """On drawn faces, with one step of a tiny network, and with a stand-in for each download."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "scrfd_500m.onnx").write_bytes(pytest.importorskip("retinaface.weights").WEIGHTS)
+    draw_split(vgg := tmp_path / "data/vggface2", "train", names_for(range(3), 5), eye_distance=120)
+    draw_split(vgg, "test", names_for([9, 8], 30), posed=True)
+    ms1m.write_records(tmp_path / "data/ms1m", ms1m.aligned_photos(3, 5))
+    ufpr.draw_eyes(tmp_path / "data/ufpr", 1, 113)
+    shutil.copytree(vgg / "train", "my-photos")
+    for name, photo in zip(("a.jpg", "b.jpg"), sorted(vgg.glob("train/*/*")), strict=False):
+        shutil.copy(photo, name)
+    shutil.copytree(model, "other-run")
+    detector = ["--detector", "scrfd_500m.onnx"]
+    smaller = {
+        "build": [*detector, "--workers", 1],
+        "train": ["--net", "tiny:net", "--batch-size", 4, "--max-steps", 1],
+        "embed": detector,
+        "compare": detector,
+    }
+    places = {"/data/": "data/", "/scratch/": "scratch/", "s3://bucket": tmp_path.as_uri(), "imagenet": "scratch"}
+
+    assert {path for path in ROOT.glob("docs/*.md") if commands_in(path.read_text())} <= {ROOT / p for p in PAGES}
+    ran = set()
+    for page in PAGES:
+        text = re.sub("|".join(places), lambda match: places[match[0]], (ROOT / page).read_text())
+        for name, *arguments in commands_in(text):
+            if name == "train":
+                shutil.rmtree(arguments[arguments.index("--out") + 1], ignore_errors=True)
+            if name == "prefetch":
+                del arguments[(at := arguments.index("--net")) : at + 2]
+            if "theirs.parquet" in arguments:
+                cli("embed", model, "pose-set", "theirs.parquet")
+            cli(name, *arguments, *smaller.get(name, []))
+            ran.add(name)
+    assert ran >= {*main.commands} - {"demo", "info", "verify"}
