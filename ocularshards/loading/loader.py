@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from nvidia.dali.plugin.pytorch import feed_ndarray
 from torch import Tensor
@@ -113,6 +114,8 @@ class Loader:
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._share, self._size = self.order.share(rank, world_size), shards.manifest.options.size
         labels = shards.labels[rows] if labels is None else labels
+        if augmentation and shards.manifest.options.crop != "face":
+            augmentation = replace(augmentation, random_crop=False)
         selections = _shuffled(self.order, step, self._share, rows, labels, augmentation, self._size)
         self._feed = Feed(shards, selections, self.device, decoder, threads)
 
