@@ -1,7 +1,6 @@
 """Building, as whole commands, beside the scripts that one would write. Rates count the photos that give crops."""
 
 import importlib.util
-import os
 import subprocess
 import sys
 import tempfile
@@ -124,8 +123,6 @@ def races(settings: Settings) -> Iterator[Race]:
     for case, (make_source, contenders) in cases.items():
         if settings.wants(case):
             source = make_source()
-            # Or the first build to sync its files would wait for these to be written too.
-            os.sync()
             with tempfile.TemporaryDirectory(dir=scratch) as outputs:
                 builds = _Builds(settings, source, Path(outputs))
                 # The input was written a moment ago, so it is in the page cache for all alike.

@@ -1,5 +1,6 @@
 """Timing contenders side by side."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -57,6 +58,9 @@ def race(
     result.rates = {name: [] for name, _ in runnable}
     for number in range(-warm_up, repeats):
         for name, run in runnable[:: -1 if number % 2 else 1]:
+            # Or a contender that syncs its files would wait for those of the one before.
+            if stage == "build":
+                os.sync()
             started = time.perf_counter()
             amount = run()
             if number >= 0:

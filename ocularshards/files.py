@@ -15,25 +15,45 @@ SIGNATURE = "written by ocularshards"
 
 
 @contextmanager
-def publishing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
-    """Yield a temporary path (in `scratch`, or beside `path`) that replaces `path` once it is on the disk."""
+def publishing(path: Path, scratch: Path | None = None, *, synced: bool = True) -> Iterator[Path]:
+    """Yield a temporary path (in `scratch`, or beside `path`) that replaces `path` once it is whole.
+
+    A file that is not `synced` outlives its process, but until `sync` not a loss of power.
+    """
     partial = (scratch or path.parent) / f".{path.name}.{secrets.token_hex(4)}.partial"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OcularshardsError(f"Cannot write {path}: {error.strerror or error}") from error
+        with _writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            if synced:
+                _sync(partial)
+            partial.replace(path)
     finally:
         if partial.exists():
             partial.unlink()
 
 
-def publish(path: Path, content: bytes, scratch: Path | None = None) -> None:
-    with publishing(path, scratch) as partial:
+def publish(path: Path, content: bytes, scratch: Path | None = None, *, synced: bool = True) -> None:
+    with publishing(path, scratch, synced=synced) as partial:
         partial.write_bytes(content)
+
+
+def sync(path: Path) -> None:
+    with _writing(path):
+        _sync(path)
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OcularshardsError(f"Cannot write {path}: {error.strerror or error}") from error
 
 
 def check_output(path: Path, *suffixes: str) -> None:

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from support import COMMAND, cli, contents, descendants, free_port, run, started, wait_for
 
 from bench import inputs
-from ocularshards.building import detectors
+from ocularshards import BuildOptions, build
+from ocularshards.building import detectors, ledger
 from ocularshards.building.plan import deal
 
 
@@ -69,6 +70,18 @@ def test_a_build_that_is_killed_again_and_again_ends_with_the_same_bytes(many, t
     assert "Going on after" in run(*building(source, out, "--workers", 2))
     assert contents(out) == expected
     assert {tar: tar.stat().st_mtime_ns for tar in finished} == finished
+
+
+def test_files_that_a_loss_of_power_left_without_their_bytes_are_made_again(photos, tmp_path, monkeypatch):
+    options = BuildOptions(shard_size=32, workers=1)
+    build(photos, tmp_path / "unbroken", options)
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(ledger, "write_tables", None)
+        build(photos, out := tmp_path / "set", options)
+    for name in ("shard-00000.tar", "shard-00001.idx", ".unfinished/00002.outcomes", ".unfinished/00003.receipt"):
+        (out / name).write_bytes(bytes((out / name).stat().st_size))
+    build(photos, out, options)
+    assert contents(out) == contents(tmp_path / "unbroken")
 
 
 def test_a_dead_worker_ends_the_build_and_a_second_build_is_refused_meanwhile(many, tmp_path):

@@ -200,6 +200,16 @@ def test_decoding_only_the_top_gives_the_same_rows(rows, shrink):
     np.testing.assert_array_equal(top[:-1], whole[: len(top) - 1])
 
 
+@given(st.floats(20, 1000), st.floats(-180, 180), st.floats(0, 300))
+def test_a_crop_is_given_every_row_that_it_reads(distance, degrees, y):
+    data, turn = saved(smooth_picture(400, 1200)), np.radians(degrees)
+    eyes = [200, y, 200 + distance * np.cos(turn), y + distance * np.sin(turn)]
+    view, whole = eye_strip(eyes, 113, 113), Photo(data)
+    # A view of the last row has it decode and keep them all.
+    whole.warp(view._replace(f=5000), 226, 113)
+    np.testing.assert_array_equal(Photo(data).warp(view, 226, 113), whole.warp(view, 226, 113))
+
+
 def test_a_face_crop_is_the_widened_box_with_a_short_side_of_129():
     pixels = np.zeros((400, 400, 3), np.uint8)
     pixels[100:250, 150:250] = 255

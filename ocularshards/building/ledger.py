@@ -12,8 +12,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ocularshards.building.plan import CHUNK, Plan
-from ocularshards.building.task import OUTCOME
-from ocularshards.building.workspace import Workspace
+from ocularshards.building.workspace import OUTCOME, Workspace
 from ocularshards.cropping.geometry import LANDMARKS
 from ocularshards.cropping.status import Status
 from ocularshards.files import publishing, sha256
@@ -41,7 +40,7 @@ def _chunks(plan: Plan, workspace: Workspace) -> Iterator[_Chunk]:
         outcomes["status"], outcomes["score"] = plan.statuses[start : start + CHUNK], np.nan
         for number, rows in enumerate(plan.shards):
             first, last = np.searchsorted(rows, (start, start + CHUNK))
-            outcomes[rows[first:last] - start] = workspace.outcomes(number)[first:last]
+            outcomes[rows[first:last] - start] = workspace.outcomes(number, first, last - first)
             shards[rows[first:last] - start] = number
         yield _Chunk(start, faces, outcomes, shards)
 

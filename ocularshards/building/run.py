@@ -60,7 +60,7 @@ def build_from(read: Callable[[Request], Catalog], source: Path, out: Path, opti
             return (Task(number, plan.faces(number), catalog.root.absolute(), cropper, workspace) for number in numbers)
 
         numbers = range(len(plan.shards))
-        done = [number for number in numbers if workspace.finished or workspace.is_done(number)]
+        done = list(numbers) if workspace.finished else workspace.done(numbers)
         _check_unchanged(pool, tasks(done), plan, workspace)
         if workspace.finished:
             log.info("%s is built already.", out)
@@ -72,8 +72,10 @@ def build_from(read: Callable[[Request], Catalog], source: Path, out: Path, opti
         if done:
             log.info("Going on after %d of %d shards.", len(done), len(numbers))
         with Progress("Cropping", wanted, "faces", done=finished) as progress:
-            for faces in pool.map(make_shard, tasks(sorted({*numbers} - {*done}))):
-                progress.advance(faces)
+            for number in pool.map(make_shard, tasks(sorted({*numbers} - {*done}))):
+                # Here, while the worker goes on to its next shard.
+                workspace.sync(number)
+                progress.advance(len(plan.shards[number]))
         return _finish(plan, fingerprint, workspace, options.max_loss, source)
 
 

@@ -1,6 +1,5 @@
 """The unit of work: one shard from its faces. The same task gives the same bytes on any worker."""
 
-import io
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,29 +10,15 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from ocularshards.building.faces import Cropper
-from ocularshards.building.workspace import Workspace
+from ocularshards.building.workspace import OUTCOME, Workspace
 from ocularshards.cropping.status import Rejected
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import publish
-from ocularshards.records import encode
 from ocularshards.shards.writing import Sample, sample_key, shard_name, write_shard
 from ocularshards.sources.catalog import Face, faces_of
+from ocularshards.sources.read_ahead import announced
 
 # Drawn faces say so in a JPEG comment, which survives any copying and packing.
 DRAWN_MARK = b"drawn by ocularshards"
-# What became of each face. A crop of the right eye has the second place in the last three, any other the first.
-OUTCOME = np.dtype(
-    [
-        ("status", "u1"),
-        ("drawn", "?"),
-        ("photo_checksum", "u8"),
-        ("score", "f4"),
-        ("landmarks", "f4", 10),
-        ("offset", "i8", 2),
-        ("size", "i4", 2),
-        ("checksum", "u8", 2),
-    ]
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +32,7 @@ class Task:
 
 
 def make_shard(task: Task) -> int:
-    """Publish the shard, then its receipt. Returns the number of faces dealt with."""
+    """Publish the shard, then its receipt. Returns its number."""
     if not task.root.is_dir() or not task.workspace.scratch.is_dir():
         raise OcularshardsError(f"A worker cannot see {task.root} or {task.workspace.folder}. They must be shared.")
     cv2.setNumThreads(0)
@@ -56,7 +41,7 @@ def make_shard(task: Task) -> int:
     statuses, drawn, photo_checksums = outcomes["status"], outcomes["drawn"], outcomes["photo_checksum"]
     samples, places = [], []
     rows, labels = task.faces["row"].to_pylist(), task.faces["label"].to_pylist()
-    for at, face in enumerate(faces_of(task.faces)):
+    for at, face in enumerate(announced(faces_of(task.faces), task.root)):
         try:
             data = face.read(task.root)
         except Rejected as rejection:
@@ -79,10 +64,8 @@ def make_shard(task: Task) -> int:
         shard, outcomes["offset"][where] = write_shard(path, samples, task.workspace.scratch)
         outcomes["size"][where] = [len(sample.jpeg) for sample in samples]
         outcomes["checksum"][where] = np.array([xxh3_64_intdigest(sample.jpeg) for sample in samples], np.uint64)
-    np.save(buffer := io.BytesIO(), outcomes, allow_pickle=False)
-    publish(task.workspace.outcomes_path(task.number), buffer.getvalue())
-    publish(task.workspace.receipt_path(task.number), encode(shard))
-    return len(outcomes)
+    task.workspace.acknowledge(task.number, shard, outcomes)
+    return task.number
 
 
 def photo_checksums(task: Task) -> tuple[int, NDArray[np.uint64]]:
@@ -94,4 +77,4 @@ def photo_checksums(task: Task) -> tuple[int, NDArray[np.uint64]]:
         except Rejected:
             return 0
 
-    return task.number, np.array([checksum(face) for face in faces_of(task.faces)], np.uint64)
+    return task.number, np.array([checksum(face) for face in announced(faces_of(task.faces), task.root)], np.uint64)

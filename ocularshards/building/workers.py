@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ocularshards.errors import OcularshardsError, needs
-from ocularshards.machine import NO_IDLE_THREADS, usable_cores
+from ocularshards.machine import NO_IDLE_THREADS, keep_freed_memory, usable_cores
 from ocularshards.progress import log
 
 _AGAIN = "Run the same command again to go on from the finished shards."
@@ -75,6 +75,7 @@ def _start_worker(parent: int) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    keep_freed_memory()
     if os.name == "posix":
         threading.Thread(target=leave_with_parent, daemon=True).start()
     import ocularshards.building.task  # noqa: F401

@@ -2,8 +2,10 @@
 
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import msgspec
@@ -11,10 +13,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import locked, publish, remove_partials
+from ocularshards.files import locked, publish, remove_partials, sync
 from ocularshards.records import Record, decode, differences, encode
 from ocularshards.shards.checks import problem_with
-from ocularshards.shards.manifest import FORMAT_VERSION, MANIFEST, UNFINISHED, SetOptions, Shard, read_manifest
+from ocularshards.shards.manifest import FORMAT_VERSION, MANIFEST, UNFINISHED, File, SetOptions, Shard, read_manifest
+from ocularshards.shards.writing import publish_file
+
+# What became of each face. A crop of the right eye has the second place in the last three, any other the first.
+OUTCOME = np.dtype(
+    [
+        ("status", "u1"),
+        ("drawn", "?"),
+        ("photo_checksum", "u8"),
+        ("score", "f4"),
+        ("landmarks", "f4", 10),
+        ("offset", "i8", 2),
+        ("size", "i4", 2),
+        ("checksum", "u8", 2),
+    ]
+)
+
+
+class _Receipt(Record, frozen=True):
+    shard: Shard | None
+    outcomes: File
+
+    @property
+    def files(self) -> list[File]:
+        return [self.shard, self.shard.dali_index] if self.shard else []
 
 
 class Fingerprint(Record, frozen=True):
@@ -38,28 +64,42 @@ class Workspace:
     def finished(self) -> bool:
         return (self.folder / MANIFEST).exists()
 
-    def outcomes_path(self, number: int) -> Path:
-        return self.scratch / f"{number:05d}.npy"
+    def _path(self, number: int, suffix: str) -> Path:
+        return self.scratch / f"{number:05d}.{suffix}"
 
-    def receipt_path(self, number: int) -> Path:
-        return self.scratch / f"{number:05d}.receipt"
+    def acknowledge(self, number: int, shard: Shard | None, outcomes: NDArray[np.void]) -> None:
+        """The last step of a task."""
+        stored = publish_file(self._path(number, "outcomes"), outcomes.tobytes(), self.scratch)
+        publish(self._path(number, "receipt"), encode(_Receipt(shard, stored)), synced=False)
 
-    def outcomes(self, number: int) -> NDArray[np.void]:
-        outcomes: NDArray[np.void] = np.load(self.outcomes_path(number), mmap_mode="r", allow_pickle=False)
-        return outcomes
+    def outcomes(self, number: int, first: int = 0, count: int = -1) -> NDArray[np.void]:
+        return np.fromfile(self._path(number, "outcomes"), OUTCOME, count, offset=first * OUTCOME.itemsize)
+
+    def _receipt(self, number: int) -> _Receipt:
+        return msgspec.json.decode(self._path(number, "receipt").read_bytes(), type=_Receipt)
 
     def shard(self, number: int) -> Shard | None:
         """What a finished task wrote: nothing, where it kept no face."""
-        shard: Shard | None = msgspec.json.decode(self.receipt_path(number).read_bytes(), type=Shard | None)
-        return shard
+        return self._receipt(number).shard
 
-    def is_done(self, number: int) -> bool:
-        if not self.receipt_path(number).exists():
+    def done(self, numbers: range) -> list[int]:
+        """Those that an earlier build finished, checked to the byte: workers do not wait for the disk."""
+        with ThreadPoolExecutor() as threads:
+            whole = list(compress(numbers, threads.map(self._is_whole, numbers)))
+            list(threads.map(self.sync, whole))
+        return whole
+
+    def _is_whole(self, number: int) -> bool:
+        try:
+            receipt = self._receipt(number)
+        except (FileNotFoundError, msgspec.DecodeError):
             return False
-        shard = self.shard(number)
-        return shard is None or not any(
-            problem_with(self.folder, file, content=False) for file in (shard, shard.dali_index)
-        )
+        files = [(self.scratch, receipt.outcomes), *((self.folder, file) for file in receipt.files)]
+        return not any(problem_with(folder, file, content=True) for folder, file in files)
+
+    def sync(self, number: int) -> None:
+        for file in self._receipt(number).files:
+            sync(self.folder / file.name)
 
     @property
     def _started(self) -> bool:

@@ -1,5 +1,6 @@
 """Commands that make and inspect shard sets. None of them loads torch."""
 
+import gc
 import json
 import os
 from typing import Any
@@ -36,7 +37,12 @@ def build(source: str, folder: str, **options: Any) -> None:
     After an interruption, the same command goes on from the finished shards.
     """
     os.environ.update(NO_IDLE_THREADS)
-    ocularshards.build(source, folder, BuildOptions(**options))
+    # What is imported lives to the end. Collections would go through it while importing, in each worker, and at exit.
+    gc.disable()
+    run = ocularshards.build
+    gc.freeze()
+    gc.enable()
+    run(source, folder, BuildOptions(**options))
     click.echo(describe(folder))
 
 

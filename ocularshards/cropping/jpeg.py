@@ -1,7 +1,7 @@
 """The fast way through a JPEG: read its header, and decode no more rows and no more detail than a crop needs."""
 
 import struct
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -11,12 +11,11 @@ from ocularshards.cropping.status import Rejected, Status
 
 Pixels = NDArray[np.uint8]
 QUALITY = 95
-_BASELINE, _PROGRESSIVE, _SCAN, _RESTARTS, _APP1 = (0xC0, 0xC1), 0xC2, 0xDA, 0xDD, 0xE1
+_BASELINE, _PROGRESSIVE, _SCAN, _RESTARTS, _APP1 = 0xC0, 0xC2, 0xDA, 0xDD, 0xE1
 _LOST_BLOCK = bytes(512)
 
 
-@dataclass(frozen=True, slots=True)
-class Header:
+class Header(NamedTuple):
     width: int
     height: int
     exif: bytes
@@ -29,10 +28,10 @@ def read_header(data: bytes) -> Header | None:
     """The header of an 8-bit grey or colour JPEG. Anything else gives None, and is Pillow's to read."""
     if not data.startswith(b"\xff\xd8"):
         return None
-    position, exif, frame, restarts = 2, b"", 0, False
-    while position + 10 <= len(data) and data[position] == 0xFF:
-        marker, length = struct.unpack_from(">BH", data, position + 1)
-        if marker in _BASELINE or marker == _PROGRESSIVE:
+    position, last, exif, frame, restarts = 2, len(data) - 10, b"", 0, False
+    while position <= last and data[position] == 0xFF:
+        marker, length = data[position + 1], 256 * data[position + 2] + data[position + 3]
+        if _BASELINE <= marker <= _PROGRESSIVE:
             frame = position
         elif marker == _APP1 and not exif and data.startswith(b"Exif\0\0", position + 4):
             exif = data[position + 4 : position + 2 + length]
@@ -42,7 +41,7 @@ def read_header(data: bytes) -> Header | None:
             kind, _, bits, height, width, channels = struct.unpack_from(">BHBHHB", data, frame + 1)
             if bits != 8 or channels not in (1, 3) or not width or not height:
                 return None
-            one_run = kind in _BASELINE and data[position + 4] == channels and not restarts
+            one_run = kind != _PROGRESSIVE and data[position + 4] == channels and not restarts
             return Header(width, height, exif, position, frame + 5 if one_run else None)
         position += 2 + length
     return None
@@ -54,15 +53,15 @@ def decode(data: bytes, header: Header, shrink: int, rows: int) -> Pixels | None
         raise Rejected(Status.corrupt)
     # Only a decode to the very end tells a block lost by a disk from a flat part of the picture.
     suspect = data.find(_LOST_BLOCK, header.scan) >= 0
-    height = header.height
+    source, height = bytearray(data), header.height
     if header.height_offset is not None and not suspect:
         height = min(height, max(shrink, -(-rows // shrink) * shrink))
-        data = b"".join((data[: header.height_offset], height.to_bytes(2), data[header.height_offset + 2 :]))
+        source[header.height_offset : header.height_offset + 2] = height.to_bytes(2)
     pixels = np.empty((-(-height // shrink), -(-header.width // shrink), 4), np.uint8)
     try:
         # Smoothing the colour planes would be lost on crops, which store colour at half size again.
         decoded: Pixels = simplejpeg.decode_jpeg(
-            data, "RGBX", fastupsample=True, min_height=pixels.shape[0], min_width=pixels.shape[1], buffer=pixels
+            source, "RGBX", fastupsample=True, min_height=pixels.shape[0], min_width=pixels.shape[1], buffer=pixels
         )
     except ValueError as error:
         complaint = str(error)

@@ -21,6 +21,7 @@ MAX_SIDE = 20_000
 MAX_BYTES = 512 << 20
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 _ORIENTATION = 0x0112
+_UPRIGHT = Affine(1, 0, 0, 0, 1, 0)
 
 
 class Photo:
@@ -50,19 +51,22 @@ class Photo:
 
         A detector, which minds neither a little aliasing nor fine detail, saves time with `exact=False`.
         """
-        view = self._to_stored.after(view)
+        view = view if self._to_stored is _UPRIGHT else self._to_stored.after(view)
         scale = view.scale
         shrink = _shrink_for(scale)
-        lowest = view.f + max(0, view.d * width) + max(0, view.e * height)
-        pixels = self._pixels(shrink, math.ceil(lowest + scale) + 2 * shrink) if exact else self._overview(shrink)
+        lowest = view.f + max(view.d * -0.5, view.d * (width - 0.5)) + max(view.e * -0.5, view.e * (height - 0.5))
+        pixels = self._pixels(shrink, math.ceil(lowest) + 2 * shrink) if exact else self._overview(shrink)
         # A warp reads the four nearest pixels only, so whatever shrinking is left is done by supersampling.
-        samples = max(1, math.ceil(scale / shrink - 0.1)) if exact else 1
+        # Up to 1.3, those four damp each frequency as much as the mean over the pixel's whole area would.
+        samples = max(1, math.ceil(scale / shrink - 0.3)) if exact else 1
         if shrink > 1:
             view = Affine.zoom(1 / shrink).after(view)
         if samples > 1:
             view = view.after(Affine.zoom(1 / samples))
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        warped = cv2.warpAffine(pixels, np.array(view).reshape(2, 3), (width * samples, height * samples), flags=flags)
+        warped = cv2.warpAffine(
+            pixels, np.array((view[:3], view[3:])), (width * samples, height * samples), flags=flags
+        )
         if samples > 1:
             warped = cv2.resize(warped, (width, height), interpolation=cv2.INTER_AREA)
         return cast(Pixels, warped)
@@ -155,7 +159,7 @@ def _orientation(block: bytes) -> object:
 def _stored_view(orientation: object, width: int, height: int) -> Affine:
     """From the upright photo to the stored one, which is `width` by `height`."""
     if orientation not in (2, 3, 4, 5, 6, 7, 8):
-        return Affine(1, 0, 0, 0, 1, 0)
+        return _UPRIGHT
     across, left = (-1, width - 1) if orientation in (2, 3, 7, 8) else (1, 0)
     down, top = (-1, height - 1) if orientation in (3, 4, 6, 7) else (1, 0)
     if orientation in (5, 6, 7, 8):

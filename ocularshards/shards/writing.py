@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ocularshards.files import publish
 from ocularshards.shards.manifest import File, Shard
@@ -15,8 +15,7 @@ _REST = b"0".ljust(101, b"\0") + b"ustar\x0000".ljust(255, b"\0")
 _FIXED_SUM = sum(_OWNER + _TIME + b" " * 8 + _REST)
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
+class Sample(NamedTuple):
     key: str
     jpeg: bytes
     label: int
@@ -32,7 +31,7 @@ def sample_key(row: int, side: str) -> str:
 
 
 def write_shard(path: Path, samples: Sequence[Sample], scratch: Path) -> tuple[Shard, list[int]]:
-    """Publish the tar and its index. Returns their record, and where each JPEG starts."""
+    """Publish the tar and its index, not yet synced. Returns their record, and where each JPEG starts."""
     parts, offsets, lines, position = [], [], [f"v1.2 {len(samples)}"], 0
     for sample in samples:
         entries = []
@@ -43,8 +42,8 @@ def write_shard(path: Path, samples: Sequence[Sample], scratch: Path) -> tuple[S
             entries.append(f"{extension} {position + _BLOCK} {len(content)} {name}")
             position += _BLOCK + len(content) + padding
         lines.append(" ".join(entries))
-    index = _publish(path.with_suffix(".idx"), "\n".join([*lines, ""]).encode(), scratch)
-    tar = _publish(path, b"".join([*parts, bytes(2 * _BLOCK)]), scratch)
+    index = publish_file(path.with_suffix(".idx"), "\n".join([*lines, ""]).encode(), scratch)
+    tar = publish_file(path, b"".join([*parts, bytes(2 * _BLOCK)]), scratch)
     return Shard(tar.name, tar.size, tar.sha256, len(samples), index), offsets
 
 
@@ -55,6 +54,6 @@ def _header(name: bytes, size: int) -> bytes:
     return b"".join((name.ljust(100, b"\0"), _OWNER, octal, _TIME, checksum, _REST))
 
 
-def _publish(path: Path, content: bytes, scratch: Path) -> File:
-    publish(path, content, scratch)
+def publish_file(path: Path, content: bytes, scratch: Path) -> File:
+    publish(path, content, scratch, synced=False)
     return File(path.name, len(content), hashlib.sha256(content).hexdigest())

@@ -1,10 +1,11 @@
 """What every source gives: a table of its faces, and a record for each."""
 
 import io
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -63,8 +64,7 @@ class Catalog:
         return self.landmark_file or self.root / "landmarks.csv"
 
 
-@dataclass(frozen=True, slots=True)
-class Face:
+class Face(NamedTuple):
     file: str
     offset: int | None
     size: int | None
@@ -76,15 +76,13 @@ class Face:
     def read(self, root: Path) -> bytes:
         try:
             with io.FileIO(f"{root}/{self.file}") as file:
-                if self.offset is None:
-                    size = file.seek(0, 2)
-                elif self.size is None:
+                if self.offset is not None and self.size is None:
                     return recordio.read_record(file, self.offset).payload
-                else:
-                    size = self.size
+                size = os.fstat(file.fileno()).st_size if self.size is None else self.size
                 if size > MAX_BYTES:
                     raise Rejected(Status.too_large)
-                file.seek(self.offset or 0)
+                if self.offset:
+                    file.seek(self.offset)
                 return file.read(size)
         except OSError:
             raise Rejected(Status.unreadable) from None

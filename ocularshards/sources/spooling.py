@@ -1,8 +1,6 @@
 """Photos from a source that can only be read in order, copied into one file that can be read in any."""
 
-import gzip
 import json
-import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 from xxhash import xxh3_64_hexdigest
+from zlib_ng import gzip_ng, zlib_ng
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import publishing
@@ -28,7 +27,7 @@ Member = tuple[str, bytes | None]
 def reading(archive: Path) -> Iterator[None]:
     try:
         yield
-    except (TarError, EOFError, OSError, zlib.error) as error:
+    except (TarError, EOFError, OSError, zlib_ng.error) as error:
         raise OcularshardsError(
             f"{archive} is cut off or damaged ({getattr(error, 'strerror', None) or error.args[0]}). Download it again."
         ) from None
@@ -42,7 +41,7 @@ def unpacked(archive: Path) -> Iterator[BinaryIO]:
     """
     with reading(archive), archive.open("rb") as raw:
         compressed = raw.peek(2).startswith(b"\x1f\x8b")
-        stream = cast(BinaryIO, gzip.GzipFile(fileobj=raw)) if compressed else raw
+        stream = cast(BinaryIO, gzip_ng.GzipNGFile(fileobj=raw)) if compressed else raw
         yield stream
         rest = stream.read(1 << 20)
         if not compressed:

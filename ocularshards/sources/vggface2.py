@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
@@ -35,11 +36,13 @@ def read(request: Request) -> Catalog:
     if own is None and photos_at.is_dir():
         own = own_table(photos_at)
     path = Path(options.landmarks) if options.landmarks is not None else own
-    table = None if path is None else read_landmarks(path)
     listed = pose.read_list(_pose_list(nearby, request)) if split == "pose" else None
 
-    if photos_at.is_dir():
-        root, faces = photos_at, list_photos(photos_at)
+    with ThreadPoolExecutor(1) as thread:
+        listing = thread.submit(list_photos, photos_at) if photos_at.is_dir() else None
+        table = None if path is None else read_landmarks(path)
+    if listing is not None:
+        root, faces = photos_at, listing.result()
     else:
         unwanted = [] if table is None else table["source"].filter(request.drops(table)).to_pylist()
         root, faces = request.scratch, archives.spool_photos(photos_at, request.scratch, unwanted)
