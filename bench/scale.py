@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,15 +31,22 @@ _PLAN = (
     "run.Progress = lambda *_, **__: os._exit(0)\n"
     "run.build(sys.argv[1], sys.argv[2], run.BuildOptions(check_landmarks=False))"
 )
+# In a small process of its own, because a child's peak memory starts at its parent's.
+_MEASURE = (
+    "import resource, subprocess, sys, time\n"
+    "started = time.perf_counter()\n"
+    "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)\n"
+    "peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss\n"
+    "print(f'{time.perf_counter() - started:.1f} s, {peak / 1e6:.2f} GB')"
+)
 
 
 def measured(*command: object, folder: Path | None = None) -> str:
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL, cwd=folder)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    launch = [sys.executable, "-c", _MEASURE, sys.executable, *map(str, command)]
+    done = subprocess.run(launch, stdout=subprocess.PIPE, text=True, cwd=folder, check=False)
+    if done.returncode:
         raise click.ClickException(f"{command} failed.")
-    return f"{time.perf_counter() - started:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB"
+    return done.stdout.strip()
 
 
 def vggface2(folder: Path) -> str:

@@ -103,3 +103,19 @@ def test_fused_kernels_match_the_plain_layers_in_tritons_interpreter(net, route)
         route,
         env=os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
     )
+
+
+@pytest.mark.parametrize("net", ["squeezenet", "mobilenetv2", "resnet50"])
+def test_folding_batch_norm_changes_neither_the_descriptors_nor_the_model(net):
+    torch.manual_seed(0)
+    model, crops = untrained(net, 2, 33), torch.randint(256, (16, 33, 33, 3), dtype=torch.uint8)
+    with torch.no_grad():
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1
+                module.bias.uniform_(1, 2)
+        model(crops)
+        expected, folded = model.eval()(crops), model.folded()
+        assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in folded.modules())
+        assert (folded(crops) - expected).norm() < 1e-3 * (expected - expected.mean(0)).norm()
+        assert torch.equal(model(crops), expected)

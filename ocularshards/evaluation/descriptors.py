@@ -27,7 +27,9 @@ def describe(model: Model, jpegs: Iterable[bytes], device: torch.device) -> Iter
     """Descriptors in batches, in float32 on any device: χ² on rounded values is another number."""
     size, jpegs = model.card.geometry.size, iter(jpegs)
     # On a CPU, small batches stay in the cache.
-    batch, decoders = (512, min(8, usable_cores())) if device.type == "cuda" else (8, 1)
+    batch, decoders = (
+        (512, min(8, usable_cores())) if device.type == "cuda" else (4 * max(2, torch.get_num_threads()), 1)
+    )
     if device.type == "cpu":
         keep_freed_memory()
     running = None
@@ -57,6 +59,7 @@ def describe_rows(
     model: Model, shards: ShardSet, rows: NDArray[np.integer], device: torch.device, advance: Callable[[int], None]
 ) -> Floats:
     found, done = None, 0
+    model = model.folded() if device.type == "cpu" else model
     for batch in describe(model, stored_jpegs(shards, rows), device):
         found = np.empty((len(rows), batch.shape[1]), np.float32) if found is None else found
         found[done : done + len(batch)], done = batch, done + len(batch)

@@ -1,10 +1,13 @@
 """A backbone with its head, and the card that says how to rebuild them and what they have seen."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.optimization import fuse
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.models.backbones import make_backbone
+from ocularshards.models.backbones import BACKBONES, make_backbone
 from ocularshards.models.heads import HeadSpec, make_head
 from ocularshards.options import Device
 from ocularshards.records import Record
@@ -55,6 +58,14 @@ class Model(nn.Module):
         features: Tensor = self.backbone((crops.permute(0, 3, 1, 2).float() - MEAN) / SPREAD)
         describe = getattr(self.head, "describe", None)
         return describe(features) if describe else features
+
+    def folded(self) -> "Model":
+        """For evaluation: a built-in network as a copy with each batch norm inside the convolution before it."""
+        if self.card.net not in BACKBONES:
+            return self
+        model = copy.deepcopy(self).eval()
+        model.backbone = fuse(model.backbone, inplace=True)
+        return model.to(memory_format=torch.channels_last)
 
 
 def choose_device(name: Device, number: int = 0) -> torch.device:
