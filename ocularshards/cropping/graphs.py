@@ -35,9 +35,14 @@ class Graph:
             output.type.tensor_type.ClearField("shape")
         del graph.value_info[:]
 
-    def session(self, outputs: Sequence[str], gpu: int | None) -> Any:
-        """On one thread of the CPU, or on the GPU numbered `gpu`. It computes nothing that `outputs` do not need."""
+    def session(self, outputs: Sequence[str], side: int | None, gpu: int | None) -> Any:
+        """On one thread of the CPU, or on the GPU numbered `gpu`. It computes nothing that `outputs` do not need.
+
+        With a `side` it takes only squares of that size, and is a little faster.
+        """
         options = onnxruntime.SessionOptions()
+        for name in ("height", "width") if side else ():
+            options.add_free_dimension_override_by_name(name, side)
         options.intra_op_num_threads = 1
         options.log_severity_level = 4
         providers: list[Any] = ["CPUExecutionProvider"]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import compress, cycle
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ Points = NDArray[np.complex64]
 # For each level of a network, its stride, and the unit of the regressed offsets for each anchor at a place.
 Levels = tuple[tuple[int, tuple[int, ...]], ...]
 THRESHOLD = 0.5
+# Square inputs up to this side, which nearly all are, get sessions of their own.
+_SMALL = 128
 # By the number of outputs.
 _SCRFD_LEVELS: dict[int, Levels] = {
     9: tuple((stride, (stride, stride)) for stride in (8, 16, 32)),
@@ -46,10 +49,8 @@ class Network:
         outputs, declared = graph.outputs, graph.declared_shape
         if len(outputs) not in (3, *_SCRFD_LEVELS) or len(declared) != 4 or declared[1] != 3:
             raise OcularshardsError(f"{path} is not a SCRFD or RetinaFace detector with five landmarks.")
-        self._input, self._levels = graph.input, _SCRFD_LEVELS.get(len(outputs))
-        self._whole = self._coarse = graph.session(outputs, gpu)
-        if self._levels:
-            self._coarse = graph.session([name for at, name in enumerate(outputs) if at % len(self._levels)], gpu)
+        self._graph, self._gpu, self._levels = graph, gpu, _SCRFD_LEVELS.get(len(outputs))
+        self._sessions: dict[tuple[int | None, bool], tuple[Any, Levels]] = {}
         # Set where the graph has its input size built in. Most only declare one, and run at any.
         self.fixed_shape: tuple[int, int] | None = None
         failure = self._failure(64, 96)
@@ -67,16 +68,26 @@ class Network:
         return None
 
     def __call__(self, pixels: Pixels, *, large: bool = False) -> Candidates:
-        """With `large`, SCRFD leaves out its finest level, which costs the most and sees only faces under 64 px."""
+        """With `large`, faces under 64 px may be missed."""
         planes, (height, width, _) = cv2.split(pixels), pixels.shape
+        key = height if height == width <= _SMALL else None, large
+        if key not in self._sessions:
+            self._sessions[key] = self._session(*key)
+        session, levels = self._sessions[key]
         if self._levels is None:
             blob = np.array([planes[2::-1]], np.float32) - _RETINAFACE_MEANS
-            return _retinaface(self._whole.run(None, {self._input: blob}), height, width)
+            return _retinaface(session.run(None, {self._graph.input: blob}), height, width)
         blob = np.array([planes[:3]], np.float32)
         blob -= 127.5
         blob *= 1 / 128
-        outputs = (self._coarse if large else self._whole).run(None, {self._input: blob})
-        return _scrfd(outputs, height, width, self._levels[large:])
+        return _scrfd(session.run(None, {self._graph.input: blob}), height, width, levels)
+
+    def _session(self, side: int | None, large: bool) -> tuple[Any, Levels]:
+        """Without the levels of SCRFD that are for faces too small or too large for this input."""
+        outputs, levels = self._graph.outputs, self._levels or ()
+        wanted = [(stride > 8 or not large) and (side is None or 4 * stride <= side) for stride, _ in levels]
+        names = list(compress(outputs, cycle(wanted))) if levels else outputs
+        return self._graph.session(names, side, self._gpu), tuple(compress(levels, wanted))
 
 
 def _scrfd(outputs: list[Any], height: int, width: int, levels: Levels) -> Candidates:

@@ -21,6 +21,7 @@ MAX_SIDE = 20_000
 MAX_BYTES = 512 << 20
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 _ORIENTATION = 0x0112
+_OVERVIEW_SIDE = 256
 _UPRIGHT = Affine(1, 0, 0, 0, 1, 0)
 
 
@@ -53,9 +54,10 @@ class Photo:
         """
         view = view if self._to_stored is _UPRIGHT else self._to_stored.after(view)
         scale = view.scale
-        shrink = _shrink_for(scale)
+        # Inexact views share one decode of the whole photo, however many are taken.
+        shrink = _shrink_for(scale if exact else min(scale, max(self.width, self.height) / _OVERVIEW_SIDE))
         lowest = view.f + max(view.d * -0.5, view.d * (width - 0.5)) + max(view.e * -0.5, view.e * (height - 0.5))
-        pixels = self._pixels(shrink, math.ceil(lowest) + 2 * shrink) if exact else self._overview(shrink)
+        pixels = self._pixels(shrink, math.ceil(lowest) + 2 * shrink if exact else MAX_SIDE)
         # A warp reads the four nearest pixels only, so whatever shrinking is left is done by supersampling.
         # Up to 1.3, those four damp each frequency as much as the mean over the pixel's whole area would.
         samples = max(1, math.ceil(scale / shrink - 0.3)) if exact else 1
@@ -84,18 +86,6 @@ class Photo:
         image = Image.frombytes("RGB", (pixels.shape[1], pixels.shape[0]), pixels, "raw", "RGBX")
         box = (0, 0, self.width / shrink, self.height / shrink)
         return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, box))
-
-    def _overview(self, shrink: int) -> Pixels:
-        """The whole photo from one decode, however many views of it are taken."""
-        finer = min(shrink, _shrink_for(max(self.width, self.height) / 400))
-        pixels = self._pixels(finer, MAX_SIDE)
-        if min(pixels.shape[:2]) < shrink:
-            return self._pixels(shrink, MAX_SIDE)
-        # OpenCV has vector code for halving, and for no other factor.
-        while finer < shrink:
-            pixels = cast(Pixels, cv2.resize(pixels, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA))
-            finer *= 2
-        return pixels
 
     def _pixels(self, shrink: int, rows: int) -> Pixels:
         if (pixels := self._whole.get(shrink)) is not None:
