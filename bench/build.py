@@ -1,6 +1,10 @@
-"""Building, as whole commands, beside the scripts that one would write. Rates count the photos that give crops."""
+"""Building, as whole commands, beside the scripts that one would write.
+
+Rates count the photos that give crops; when detecting, all photos, because detectors disagree on which those are.
+"""
 
 import importlib.util
+import os
 import subprocess
 import sys
 import tempfile
@@ -29,6 +33,13 @@ class _Builds:
             raise RuntimeError(done.stderr)
         return done.stdout
 
+    def settle(self) -> None:
+        """Every run starts alike: with the input and both sides' libraries in the page cache, and nothing to write."""
+        for path in filter(Path.is_file, self._source.rglob("*")):
+            path.read_bytes()
+        self._run(sys.executable, "-c", "import ocularshards.building.run, bench.baselines.build_script")
+        os.sync()
+
     def _fresh(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._outputs)) / "set"
 
@@ -37,7 +48,7 @@ class _Builds:
             self.latest = self._fresh()
             self._run(python, "-m", "ocularshards", "build", self._source / part, self.latest, *options)
             facts = info(self.latest)
-            return float(facts["inputs"] - sum(facts["rejected"].values()))
+            return float(facts["inputs"] - (0 if "--detect" in options else sum(facts["rejected"].values())))
 
         python = self._settings.simd_python if simd else sys.executable
         return run if python else "no --simd-python was given"
@@ -125,8 +136,9 @@ def races(settings: Settings) -> Iterator[Race]:
             source = make_source()
             with tempfile.TemporaryDirectory(dir=scratch) as outputs:
                 builds = _Builds(settings, source, Path(outputs))
-                # The input was written a moment ago, so it is in the page cache for all alike.
-                result = race("build", case, "photos/s", contenders(builds), settings.repeats, warm_up=False)
+                result = race(
+                    "build", case, "photos/s", contenders(builds), settings.repeats, warm_up=False, before=builds.settle
+                )
                 if contenders is _Builds.eyes:
                     result.facts["median PSNR (dB)"] = round(median_psnr(ShardSet(builds.latest), source / "train"), 1)
             yield result

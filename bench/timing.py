@@ -1,6 +1,5 @@
 """Timing contenders side by side."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -50,17 +49,25 @@ class Race:
 
 
 def race(
-    stage: str, case: str, unit: str, contenders: Mapping[str, Contender], repeats: int, *, warm_up: bool = True
+    stage: str,
+    case: str,
+    unit: str,
+    contenders: Mapping[str, Contender],
+    repeats: int,
+    *,
+    warm_up: bool = True,
+    before: Callable[[], None] = lambda: None,
 ) -> Race:
-    """Each round runs every contender once, in an order that turns around from one round to the next."""
+    """Each round runs every contender once, in an order that turns around from one round to the next.
+
+    `before` is called before each run, and is not timed.
+    """
     result = Race(stage, case, unit, not_run={name: why for name, why in contenders.items() if isinstance(why, str)})
     runnable = [(name, run) for name, run in contenders.items() if not isinstance(run, str)]
     result.rates = {name: [] for name, _ in runnable}
     for number in range(-warm_up, repeats):
         for name, run in runnable[:: -1 if number % 2 else 1]:
-            # Or a contender that syncs its files would wait for those of the one before.
-            if stage == "build":
-                os.sync()
+            before()
             started = time.perf_counter()
             amount = run()
             if number >= 0:

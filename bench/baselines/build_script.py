@@ -2,7 +2,7 @@
 
     python build_script.py KIND SOURCE OUT [DETECTOR SIZE]
 
-It prints the number of faces that it kept. It imports nothing of ocularshards, so that any Python can run it.
+It prints how many faces it kept, or photos it detected in. It imports nothing of ours, so any Python can run it.
 """
 
 import csv
@@ -97,7 +97,7 @@ def write_shard(kind: str, out: Path, task: tuple[int, Any]) -> int:
             cut = crops(kind, photo, points)
             for side, pixels in enumerate(cut):
                 tar.write({"__key__": f"{name}_{side}", "jpg": encoded(pixels), "cls": b"%d" % label})
-            kept += bool(cut)
+            kept += bool(cut) or kind == "detect"
     return kept
 
 

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ocularshards.cropping.geometry import Affine, box_around
-from ocularshards.cropping.networks import Network
+from ocularshards.cropping.networks import CLOSE_UP, GLANCE, Network, Shape
 from ocularshards.cropping.photo import Photo
 
 # A glance finds the face, and a close-up places its eyes: to 3% of their distance, as 640 px does.
-SIDE = 128
-_GLANCE, _CLOSE_UP = (64, 64), (SIDE, SIDE)
+SIDE = max(CLOSE_UP)
 _CLOSE_UP_COVER = 1.15
 # The input's side, and how many times the photo's it covers. A face that fills the photo needs a margin to be seen.
-_PASSES = ((_GLANCE[0], 1.15), (SIDE, 2.0), (320, 1.0), (640, 1.0))
+_PASSES = ((GLANCE[0], 1.15), (SIDE, 2.0), (320, 1.0), (640, 1.0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +38,9 @@ def detect(network: Network, photo: Photo, hint: Sequence[float] | None, min_eye
     if hint is not None:
         left, top, width, height = box_around(hint)
         target = complex(left + width / 2, top + height / 2)
-        if tiny(hint) and (face := _around(network, photo, target, height, _GLANCE)) and tiny(face.landmarks):
+        if tiny(hint) and (face := _around(network, photo, target, height, GLANCE)) and tiny(face.landmarks):
             return face
-        if face := _around(network, photo, target, height, _CLOSE_UP):
+        if face := _around(network, photo, target, height, CLOSE_UP):
             return face
     best = None
     for face in _whole_views(network, photo, target):
@@ -52,7 +51,7 @@ def detect(network: Network, photo: Photo, hint: Sequence[float] | None, min_eye
             break
     if best is None or tiny(best.landmarks):
         return best
-    return _around(network, photo, best.centre, best.height, _CLOSE_UP) or best
+    return _around(network, photo, best.centre, best.height, CLOSE_UP) or best
 
 
 def _middle(photo: Photo) -> complex:
@@ -69,10 +68,10 @@ def _whole_views(network: Network, photo: Photo, target: complex) -> Iterator[De
             yield face
 
 
-def _around(network: Network, photo: Photo, centre: complex, height: float, shape: tuple[int, int]) -> Detection | None:
+def _around(network: Network, photo: Photo, centre: complex, height: float, shape: Shape) -> Detection | None:
     """The face of about this centre and height, seen so that it fills the input."""
     extent = min(_CLOSE_UP_COVER * height, 4 * max(photo.width, photo.height))
-    face = _look(network, photo, centre, extent, shape, centre, large=shape == _CLOSE_UP)
+    face = _look(network, photo, centre, extent, shape, centre, large=shape == CLOSE_UP)
     return face if face and abs(face.centre - centre) < 0.5 * height else None
 
 

@@ -11,6 +11,7 @@ import onnxruntime
 from ocularshards.errors import OcularshardsError
 
 _CUDA = "CUDAExecutionProvider"
+_FREE = ("height", "width")
 
 
 def cuda_is_installed() -> bool:
@@ -29,20 +30,20 @@ class Graph:
         self.input: str = graph.input[0].name
         self.outputs: list[str] = [output.name for output in graph.output]
         self.declared_shape: list[int] = [dimension.dim_value for dimension in dimensions]
-        for name, dimension in zip(("height", "width"), dimensions[2:], strict=False):
+        for name, dimension in zip(_FREE, dimensions[2:], strict=False):
             dimension.dim_param = name
         for output in graph.output:
             output.type.tensor_type.ClearField("shape")
         del graph.value_info[:]
 
-    def session(self, outputs: Sequence[str], side: int | None, gpu: int | None) -> Any:
+    def session(self, outputs: Sequence[str], shape: tuple[int, int] | None, gpu: int | None) -> Any:
         """On one thread of the CPU, or on the GPU numbered `gpu`. It computes nothing that `outputs` do not need.
 
-        With a `side` it takes only squares of that size, and is a little faster.
+        With a `shape` it takes only that height and width, and is a little faster.
         """
         options = onnxruntime.SessionOptions()
-        for name in ("height", "width") if side else ():
-            options.add_free_dimension_override_by_name(name, side)
+        for name, length in zip(_FREE, shape or (), strict=False):
+            options.add_free_dimension_override_by_name(name, length)
         options.intra_op_num_threads = 1
         options.log_severity_level = 4
         providers: list[Any] = ["CPUExecutionProvider"]

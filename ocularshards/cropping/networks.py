@@ -18,9 +18,10 @@ Floats = NDArray[np.float32]
 Points = NDArray[np.complex64]
 # For each level of a network, its stride, and the unit of the regressed offsets for each anchor at a place.
 Levels = tuple[tuple[int, tuple[int, ...]], ...]
+Shape = tuple[int, int]
 THRESHOLD = 0.5
-# Square inputs up to this side, which nearly all are, get sessions of their own.
-_SMALL = 128
+# Nearly all inputs have one of these two shapes, which get sessions of their own.
+GLANCE, CLOSE_UP = (64, 64), (128, 96)
 # By the number of outputs.
 _SCRFD_LEVELS: dict[int, Levels] = {
     9: tuple((stride, (stride, stride)) for stride in (8, 16, 32)),
@@ -50,9 +51,9 @@ class Network:
         if len(outputs) not in (3, *_SCRFD_LEVELS) or len(declared) != 4 or declared[1] != 3:
             raise OcularshardsError(f"{path} is not a SCRFD or RetinaFace detector with five landmarks.")
         self._graph, self._gpu, self._levels = graph, gpu, _SCRFD_LEVELS.get(len(outputs))
-        self._sessions: dict[tuple[int | None, bool], tuple[Any, Levels]] = {}
+        self._sessions: dict[tuple[Shape | None, bool], tuple[Any, Levels]] = {}
         # Set where the graph has its input size built in. Most only declare one, and run at any.
-        self.fixed_shape: tuple[int, int] | None = None
+        self.fixed_shape: Shape | None = None
         failure = self._failure(64, 96)
         if failure and all(declared[2:]):
             self.fixed_shape = (declared[2], declared[3])
@@ -70,7 +71,7 @@ class Network:
     def __call__(self, pixels: Pixels, *, large: bool = False) -> Candidates:
         """With `large`, faces under 64 px may be missed."""
         planes, (height, width, _) = cv2.split(pixels), pixels.shape
-        key = height if height == width <= _SMALL else None, large
+        key = (height, width) if (height, width) in (GLANCE, CLOSE_UP) else None, large
         if key not in self._sessions:
             self._sessions[key] = self._session(*key)
         session, levels = self._sessions[key]
@@ -82,12 +83,12 @@ class Network:
         blob *= 1 / 128
         return _scrfd(session.run(None, {self._graph.input: blob}), height, width, levels)
 
-    def _session(self, side: int | None, large: bool) -> tuple[Any, Levels]:
+    def _session(self, shape: Shape | None, large: bool) -> tuple[Any, Levels]:
         """Without the levels of SCRFD that are for faces too small or too large for this input."""
         outputs, levels = self._graph.outputs, self._levels or ()
-        wanted = [(stride > 8 or not large) and (side is None or 4 * stride <= side) for stride, _ in levels]
+        wanted = [(stride > 8 or not large) and (shape is None or 4 * stride <= max(shape)) for stride, _ in levels]
         names = list(compress(outputs, cycle(wanted))) if levels else outputs
-        return self._graph.session(names, side, self._gpu), tuple(compress(levels, wanted))
+        return self._graph.session(names, shape, self._gpu), tuple(compress(levels, wanted))
 
 
 def _scrfd(outputs: list[Any], height: int, width: int, levels: Levels) -> Candidates:
