@@ -84,15 +84,18 @@ class Workspace:
 
     def done(self, numbers: range) -> list[int]:
         """Those that an earlier build finished, checked to the byte: workers do not wait for the disk."""
+        # Listed, not probed: NFS would remember that a receipt was absent after another node has written it.
+        present = set(self.scratch.glob("*.receipt"))
+        begun = [number for number in numbers if self._path(number, "receipt") in present]
         with ThreadPoolExecutor() as threads:
-            whole = list(compress(numbers, threads.map(self._is_whole, numbers)))
+            whole = list(compress(begun, threads.map(self._is_whole, begun)))
             list(threads.map(self.sync, whole))
         return whole
 
     def _is_whole(self, number: int) -> bool:
         try:
             receipt = self._receipt(number)
-        except (FileNotFoundError, msgspec.DecodeError):
+        except msgspec.DecodeError:
             return False
         files = [(self.scratch, receipt.outcomes), *((self.folder, file) for file in receipt.files)]
         return not any(problem_with(folder, file, content=True) for folder, file in files)

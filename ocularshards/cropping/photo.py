@@ -54,12 +54,12 @@ class Photo:
         """
         view = view if self._to_stored is _UPRIGHT else self._to_stored.after(view)
         scale = view.scale
-        # Inexact views share one decode of the whole photo, however many are taken.
+        # Inexact views decode the whole photo, and no coarser than an overview, so that most share one decode.
         shrink = _shrink_for(scale if exact else min(scale, max(self.width, self.height) / _OVERVIEW_SIDE))
         lowest = view.f + max(view.d * -0.5, view.d * (width - 0.5)) + max(view.e * -0.5, view.e * (height - 0.5))
         pixels = self._pixels(shrink, math.ceil(lowest) + 2 * shrink if exact else MAX_SIDE)
         # A warp reads the four nearest pixels only, so whatever shrinking is left is done by supersampling.
-        # Up to 1.3, those four damp each frequency as much as the mean over the pixel's whole area would.
+        # Up to 1.3, those four smooth about as much as the mean over the pixel's whole area would.
         samples = max(1, math.ceil(scale / shrink - 0.3)) if exact else 1
         if shrink > 1:
             view = Affine.zoom(1 / shrink).after(view)
