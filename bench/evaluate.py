@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bench.timing import OURS, Race, Settings, race
-from ocularshards.evaluation.scores import Floats, score_pairs
+from ocularshards.evaluation.scores import Floats, Rows, score_pairs
 from ocularshards.models.model import choose_device
 
-Rows = NDArray[np.int32]
 _EYES, _IMAGES, _VALUES = 748, 15, 2048
 # The fastest here: a chunk's temporaries stay in the cache.
 _CHUNK = 32

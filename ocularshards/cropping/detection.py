@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ocularshards.cropping.geometry import Affine, box_around
-from ocularshards.cropping.networks import CLOSE_UP, GLANCE, Network, Shape
+from ocularshards.cropping.graphs import Shape
+from ocularshards.cropping.networks import CLOSE_UP, GLANCE, Network
 from ocularshards.cropping.photo import Photo
 
 # A glance finds the face, and a close-up places its eyes: to 3% of their distance, as 640 px does.

@@ -10,6 +10,7 @@ import onnxruntime
 
 from ocularshards.errors import OcularshardsError
 
+Shape = tuple[int, int]
 _CUDA = "CUDAExecutionProvider"
 _FREE = ("height", "width")
 
@@ -36,7 +37,7 @@ class Graph:
             output.type.tensor_type.ClearField("shape")
         del graph.value_info[:]
 
-    def session(self, outputs: Sequence[str], shape: tuple[int, int] | None, gpu: int | None) -> Any:
+    def session(self, outputs: Sequence[str], shape: Shape | None, gpu: int | None) -> Any:
         """On one thread of the CPU, or on the GPU numbered `gpu`. It computes nothing that `outputs` do not need.
 
         With a `shape` it takes only that height and width, and is a little faster.

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from ocularshards.cropping.graphs import Graph
+from ocularshards.cropping.graphs import Graph, Shape
 from ocularshards.cropping.jpeg import Pixels
 from ocularshards.errors import OcularshardsError
 
@@ -18,7 +18,6 @@ Floats = NDArray[np.float32]
 Points = NDArray[np.complex64]
 # For each level of a network, its stride, and the unit of the regressed offsets for each anchor at a place.
 Levels = tuple[tuple[int, tuple[int, ...]], ...]
-Shape = tuple[int, int]
 THRESHOLD = 0.5
 # Nearly all inputs have one of these two shapes, which get sessions of their own.
 GLANCE, CLOSE_UP = (64, 64), (128, 96)
