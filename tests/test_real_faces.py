@@ -7,6 +7,7 @@ import shutil
 
 import cv2
 import numpy as np
+import onnx
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
@@ -114,10 +115,25 @@ def test_the_detector_finds_the_face_with_no_table_and_nobody_detects_twice(real
     )
 
 
-@pytest.mark.parametrize("kind", ["scrfd", "retinaface"])
+def rigid(source, path, kind):
+    """The same weights, as exporters leave them that double each coarser level or build in a size of 160 px."""
+    model = onnx.load(source)
+    for number, node in enumerate(node for node in model.graph.node if node.op_type == "Resize"):
+        values = np.float32([1, 1, 2, 2]) if kind == "doubling" else np.int64([1, 16, 10 << number, 10 << number])
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, f"rigid{number}"))
+        node.input[2 if kind == "doubling" else 3 :] = [f"rigid{number}"]
+    for dimension in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+        dimension.dim_value = 160
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize("kind", ["scrfd", "retinaface", "doubling", "one size"])
 def test_detected_eyes_are_near_the_pupils_that_londons_authors_marked(real, scrfd, tmp_path, kind):
     if kind == "retinaface":
         (scrfd := tmp_path / "retinaface.onnx").write_bytes(pytest.importorskip("retinaface.weights").WEIGHTS)
+    elif kind != "scrfd":
+        scrfd = rigid(scrfd, tmp_path / "rigid.onnx", kind)
     shutil.copytree(real / "london", tmp_path / "bare", ignore=shutil.ignore_patterns("*.csv"))
     pupils = eyes_of(read_landmarks(real / "london-pupils.csv"))
     for source in (real / "london", tmp_path / "bare"):

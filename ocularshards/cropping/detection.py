@@ -14,8 +14,9 @@ from ocularshards.cropping.photo import Photo
 # A glance finds the face, and a close-up places its eyes: to 3% of their distance, as 640 px does.
 SIDE = max(CLOSE_UP)
 _CLOSE_UP_COVER = 1.15
-# The input's side, and how many times the photo's it covers. A face that fills the photo needs a margin to be seen.
-_PASSES = ((GLANCE[0], 1.15), (SIDE, 2.0), (320, 1.0), (640, 1.0))
+# If a glance fails: an input's side, and how many times the photo's it covers. A tight face needs a margin to be seen.
+_FURTHER_VIEWS = ((SIDE, 2.0), (320, 1.0), (640, 1.0))
+_THRESHOLD = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,14 +46,17 @@ def detect(network: Network, photo: Photo, hint: Sequence[float] | None, min_eye
             return face
     best = None
     for face in _whole_views(network, photo, target):
-        if best is None or abs(face.centre - target) < abs(best.centre - target):
+        if best is not None and abs(face.centre - target) >= abs(best.centre - target):
+            continue
+        # A faint face counts only where its close-up is clear.
+        if face.score < _THRESHOLD or not tiny(face.landmarks):
+            face = _around(network, photo, face.centre, face.height, CLOSE_UP) or face
+        if face.score >= _THRESHOLD:
             best = face
-        # Further off, it may be a bystander beside a face that only a larger input shows.
-        if abs(best.centre - target) < 0.6 * best.height:
-            break
-    if best is None or tiny(best.landmarks):
-        return best
-    return _around(network, photo, best.centre, best.height, CLOSE_UP) or best
+            # Further off, it may be a bystander beside a face that only a larger input shows.
+            if abs(best.centre - target) < 0.6 * best.height:
+                break
+    return best
 
 
 def _middle(photo: Photo) -> complex:
@@ -61,10 +65,12 @@ def _middle(photo: Photo) -> complex:
 
 def _whole_views(network: Network, photo: Photo, target: complex) -> Iterator[Detection]:
     longest = max(photo.width, photo.height)
-    for side, cover in _PASSES:
+    if face := _look(network, photo, _middle(photo), longest, GLANCE, target):
+        yield face
+    for side, cover in _FURTHER_VIEWS:
         if side > SIDE and side > 3 * longest:
             return
-        shape = tuple(32 * math.ceil(side * length / longest / 32) for length in (photo.height, photo.width))
+        shape = (side * photo.height // longest, side * photo.width // longest)
         if face := _look(network, photo, _middle(photo), longest * cover, shape, target):
             yield face
 
@@ -73,7 +79,7 @@ def _around(network: Network, photo: Photo, centre: complex, height: float, shap
     """The face of about this centre and height, seen so that it fills the input."""
     extent = min(_CLOSE_UP_COVER * height, 4 * max(photo.width, photo.height))
     face = _look(network, photo, centre, extent, shape, centre, large=shape == CLOSE_UP)
-    return face if face and abs(face.centre - centre) < 0.5 * height else None
+    return face if face and face.score >= _THRESHOLD and abs(face.centre - centre) < 0.5 * height else None
 
 
 def _look(
@@ -81,14 +87,14 @@ def _look(
     photo: Photo,
     middle: complex,
     extent: float,
-    shape: tuple[int, ...],
+    shape: Shape,
     target: complex,
     *,
     large: bool = False,
 ) -> Detection | None:
     """The face nearest `target` in an input of `shape`, whose long side covers `extent` pixels around `middle`."""
     factor = extent / (min(network.fixed_shape) if network.fixed_shape else max(shape))
-    height, width = network.fixed_shape or shape
+    height, width = network.fixed_shape or (network.step * max(1, math.ceil(side / network.step)) for side in shape)
     # Detectors count from the outer corner of the first pixel.
     corner = middle - factor * complex(width, height) / 2
     found = network(photo.warp(Affine.zoom(factor, corner.real, corner.imag), width, height, exact=False), large=large)

@@ -18,9 +18,10 @@ Floats = NDArray[np.float32]
 Points = NDArray[np.complex64]
 # For each level of a network, its stride, and the unit of the regressed offsets for each anchor at a place.
 Levels = tuple[tuple[int, tuple[int, ...]], ...]
-THRESHOLD = 0.5
+# The least score of a candidate.
+_FAINTEST = 0.3
 # Nearly all inputs have one of these two shapes, which get sessions of their own.
-GLANCE, CLOSE_UP = (64, 64), (128, 96)
+GLANCE, CLOSE_UP = (48, 48), (128, 96)
 # By the number of outputs.
 _SCRFD_LEVELS: dict[int, Levels] = {
     9: tuple((stride, (stride, stride)) for stride in (8, 16, 32)),
@@ -59,6 +60,8 @@ class Network:
             failure = self._failure(*self.fixed_shape)
         if failure:
             raise OcularshardsError(f"{path} does not run as a SCRFD or RetinaFace detector: {failure}")
+        # What an input's sides must be multiples of. A graph that doubles its coarser levels needs them whole.
+        self.step = 32 if self._failure(48, 80) else 16
 
     def _failure(self, height: int, width: int) -> Exception | None:
         try:
@@ -85,7 +88,7 @@ class Network:
     def _session(self, shape: Shape | None, large: bool) -> tuple[Any, Levels]:
         """Without the levels of SCRFD that are for faces too small or too large for this input."""
         outputs, levels = self._graph.outputs, self._levels or ()
-        wanted = [(stride > 8 or not large) and (shape is None or 4 * stride <= max(shape)) for stride, _ in levels]
+        wanted = [(stride > 8 or not large) and (shape is None or 4 * stride < max(shape)) for stride, _ in levels]
         names = list(compress(outputs, cycle(wanted))) if levels else outputs
         return self._graph.session(names, shape, self._gpu), tuple(compress(levels, wanted))
 
@@ -114,7 +117,7 @@ def _retinaface(outputs: list[Any], height: int, width: int) -> Candidates:
 def _confident(scores: Floats, origins: Points, units: Floats) -> tuple[NDArray[np.intp], Points, Floats]:
     if len(scores) != len(origins):
         raise ValueError("the outputs do not match the anchors")
-    (found,) = (scores >= THRESHOLD).nonzero()
+    (found,) = (scores >= _FAINTEST).nonzero()
     return found, origins[found], units[found]
 
 
