@@ -1,5 +1,6 @@
 import io
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -219,10 +220,15 @@ def test_a_face_crop_is_the_widened_box_with_a_short_side_of_129():
     assert (columns.min(), columns.max(), rows.min(), rows.max()) == pytest.approx((15, 113, 22, 171), abs=1)
 
 
-def test_an_eye_that_is_cut_out_already_is_resized_without_aliasing_and_mirrored():
-    pixels = np.tile(np.arange(224) % 2 * 200, (224, 1)).astype(np.uint8)
-    pixels[:, :40] = 255
-    photo = Photo(saved(Image.fromarray(pixels), "PNG"))
+@pytest.mark.parametrize("side", [224, 250, 256, 512, 1001])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_an_eye_that_is_cut_out_already_is_resized_without_aliasing_and_mirrored(kind, side):
+    pixels = np.tile(np.arange(side) % 2 * 200, (side, 1)).astype(np.uint8)
+    pixels[:, : side // 6] = 255
+    photo = Photo(saved(Image.fromarray(pixels), kind))
     right, left = resize_eye(photo, "right", 113)["right"], resize_eye(photo, "left", 113)["left"]
     assert right[:, 30:-3].std() < 3
+    scene = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8)).resize((side, side))
+    exact = Image.open(io.BytesIO(data := saved(scene, kind))).resize((113, 113), Image.Resampling.BICUBIC)
+    assert cv2.PSNR(Photo(data).resized(113), np.asarray(exact)) > 39
     np.testing.assert_array_equal(left, right[:, ::-1])
