@@ -44,8 +44,11 @@ def test_the_downloads_give_the_set_that_the_folder_gives(photos, train_set, tmp
     assert contents(tmp_path / "set") == contents(train_set)
 
     archive = downloads / "vggface2_train.tar.gz"
-    archive.write_bytes(archive.read_bytes()[:-5000])
-    assert "vggface2_train.tar.gz is cut off" in cli("build", archive, tmp_path / "other", fails=True)
+    whole = archive.read_bytes()
+    # The last is wrong in gzip's checksum alone.
+    for damaged in (whole[:-5000], whole[:90_000] + whole[90_100:], whole[:-8] + bytes(4) + whole[-4:]):
+        archive.write_bytes(damaged)
+        assert "vggface2_train.tar.gz is cut off" in cli("build", archive, tmp_path / "other", fails=True)
 
 
 def test_a_subset_takes_the_whole_table_but_a_half_unpacked_copy_fails(photos, tmp_path):

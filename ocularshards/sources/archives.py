@@ -22,15 +22,15 @@ SUFFIXES = (".tar.gz", ".tgz", ".tar")
 def _files(archive: Path) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
     done = 0
     with (
-        unpacked(archive) as stream,
-        tarfile.open(fileobj=stream, mode="r:") as tar,
+        unpacked(archive) as (stream, raw),
+        tarfile.open(fileobj=stream, mode="r:" if stream is raw else "r|") as tar,
         Progress(f"Reading {archive.name}", archive.stat().st_size >> 20, "MiB") as progress,
     ):
         while (member := tar.next()) is not None:
             if member.isfile():
                 yield tar, member
             tar.members.clear()  # type: ignore[attr-defined]  # It would keep all three million.
-            if (position := os.lseek(stream.fileno(), 0, os.SEEK_CUR) >> 20) > done:
+            if (position := os.lseek(raw.fileno(), 0, os.SEEK_CUR) >> 20) > done:
                 progress.advance(position - done)
                 done = position
 

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from tarfile import TarError
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 from xxhash import xxh3_64_hexdigest
-from zlib_ng import gzip_ng, zlib_ng
+from zlib_ng import gzip_ng_threaded, zlib_ng
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import publishing
@@ -34,19 +34,19 @@ def reading(archive: Path) -> Iterator[None]:
 
 
 @contextmanager
-def unpacked(archive: Path) -> Iterator[BinaryIO]:
-    """The tar inside `archive`, to be read to its end.
+def unpacked(archive: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+    """The tar inside `archive`, to be read to its end, and the file itself. A thread inflates ahead of the reader.
 
     tarfile stops without a word at a damaged header or a cut between two members, and never reaches gzip's checksum.
     """
     with reading(archive), archive.open("rb") as raw:
         compressed = raw.peek(2).startswith(b"\x1f\x8b")
-        stream = cast(BinaryIO, gzip_ng.GzipNGFile(fileobj=raw)) if compressed else raw
-        yield stream
-        rest = stream.read(1 << 20)
-        if not compressed:
-            raw.seek(max(0, archive.stat().st_size - 1024))
-            rest += raw.read()
+        with gzip_ng_threaded.open(raw) if compressed else raw as stream:
+            yield stream, raw
+            rest = stream.read(1 << 20)
+            if not compressed:
+                raw.seek(max(0, archive.stat().st_size - 1024))
+                rest += raw.read()
         if rest.strip(b"\0"):
             raise TarError("it does not end as a tar does")
 

@@ -59,7 +59,7 @@ def _spool_tar(task: tuple[Path, Path]) -> tuple[Path, pa.Table]:
 
 def _samples(tar: Path) -> Iterator[Member]:
     iterators = _tar_iterators()
-    with unpacked(tar) as stream:
+    with unpacked(tar) as (stream, _):
         files = iterators.tar_file_expander([{"url": str(tar), "stream": stream}])
         try:
             for sample in iterators.group_by_keys(files):
