@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+import sys
 from itertools import combinations
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
-from support import cli, contents
+from support import cli, contents, started, wait_for
 
 from ocularshards import (
     BuildOptions,
@@ -94,6 +95,24 @@ def test_a_failed_evaluation_leaves_the_earlier_report_and_a_damaged_cache_is_ma
     assert contents(out) == before
     next(out.glob("descriptors/*")).write_bytes(b"junk")
     assert evaluate(model, test_set, out, QUICK).results == first.results
+
+
+def test_evaluations_take_turns_at_a_folder_and_clear_what_a_killed_one_left(test_set, tmp_path):
+    descriptors, out = descriptors_for(test_set, tmp_path / "d.parquet"), tmp_path / "report"
+    script = (
+        "import pathlib, sys, time\nfrom ocularshards.evaluation.saved import publishing, replacing_scores\n"
+        "with replacing_scores(pathlib.Path(sys.argv[1])) as staging:\n"
+        "    with publishing(staging / 'scores/all/stale.parquet') as partial: partial.touch()\n"
+        "    time.sleep(600)"
+    )
+    with started(sys.executable, "-c", script, out) as other:
+        wait_for(lambda: list(out.rglob("stale.parquet")), other)
+        with pytest.raises(OcularshardsError, match="Another evaluation"):
+            evaluate(descriptors, test_set, out, QUICK)
+        other.kill()
+        other.wait()
+    evaluate(descriptors, test_set, out, QUICK)
+    assert not [*out.rglob("stale.parquet"), *out.glob(".*")]
 
 
 def test_a_sample_of_pairs_is_seeded_distinct_and_says_so(train_set):

@@ -2,7 +2,7 @@
 
 import json
 import re
-import tempfile
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.scores import METRICS, Floats, Metric, as_reported
 from ocularshards.evaluation.trials import Trials
-from ocularshards.files import publishing
+from ocularshards.files import locked, publishing
 from ocularshards.shards.shardset import ShardSet
 
 _FIGURES = [f"figures/{name}-{metric}.pdf" for name in ("det", "scores", "sweeps", "fusion") for metric in METRICS]
@@ -56,15 +56,18 @@ class SavedScores:
 @contextmanager
 def replacing_scores(folder: Path) -> Iterator[Path]:
     """Yield a place for new scores. Once all are there, they replace the scores and figures of an earlier report."""
-    earlier = _earlier_files(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".scores-", dir=folder) as staging:
-        yield Path(staging)
-        for path in earlier:
-            path.unlink(missing_ok=True)
-        for path in list(Path(staging).glob("scores/*/*")):
-            (target := folder / path.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
-            path.replace(target)
+    earlier, staging = _earlier_files(folder), folder / ".unfinished-scores"
+    with locked(staging / "lock", f"Another evaluation is writing to {folder}."):
+        shutil.rmtree(staging / "scores", ignore_errors=True)  # What a killed one left.
+        try:
+            yield staging
+            for path in earlier:
+                path.unlink(missing_ok=True)
+            for path in list(staging.glob("scores/*/*")):
+                (target := folder / path.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
+                path.replace(target)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def _earlier_files(folder: Path) -> set[Path]:
