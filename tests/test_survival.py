@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -135,6 +136,16 @@ def test_a_rank_that_hangs_ends_the_others_with_the_cause(training, tmp_path):
         wait_for(lambda: not leader.is_running() or leader.status() == "zombie", seconds=30)
         other.kill()
         assert "Rank 0 made no progress for 8 s" in agent.communicate(timeout=45)[0]
+
+
+def test_a_rank_whose_leader_never_answers_ends_with_the_cause():
+    script = "from ocularshards.training import ranks\nranks._MEETING_SECONDS = 1\nwith ranks.join('cpu', 1): pass"
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(mute.getsockname()[1])}
+        output = run(
+            sys.executable, "-c", script, env=os.environ | meeting | {"RANK": "1", "WORLD_SIZE": "2"}, fails=True
+        )
+    assert "Rank 1 made no progress for 1 s" in output and "cannot reach each other" in output
 
 
 def test_two_agents_train_together_and_recover_to_the_weights_of_an_unbroken_run(training, tmp_path):
