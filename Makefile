@@ -23,8 +23,9 @@ bench: $(VENV)/installed
 	$(BIN)/python -m bench
 
 NET ?= mobilenetv2
+BATCH ?= 128
 bench-gpu: $(VENV)/installed
-	$(BIN)/python -m bench step train --net $(NET) --batch-size 128
+	$(BIN)/python -m bench step train --net $(NET) --batch-size $(BATCH)
 
 # The last two would bring OpenCV's desktop build, which overwrites the headless one.
 $(VENV)/installed: pyproject.toml
