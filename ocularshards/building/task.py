@@ -9,13 +9,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from ocularshards.building.faces import Cropper
+from ocularshards.building.faces import Cropper, Outcome
 from ocularshards.building.workspace import OUTCOME, Workspace
-from ocularshards.cropping.status import Rejected
 from ocularshards.errors import OcularshardsError
 from ocularshards.shards.writing import Sample, sample_key, shard_name, write_shard
-from ocularshards.sources.catalog import Face, faces_of
-from ocularshards.sources.read_ahead import announced
+from ocularshards.sources.catalog import faces_of
+from ocularshards.sources.read_ahead import read_photos
 
 # Drawn faces say so in a JPEG comment, which survives any copying and packing.
 DRAWN_MARK = b"drawn by ocularshards"
@@ -38,22 +37,17 @@ def make_shard(task: Task) -> int:
     cv2.setNumThreads(0)
     outcomes = np.zeros(len(task.faces), OUTCOME)
     outcomes["score"] = np.nan
-    statuses, drawn, photo_checksums = outcomes["status"], outcomes["drawn"], outcomes["photo_checksum"]
-    samples, places = [], []
+    facts, samples, places = [], [], []
     rows, labels = task.faces["row"].to_pylist(), task.faces["label"].to_pylist()
-    for at, face in enumerate(announced(faces_of(task.faces), task.root)):
-        try:
-            data = face.read(task.root)
-        except Rejected as rejection:
-            statuses[at] = rejection.status
-            continue
-        outcome = task.cropper(face, data)
-        statuses[at], drawn[at], photo_checksums[at] = outcome.status, DRAWN_MARK in data[:64], xxh3_64_intdigest(data)
+    for at, (face, status, data, checksum) in enumerate(read_photos(faces_of(task.faces), task.root)):
+        outcome = Outcome(status) if status else task.cropper(face, data)
+        facts.append((int(outcome.status), DRAWN_MARK in data[:64], checksum))
         if outcome.landmarks is not None:
             outcomes["landmarks"][at], outcomes["score"][at] = outcome.landmarks, outcome.score
         for side, jpeg in outcome.jpegs.items():
             samples.append(Sample(sample_key(rows[at], side), jpeg, labels[at]))
             places.append((at, int(side == "right")))
+    outcomes[["status", "drawn", "photo_checksum"]] = facts
 
     shard = None
     if samples:
@@ -70,11 +64,4 @@ def make_shard(task: Task) -> int:
 
 def photo_checksums(task: Task) -> tuple[int, NDArray[np.uint64]]:
     """The checksums that `make_shard` would record now."""
-
-    def checksum(face: Face) -> int:
-        try:
-            return xxh3_64_intdigest(face.read(task.root))
-        except Rejected:
-            return 0
-
-    return task.number, np.array([checksum(face) for face in announced(faces_of(task.faces), task.root)], np.uint64)
+    return task.number, np.array([read.checksum for read in read_photos(faces_of(task.faces), task.root)], np.uint64)

@@ -73,9 +73,12 @@ class Face(NamedTuple):
     spacing: float | None
     side: str | None
 
+    def open(self, root: Path) -> io.FileIO:
+        return io.FileIO(f"{root}/{self.file}")
+
     def read(self, root: Path) -> bytes:
         try:
-            with io.FileIO(f"{root}/{self.file}") as file:
+            with self.open(root) as file:
                 if self.offset is not None and self.size is None:
                     return recordio.read_record(file, self.offset).payload
                 size = os.fstat(file.fileno()).st_size if self.size is None else self.size
