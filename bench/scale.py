@@ -27,8 +27,8 @@ from ocularshards.shards.manifest import INDEX, MANIFEST, File
 
 # The build is stopped where its plan is whole and its first task would start.
 _PLAN = (
-    "import os, sys, ocularshards.building.run as run\n"
-    "run.Progress = lambda *_, **__: os._exit(0)\n"
+    "import sys, ocularshards.building.run as run\n"
+    "run.Progress = lambda *_, **__: sys.exit()\n"
     "run.build(sys.argv[1], sys.argv[2], run.BuildOptions(check_landmarks=False))"
 )
 # In a small process of its own, because a child's peak memory starts at its parent's.
