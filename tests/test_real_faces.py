@@ -14,7 +14,7 @@ from PIL import Image
 from support import COMMAND, cli, run, statuses
 
 from bench.quality import median_psnr
-from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, ShardSet, build, compare
+from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, OcularshardsError, ShardSet, build, compare
 from ocularshards.drawing.vggface2 import draw_split
 from ocularshards.evaluation import protocols
 from ocularshards.sources import recordio
@@ -107,12 +107,29 @@ def test_the_detector_finds_the_face_with_no_table_and_nobody_detects_twice(real
         (source / identity.name).symlink_to(identity)
     assert "on the CPU" in cli("build", source, tmp_path / "set", "--detector", scrfd, "--device", "cpu")
     faces = pq.read_table(tmp_path / "set/faces.parquet").to_pylist()
-    assert np.mean([face["origin"] == "detector" and face["score"] >= 0.5 for face in faces]) >= 0.99
+    assert np.mean([face["origin"] in ("detector", "glance") and face["score"] >= 0.5 for face in faces]) >= 0.99
     again = build(source, tmp_path / "again", BuildOptions(landmarks=tmp_path / "set/faces.parquet"))
     assert again.options.detect == "never"
     assert ShardSet(tmp_path / "again").index("source", "side", "checksum") == ShardSet(tmp_path / "set").index(
         "source", "side", "checksum"
     )
+
+
+def test_a_looser_filter_cuts_no_eye_by_the_rough_landmarks_of_a_small_face(real, scrfd, tmp_path):
+    (source := tmp_path / "photos").mkdir()
+    for identity in sorted((real / "vggface2-mini/train").iterdir())[:6]:
+        (source / identity.name).symlink_to(identity)
+    build(source, tmp_path / "strict", BuildOptions(detector=scrfd))
+    loose = {"landmarks": tmp_path / "strict/faces.parquet", "min_eye_distance": 25, "detector": scrfd}
+    with pytest.raises(OcularshardsError, match=r"faces\.parquet has only rough landmarks .* --detect missing"):
+        build(source, tmp_path / "loose", BuildOptions(**loose))
+    build(source, tmp_path / "loose", BuildOptions(**loose, detect="missing"))
+    build(source, tmp_path / "afresh", BuildOptions(**loose | {"landmarks": None}))
+    strict, loose, afresh = (
+        {(row["source"], row["checksum"]) for row in ShardSet(tmp_path / name).index("source", "checksum").to_pylist()}
+        for name in ("strict", "loose", "afresh")
+    )
+    assert strict < loose <= afresh and len(loose) > 0.9 * len(afresh)
 
 
 def rigid(source, path, kind):

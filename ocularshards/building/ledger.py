@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ocularshards.building.plan import CHUNK, Plan
+from ocularshards.building.plan import CHUNK, ROUGH, Plan
 from ocularshards.building.workspace import OUTCOME, Workspace
-from ocularshards.cropping.geometry import LANDMARKS
+from ocularshards.cropping.geometry import LANDMARKS, ROUGH_SHARE, screen
 from ocularshards.cropping.status import Status
 from ocularshards.files import publishing, sha256
 from ocularshards.shards.manifest import FACES, INDEX, Counts, File
@@ -84,7 +84,7 @@ def write_tables(plan: Plan, workspace: Workspace) -> list[File]:
 
         for chunk in _chunks(plan, workspace):
             write(INDEX, _index_rows(plan, chunk))
-            write(FACES, _face_rows(chunk))
+            write(FACES, _face_rows(plan, chunk))
         for name, table in plan.catalog.tables.items():
             write(name, table)
     return [File(name, (workspace.folder / name).stat().st_size, sha256(workspace.folder / name)) for name in names]
@@ -111,7 +111,7 @@ def _index_rows(plan: Plan, chunk: _Chunk) -> pa.Table:
     return pa.table(columns | {name: faces[name] for name in faces.column_names}).combine_chunks()
 
 
-def _face_rows(chunk: _Chunk) -> pa.Table:
+def _face_rows(plan: Plan, chunk: _Chunk) -> pa.Table:
     faces, outcomes = chunk.faces, chunk.outcomes
     detected = ~np.isnan(outcomes["score"])
     # Landmarks that the detector was to replace, and did not, were not used.
@@ -119,12 +119,13 @@ def _face_rows(chunk: _Chunk) -> pa.Table:
     landmarks = np.where(detected[:, None], outcomes["landmarks"], matrix(faces, LANDMARKS))
     scores = np.where(detected, outcomes["score"], matrix(faces, ("score",))[:, 0])
     origins = faces["origin"].cast(pa.string()) if "origin" in faces.column_names else pa.nulls(len(faces), pa.string())
+    rough = screen(landmarks, ROUGH_SHARE * plan.options.min_eye_distance, None) == Status.too_small
     columns = {
         "source": faces["source"],
         "identity": faces["identity"],
         "status": _STATUS_NAMES.take(outcomes["status"]),
         **{name: pa.array(landmarks[:, at], mask=~(given | detected)) for at, name in enumerate(LANDMARKS)},
-        "origin": pc.if_else(detected, "detector", pc.if_else(given, origins, None)),
+        "origin": pc.if_else(detected, pc.if_else(rough, ROUGH, "detector"), pc.if_else(given, origins, None)),
         "score": pa.array(scores, mask=np.isnan(scores)),
         "photo_checksum": pa.array(outcomes["photo_checksum"], mask=outcomes["photo_checksum"] == 0),
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ocularshards.cropping.geometry import Affine, box_around
+from ocularshards.cropping.geometry import ROUGH_SHARE, Affine, box_around
 from ocularshards.cropping.graphs import Shape
 from ocularshards.cropping.networks import CLOSE_UP, GLANCE, Network
 from ocularshards.cropping.photo import Photo
@@ -34,7 +34,7 @@ def detect(network: Network, photo: Photo, hint: Sequence[float] | None, min_eye
     """
 
     def tiny(landmarks: Sequence[float]) -> bool:
-        return math.dist(landmarks[:2], landmarks[2:4]) <= 0.8 * min_eye_distance
+        return math.dist(landmarks[:2], landmarks[2:4]) < ROUGH_SHARE * min_eye_distance
 
     target = _middle(photo)
     if hint is not None:

@@ -14,6 +14,8 @@ from ocularshards.cropping.status import Status
 
 LANDMARKS = tuple(f"p{point}{axis}" for point in range(1, 6) for axis in "xy")
 BOX = ("x", "y", "w", "h")
+# Under this share of the least eye distance, the detector leaves a face's landmarks rough: about 10% off, not 3%.
+ROUGH_SHARE = 0.8
 
 
 class Affine(NamedTuple):
