@@ -1,5 +1,6 @@
 """Each source, in each of the forms in which users have it."""
 
+import gzip
 import io
 import shutil
 import tarfile
@@ -43,12 +44,31 @@ def test_the_downloads_give_the_set_that_the_folder_gives(photos, train_set, tmp
     quickly(downloads, tmp_path / "set", shard_size=64)
     assert contents(tmp_path / "set") == contents(train_set)
 
-    archive = downloads / "vggface2_train.tar.gz"
-    whole = archive.read_bytes()
-    # The last is wrong in gzip's checksum alone.
-    for damaged in (whole[:-5000], whole[:90_000] + whole[90_100:], whole[:-8] + bytes(4) + whole[-4:]):
-        archive.write_bytes(damaged)
-        assert "vggface2_train.tar.gz is cut off" in cli("build", archive, tmp_path / "other", fails=True)
+
+@pytest.mark.parametrize("damage", ["cut", "gap", "checksum", "unfinished", "unfinished tar", "no end", "table"])
+def test_a_damaged_download_is_refused(photos, tmp_path, damage):
+    downloads = inputs.as_downloads(photos, tmp_path / "downloads")
+    archive = downloads / ("bb_landmark.tar.gz" if damage == "table" else "vggface2_train.tar.gz")
+    packed = archive.read_bytes()
+    with tarfile.open(fileobj=io.BytesIO(plain := gzip.decompress(packed))) as tar:
+        members = plain[: tar.getmembers()[-1].offset]
+    if damage == "table":  # Far more follows the table than one read takes.
+        with tarfile.open(archive, "w:gz") as tar:
+            tar.add(photos / "bb_landmark", "bb_landmark")
+            (tmp_path / "more").write_bytes(bytes(8 << 20))
+            tar.add(tmp_path / "more", "more")
+        packed = archive.read_bytes()
+    archive.write_bytes(
+        {
+            "cut": packed[:-5000],
+            "gap": packed[:90_000] + packed[90_100:],
+            "unfinished": packed[: len(packed) // 2] + bytes(4 << 20),
+            "unfinished tar": members + bytes(4 << 20),
+            "no end": gzip.compress(members, 1),
+        }.get(damage, packed[:-8] + bytes(4) + packed[-4:])
+    )
+    with pytest.raises(OcularshardsError, match=f"{archive.name} is cut off or damaged"):
+        quickly(downloads, tmp_path / "set")
 
 
 def test_a_subset_takes_the_whole_table_but_a_half_unpacked_copy_fails(photos, tmp_path):

@@ -1,6 +1,6 @@
 """Deciding, before any photo is opened, which faces are wanted, their labels and their shards."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -18,8 +18,6 @@ from ocularshards.sources.catalog import Catalog, has, matrix
 
 MIN_EYE_DISTANCE, MAX_NOSE_OFFSET = 50.0, 0.4
 CHUNK = 1 << 17
-# The `origin` of landmarks that only showed a face to be far too small.
-ROUGH = "glance"
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,29 +97,10 @@ def make_plan(catalog: Catalog, options: SetOptions) -> Plan:
     if "status" in faces.column_names:
         own = np.asarray(faces["status"].fill_null(0))
         statuses = np.where(own, own, statuses)
-    if options.crop != "face" and options.detect != "always" and "origin" in faces.column_names:
-        catalog = _without_rough(catalog, statuses == Status.kept, options)
     wanted = np.flatnonzero(statuses == Status.kept)
     return Plan(
         catalog, options, statuses, _labels(faces["identity"], wanted), deal(wanted, options.shard_size, options.seed)
     )
-
-
-def _without_rough(catalog: Catalog, wanted: NDArray[np.bool_], options: SetOptions) -> Catalog:
-    """No eye is cut by rough landmarks, which a looser filter than their own set's lets through."""
-    faces = catalog.faces
-    rough = wanted & np.asarray(pc.is_in(faces["origin"], pa.array([ROUGH])))
-    if not rough.any():
-        return catalog
-    if options.detect == "never":
-        raise OcularshardsError(
-            f"{catalog.landmark_file} has only rough landmarks for {rough.sum():,} face(s) that its own set found too "
-            f"small, such as {faces['source'][rough.argmax()].as_py()}. Pass --detect missing to detect those again."
-        )
-    for at, name in enumerate(faces.column_names):
-        if name in (*LANDMARKS, "score"):
-            faces = faces.set_column(at, name, pc.if_else(rough, None, faces[name]))
-    return replace(catalog, faces=faces)
 
 
 def _labels(identities: pa.ChunkedArray, wanted: NDArray[np.int64]) -> NDArray[np.int32]:

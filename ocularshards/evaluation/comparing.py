@@ -70,11 +70,9 @@ def _crops(path: Path, options: BuildOptions) -> list[bytes]:
     if path.is_dir():
         raise OcularshardsError(f"{path} is a folder, not a photo.")
     catalog = loose.read(path, options)
-    cropper = cropper_for(catalog, options)
-    plan = make_plan(catalog, cropper.options)
-    (face,) = faces_of(plan.catalog.faces)
+    cropper, (face,) = cropper_for(catalog, options), faces_of(catalog.faces)
     try:
-        if status := plan.statuses[0]:
+        if status := make_plan(catalog, cropper.options).statuses[0]:
             raise Rejected(Status(status))
         if (outcome := cropper(face, face.read(catalog.root))).status:
             raise Rejected(outcome.status)

@@ -2,53 +2,20 @@
 
 import json
 from array import array
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
-from tarfile import TarError
-from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 from xxhash import xxh3_64_hexdigest
-from zlib_ng import gzip_ng_threaded, zlib_ng
 
-from ocularshards.errors import OcularshardsError
 from ocularshards.files import publishing
 from ocularshards.sources.catalog import constant
 
 # A photo's name, and its bytes unless it is not wanted.
 Member = tuple[str, bytes | None]
-
-
-@contextmanager
-def reading(archive: Path) -> Iterator[None]:
-    try:
-        yield
-    except (TarError, EOFError, OSError, zlib_ng.error) as error:
-        raise OcularshardsError(
-            f"{archive} is cut off or damaged ({getattr(error, 'strerror', None) or error.args[0]}). Download it again."
-        ) from None
-
-
-@contextmanager
-def unpacked(archive: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
-    """The tar inside `archive`, to be read to its end, and the file itself. A thread inflates ahead of the reader.
-
-    tarfile stops without a word at a damaged header or a cut between two members, and never reaches gzip's checksum.
-    """
-    with reading(archive), archive.open("rb") as raw:
-        compressed = raw.peek(2).startswith(b"\x1f\x8b")
-        with gzip_ng_threaded.open(raw) if compressed else raw as stream:
-            yield stream, raw
-            rest = stream.read(1 << 20)
-            if not compressed:
-                raw.seek(max(0, archive.stat().st_size - 1024))
-                rest += raw.read()
-        if rest.strip(b"\0"):
-            raise TarError("it does not end as a tar does")
 
 
 def spool(archive: Path, scratch: Path, selection: str, members: Callable[[], Iterable[Member]]) -> pa.Table:

@@ -14,7 +14,8 @@ from ocularshards.sources.archives import SUFFIXES
 from ocularshards.sources.catalog import Catalog, Request
 from ocularshards.sources.folders import dataset_name
 from ocularshards.sources.photos import is_photo, walk
-from ocularshards.sources.spooling import Member, spool, unpacked
+from ocularshards.sources.spooling import Member, spool
+from ocularshards.sources.unpacking import unpacked
 
 
 def _tars(path: Path) -> list[Path]:
@@ -59,7 +60,7 @@ def _spool_tar(task: tuple[Path, Path]) -> tuple[Path, pa.Table]:
 
 def _samples(tar: Path) -> Iterator[Member]:
     iterators = _tar_iterators()
-    with unpacked(tar) as (stream, _):
+    with unpacked(tar) as stream:
         files = iterators.tar_file_expander([{"url": str(tar), "stream": stream}])
         try:
             for sample in iterators.group_by_keys(files):
