@@ -125,11 +125,13 @@ def test_a_looser_filter_cuts_no_eye_by_the_rough_landmarks_of_a_small_face(real
         build(source, tmp_path / "loose", BuildOptions(**loose))
     build(source, tmp_path / "loose", BuildOptions(**loose, detect="missing"))
     build(source, tmp_path / "afresh", BuildOptions(**loose | {"landmarks": None}))
-    strict, loose, afresh = (
-        {(row["source"], row["checksum"]) for row in ShardSet(tmp_path / name).index("source", "checksum").to_pylist()}
-        for name in ("strict", "loose", "afresh")
-    )
-    assert strict < loose <= afresh and len(loose) > 0.9 * len(afresh)
+    kept = {name for name, status in statuses(tmp_path / "afresh").items() if status == "kept"}
+    # No face that a new build keeps is judged by rough landmarks.
+    faces = pq.read_table(tmp_path / "loose/faces.parquet").to_pylist()
+    assert {face["origin"] for face in faces if face["source"] in kept or face["status"] == "kept"} == {"detector"}
+    truth = eyes_of(pq.read_table(tmp_path / "afresh/faces.parquet"))
+    rough = pq.read_table(tmp_path / "strict/faces.parquet", filters=[("origin", "=", "glance")])["source"].to_pylist()
+    assert np.median(misses(tmp_path / "loose", {name: truth[name] for name in kept & {*rough}})) < 0.035
 
 
 def rigid(source, path, kind):
@@ -202,6 +204,14 @@ def test_the_detector_takes_the_intended_face_upright_however_tight(real, scrfd,
         BuildOptions(landmarks=tmp_path / "hint.csv", detect="always", detector=scrfd),
     )
     assert misses(tmp_path / "hinted", {"x/group": np.array([[376, 608], [608, 612]])})[0] < 0.1
+
+    # Its rough landmarks, too, lead to that face and not to the one in the middle.
+    options = {"detector": scrfd, "landmarks": tmp_path / "hint.csv", "detect": "always", "min_eye_distance": 400}
+    photo.resize((2700, 2700)).save(folder / "large.jpg")
+    build(folder.parent, tmp_path / "strict", BuildOptions(**options))
+    options |= {"landmarks": tmp_path / "strict/faces.parquet", "detect": "missing", "min_eye_distance": 50}
+    build(folder.parent, tmp_path / "again", BuildOptions(**options))
+    assert misses(tmp_path / "again", {"x/group": np.array([[376, 608], [608, 612]])})[0] < 0.1
 
 
 def test_insightface_loads_its_pack_and_a_failed_download_is_explained(real, scrfd, tmp_path):

@@ -48,7 +48,8 @@ class Cropper:
         outcome = Outcome()
         try:
             photo = Photo(data)
-            if self.detector and (self.options.detect == "always" or (face.landmarks is None and face.box is None)):
+            missing = face.rough or (face.landmarks is None and face.box is None)
+            if self.detector and (missing or self.options.detect == "always"):
                 self._detect(self.detector, photo, face, outcome)
             outcome.jpegs = {side: jpeg.encode(pixels) for side, pixels in self._cut(photo, face, outcome).items()}
         except Rejected as rejection:

@@ -10,7 +10,7 @@ from ocularshards.cropping.geometry import LANDMARKS, eye_strip
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected
 from ocularshards.errors import OcularshardsError
-from ocularshards.sources.catalog import Face, faces_of, has
+from ocularshards.sources.catalog import Face, are_rough, faces_of, has
 
 _SIDE = 33
 _ROUND, _MOST = 24, 192
@@ -19,7 +19,7 @@ _ROUND, _MOST = 24, 192
 def check_fit(plan: Plan) -> None:
     """Look at a sample: in photos that fit, nearly every eye is darker than the skin below it and between the two."""
     faces = plan.catalog.faces
-    rows = np.flatnonzero((plan.statuses == 0) & has(faces, LANDMARKS[0]))
+    rows = np.flatnonzero((plan.statuses == 0) & has(faces, LANDMARKS[0]) & ~are_rough(faces))
     rows = np.random.default_rng(0).choice(rows, min(len(rows), _MOST), replace=False)
     contrasts: list[float | None] = []
     for start in range(0, len(rows), _ROUND):

@@ -11,14 +11,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ocularshards.building.plan import CHUNK, ROUGH, Plan
+from ocularshards.building.plan import CHUNK, Plan
 from ocularshards.building.workspace import OUTCOME, Workspace
-from ocularshards.cropping.geometry import LANDMARKS, ROUGH_SHARE, screen
+from ocularshards.cropping.geometry import LANDMARKS, far_too_small
 from ocularshards.cropping.status import Status
 from ocularshards.files import publishing, sha256
 from ocularshards.shards.manifest import FACES, INDEX, Counts, File
 from ocularshards.shards.writing import shard_name
-from ocularshards.sources.catalog import has, matrix
+from ocularshards.sources.catalog import ROUGH, has, matrix
 
 _STATUS_NAMES = pa.array([status.name for status in Status])
 _INDEXED = ("source", "identity", "face", "pose", "position")
@@ -119,7 +119,7 @@ def _face_rows(plan: Plan, chunk: _Chunk) -> pa.Table:
     landmarks = np.where(detected[:, None], outcomes["landmarks"], matrix(faces, LANDMARKS))
     scores = np.where(detected, outcomes["score"], matrix(faces, ("score",))[:, 0])
     origins = faces["origin"].cast(pa.string()) if "origin" in faces.column_names else pa.nulls(len(faces), pa.string())
-    rough = screen(landmarks, ROUGH_SHARE * plan.options.min_eye_distance, None) == Status.too_small
+    rough = far_too_small(landmarks, plan.options.min_eye_distance)
     columns = {
         "source": faces["source"],
         "identity": faces["identity"],

@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
-from ocularshards.cropping.geometry import BOX, LANDMARKS, screen
+from ocularshards.cropping.geometry import BOX, LANDMARKS, far_too_small, screen
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import BuildOptions
 from ocularshards.shards.manifest import SetOptions
-from ocularshards.sources.catalog import Catalog, has, matrix
+from ocularshards.sources.catalog import Catalog, are_rough, has, matrix
 
 MIN_EYE_DISTANCE, MAX_NOSE_OFFSET = 50.0, 0.4
 CHUNK = 1 << 17
@@ -80,10 +80,14 @@ def resolve(catalog: Catalog, options: BuildOptions, detector: str | None) -> Se
 
 
 def screen_table(faces: pa.Table, distance: float, offset: float | None) -> NDArray[np.uint8]:
-    parts = [
-        screen(matrix(faces.slice(at, CHUNK), LANDMARKS[:6]), distance, offset) for at in range(0, len(faces), CHUNK)
-    ]
-    return np.concatenate([np.zeros(0, np.uint8), *parts])
+    """A face with rough landmarks stays wanted, to be detected again, unless it is still far too small."""
+    statuses = np.zeros(len(faces), np.uint8)
+    for at in range(0, len(faces), CHUNK):
+        part = faces.slice(at, CHUNK)
+        landmarks, rough = matrix(part, LANDMARKS[:6]), np.flatnonzero(are_rough(part))
+        statuses[at : at + CHUNK] = screen(landmarks, distance, offset)
+        statuses[at + rough] = np.where(far_too_small(landmarks[rough], distance), Status.too_small, Status.kept)
+    return statuses
 
 
 def make_plan(catalog: Catalog, options: SetOptions) -> Plan:
@@ -98,6 +102,11 @@ def make_plan(catalog: Catalog, options: SetOptions) -> Plan:
         own = np.asarray(faces["status"].fill_null(0))
         statuses = np.where(own, own, statuses)
     wanted = np.flatnonzero(statuses == Status.kept)
+    if options.detect == "never" and len(rough := wanted[are_rough(faces)[wanted]]):
+        raise OcularshardsError(
+            f"{catalog.landmark_file} has only rough landmarks for {len(rough):,} face(s) that its own set found too "
+            f"small, such as {faces['source'][rough[0]].as_py()}. Pass --detect missing to detect those again."
+        )
     return Plan(
         catalog, options, statuses, _labels(faces["identity"], wanted), deal(wanted, options.shard_size, options.seed)
     )

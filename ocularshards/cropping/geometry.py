@@ -101,3 +101,8 @@ def screen(landmarks: NDArray[np.float32], min_eye_distance: float, max_nose_off
     for reason in reversed(reasons):
         statuses[reasons[reason]] = reason
     return statuses
+
+
+def far_too_small(landmarks: NDArray[np.float32], min_eye_distance: float) -> NDArray[np.bool_]:
+    """Which rows fail the size filter even if their landmarks are rough."""
+    return np.asarray(screen(landmarks, ROUGH_SHARE * min_eye_distance, None) == Status.too_small)

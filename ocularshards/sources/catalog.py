@@ -18,6 +18,9 @@ from ocularshards.cropping.status import Rejected, Status
 from ocularshards.options import BuildOptions
 from ocularshards.sources import recordio
 
+# The `origin` of landmarks that only showed a face to be far too small. No crop is cut by them.
+ROUGH = "glance"
+
 
 class Workers(Protocol):
     def map(self, function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
@@ -66,12 +69,13 @@ class Catalog:
 
 class Face(NamedTuple):
     file: str
-    offset: int | None
-    size: int | None
-    landmarks: list[float] | None
-    box: list[float] | None
-    spacing: float | None
-    side: str | None
+    offset: int | None = None
+    size: int | None = None
+    landmarks: list[float] | None = None
+    box: list[float] | None = None
+    spacing: float | None = None
+    side: str | None = None
+    rough: bool = False
 
     def open(self, root: Path) -> io.FileIO:
         return io.FileIO(f"{root}/{self.file}")
@@ -107,6 +111,7 @@ def faces_of(table: pa.Table) -> list[Face]:
         vectors(LANDMARKS),
         vectors(BOX),
         *map(column, ("spacing", "side")),
+        are_rough(table).tolist(),
     ]
     return [Face(*values) for values in zip(*columns, strict=True)]
 
@@ -114,6 +119,13 @@ def faces_of(table: pa.Table) -> list[Face]:
 def has(table: pa.Table, name: str) -> NDArray[np.bool_]:
     """Which rows have a value in a column that the table may lack."""
     return np.asarray(pc.is_valid(table[name])) if name in table.column_names else np.zeros(len(table), bool)
+
+
+def are_rough(table: pa.Table) -> NDArray[np.bool_]:
+    """Which rows have rough landmarks, and no box to be cut by instead."""
+    if "origin" not in table.column_names:
+        return np.zeros(len(table), bool)
+    return np.asarray(pc.is_in(table["origin"], pa.array([ROUGH]))) & ~has(table, BOX[0])
 
 
 def matrix(table: pa.Table, names: tuple[str, ...]) -> NDArray[np.float32]:

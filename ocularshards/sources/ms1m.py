@@ -34,7 +34,7 @@ def recognises(path: Path) -> bool:
     folders = list(islice(subfolders(path), 8))
     if not all(re.fullmatch(r"\d+|m\.[\w-]+", folder.name) for folder in folders):
         return False
-    sample = [Face(f"{folder.name}/{name}", *[None] * 6) for folder in folders for name in islice(walk(folder), 2)]
+    sample = [Face(f"{folder.name}/{name}") for folder in folders for name in islice(walk(folder), 2)]
     return _sizes(sample, path) == {(SIDE, SIDE)}
 
 
