@@ -125,7 +125,7 @@ def are_rough(table: pa.Table) -> NDArray[np.bool_]:
     """Which rows have rough landmarks, and no box to be cut by instead."""
     if "origin" not in table.column_names:
         return np.zeros(len(table), bool)
-    return np.asarray(pc.is_in(table["origin"], pa.array([ROUGH]))) & ~has(table, BOX[0])
+    return np.asarray(pc.is_in(table["origin"], pa.array([ROUGH])), np.bool_) & ~has(table, BOX[0])
 
 
 def matrix(table: pa.Table, names: tuple[str, ...]) -> NDArray[np.float32]:
