@@ -119,7 +119,8 @@ def _face_rows(plan: Plan, chunk: _Chunk) -> pa.Table:
     landmarks = np.where(detected[:, None], outcomes["landmarks"], matrix(faces, LANDMARKS))
     scores = np.where(detected, outcomes["score"], matrix(faces, ("score",))[:, 0])
     origins = faces["origin"].cast(pa.string()) if "origin" in faces.column_names else pa.nulls(len(faces), pa.string())
-    rough = far_too_small(landmarks, plan.options.min_eye_distance)
+    rough = detected.copy()
+    rough[detected] = far_too_small(landmarks[detected], plan.options.min_eye_distance)
     columns = {
         "source": faces["source"],
         "identity": faces["identity"],

@@ -21,8 +21,8 @@ from ocularshards.tables import MAX_BYTES as MAX_TABLE_BYTES
 SUFFIXES = (".tar.gz", ".tgz", ".tar")
 
 
-def _files(archive: Path, wanted: Callable[[str, int], bool]) -> Iterator[Member]:
-    """Each file's path, and its bytes if it is `wanted` by its path and size."""
+def _files(archive: Path, name_of: Callable[[str], str | None], wanted: Callable[[str, int], bool]) -> Iterator[Member]:
+    """The files whose paths `name_of` names, with the bytes of those that are `wanted` by that name and their size."""
     done = 0
     with (
         unpacked(archive) as stream,
@@ -30,8 +30,8 @@ def _files(archive: Path, wanted: Callable[[str, int], bool]) -> Iterator[Member
         Progress(f"Reading {archive.name}", archive.stat().st_size >> 20, "MiB") as progress,
     ):
         while (member := tar.next()) is not None:
-            if member.isfile():
-                yield member.name, tar.fileobj.read(member.size) if wanted(member.name, member.size) else None
+            if member.isfile() and (name := name_of(member.name)):
+                yield name, tar.fileobj.read(member.size) if wanted(name, member.size) else None
             tar.members.clear()  # type: ignore[attr-defined]  # It would keep all three million.
             if (position := os.lseek(stream.file.fileno(), 0, os.SEEK_CUR) >> 20) > done:
                 progress.advance(position - done)
@@ -39,11 +39,13 @@ def _files(archive: Path, wanted: Callable[[str, int], bool]) -> Iterator[Member
 
 
 def extract_table(archive: Path, name: str, scratch: Path) -> Path | None:
-    def wanted(path: str, size: int) -> bool:
-        return PurePosixPath(path).name.lower() == name and size <= MAX_TABLE_BYTES
-
+    files = _files(
+        archive,
+        lambda path: PurePosixPath(path).name.lower(),
+        lambda file, size: file == name and size <= MAX_TABLE_BYTES,
+    )
     # Read to the end, where the checksum is.
-    if not (found := [content for _, content in _files(archive, wanted) if content is not None]):
+    if not (found := [content for _, content in files if content is not None]):
         return None
     publish(scratch / name, found[0])
     return scratch / name
@@ -59,11 +61,9 @@ def spool_photos(archive: Path, scratch: Path, unwanted: list[str]) -> pa.Table:
     """The photos as `list_photos` gives them for the unpacked folder. The `unwanted` sources are listed, not copied."""
 
     def members(skipped: Container[str]) -> Iterator[Member]:
-        def wanted(path: str, size: int) -> bool:
-            name = _photo_name(path)
-            return name is not None and name.rpartition(".")[0] not in skipped and size <= MAX_BYTES
-
-        return ((name, content) for path, content in _files(archive, wanted) if (name := _photo_name(path)))
+        return _files(
+            archive, _photo_name, lambda name, size: name.rpartition(".")[0] not in skipped and size <= MAX_BYTES
+        )
 
     selection = xxh3_64("\n".join(unwanted).encode()).hexdigest()
     spooled = spool(archive, scratch, selection, lambda: members(set(unwanted)))

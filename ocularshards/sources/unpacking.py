@@ -28,13 +28,9 @@ class TarStream:
 
     def check_end(self) -> None:
         """tarfile stops without a word at zeros, a damaged header or a cut, and never reaches gzip's checksum."""
-        padding = 0
-        while rest := self.read(_MOST_PADDING):
-            padding += len(rest)
-            # A download that was given its full length at the start, and never finished, ends in zeros.
-            if rest.strip(b"\0") or padding > _MOST_PADDING:
-                break
-        if rest or self._tail != _END:
+        rest = self.read(_MOST_PADDING + 1)
+        # A download that was given its full length at the start, and never finished, ends in a long run of zeros.
+        if len(rest) > _MOST_PADDING or rest.strip(b"\0") or self._tail != _END:
             raise TarError("it does not end as a tar does")
 
     def close(self) -> None:
