@@ -44,8 +44,14 @@ def test_the_downloads_give_the_set_that_the_folder_gives(photos, train_set, tmp
     quickly(downloads, tmp_path / "set", shard_size=64)
     assert contents(tmp_path / "set") == contents(train_set)
 
+    archive = downloads / "vggface2_train.tar.gz"
+    archive.write_bytes(archive.read_bytes()[:-5000])
+    assert "vggface2_train.tar.gz is cut off" in cli("build", archive, tmp_path / "other", fails=True)
 
-@pytest.mark.parametrize("damage", ["cut", "gap", "checksum", "unfinished", "unfinished tar", "no end", "table"])
+
+@pytest.mark.parametrize(
+    "damage", ["cut", "gap", "checksum", "unfinished", "unfinished tar", "no end", "last header", "table"]
+)
 def test_a_damaged_download_is_refused(photos, tmp_path, damage):
     downloads = inputs.as_downloads(photos, tmp_path / "downloads")
     archive = downloads / ("bb_landmark.tar.gz" if damage == "table" else "vggface2_train.tar.gz")
@@ -64,6 +70,7 @@ def test_a_damaged_download_is_refused(photos, tmp_path, damage):
             "gap": packed[:90_000] + packed[90_100:],
             "unfinished": packed[: len(packed) // 2] + bytes(4 << 20),
             "unfinished tar": members + bytes(4 << 20),
+            "last header": members + b"?" * 512 + b"rest".ljust(1536, b"\0"),
             "no end": gzip.compress(members, 1),
         }.get(damage, packed[:-8] + bytes(4) + packed[-4:])
     )

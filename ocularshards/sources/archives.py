@@ -36,6 +36,9 @@ def _files(archive: Path, name_of: Callable[[str], str | None], wanted: Callable
             if (position := os.lseek(stream.file.fileno(), 0, os.SEEK_CUR) >> 20) > done:
                 progress.advance(position - done)
                 done = position
+        # What tarfile has read ahead, `unpacked` cannot check.
+        if tar.fileobj.read(tarfile.RECORDSIZE).strip(b"\0"):
+            raise tarfile.TarError("a header is damaged")
 
 
 def extract_table(archive: Path, name: str, scratch: Path) -> Path | None:
