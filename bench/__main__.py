@@ -8,15 +8,15 @@ from typing import Any
 
 import click
 
-from bench import build, evaluate, load, report, train
+from bench import build, evaluate, host, load, report, train
 from bench.timing import Race, Settings
 from ocularshards.cli.plumbing import command
+from ocularshards.devices import choose_device
 from ocularshards.models.backbones import BACKBONES
-from ocularshards.models.model import choose_device
 from ocularshards.training.provenance import environment
 from ocularshards.training.ranks import join
 
-STAGES = ("build", "load", "step", "train", "evaluate")
+STAGES = ("build", "load", "host", "step", "train", "evaluate")
 _EXISTING = click.Path(exists=True, path_type=Path)
 
 
@@ -25,7 +25,7 @@ def _races(settings: Settings, stages: tuple[str, ...]) -> Iterator[Race]:
         with join("auto", 600) as ranks:
             yield from train.scaling(settings, ranks)
         return
-    for name, stage in (("build", build), ("load", load), ("evaluate", evaluate)):
+    for name, stage in (("build", build), ("load", load), ("host", host), ("evaluate", evaluate)):
         if name in stages:
             yield from stage.races(settings)
     if "step" in stages or "train" in stages:

@@ -81,9 +81,11 @@ def write(out: Path, races: Sequence[Race], environment: dict[str, Any]) -> str:
     tables = []
     for stage in grouped(races, lambda race: race.stage):
         name = stage[0].stage
-        _chart(stage, out / f"{name}.png")
+        if charted := any(len(race.rates) > 1 for race in stage):
+            _chart(stage, out / f"{name}.png")
         header = ["case", "contender", f"{stage[0].unit}: median (range)", "ours over it", ""]
-        tables.append(Table(name, header, [row for race in stage for row in _rows(race)], 2, f"![{name}]({name}.png)"))
+        rows = [row for race in stage for row in _rows(race)]
+        tables.append(Table(name, header, rows, 2, f"![{name}]({name}.png)" if charted else ""))
     notes = [
         f"{group}: " + ", ".join(f"{key} {value}" for key, value in facts.items() if value)
         for group, facts in environment.items()

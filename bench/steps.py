@@ -11,8 +11,9 @@ from ocularshards.models.model import Card, Model
 from ocularshards.shards.manifest import Geometry
 from ocularshards.training.ranks import Ranks
 from ocularshards.training.recipe import read_recipe
+from ocularshards.training.routes import Route
+from ocularshards.training.speedups import candidate_routes, speed_up
 from ocularshards.training.step import Step
-from ocularshards.training.tuning import choose_speedups, tune
 
 CLASSES = 8631
 RATE = 0.01
@@ -25,14 +26,16 @@ def untrained(net: str, classes: int = CLASSES, size: int = 113) -> Model:
     )
 
 
-def tuned_step(options: TrainOptions, batch_size: int, ranks: Ranks, classes: int = CLASSES, size: int = 113) -> Step:
+def tuned_step(
+    options: TrainOptions, batch_size: int, ranks: Ranks, classes: int = CLASSES, size: int = 113
+) -> tuple[Step, Route]:
+    """The step, and the route that it has taken."""
     images, labels = empty_batch(batch_size, size, ranks.device)
     # All ranks start from the same weights.
     torch.manual_seed(0)
     model = untrained(options.net, classes, size).to(ranks.device)
     step = Step(model, read_recipe("paper"), images.uniform_(-1, 1), labels.random_(classes))
-    tune(step, choose_speedups(options, step, ranks), ranks)
-    return step
+    return step, speed_up(step, candidate_routes(options, step, ranks), ranks, options.timeout).route
 
 
 def repeating(action: Callable[[], object], times: int, crops: int, device: torch.device) -> Callable[[], float]:

@@ -57,12 +57,14 @@ def race(
     *,
     warm_up: bool = True,
     before: Callable[[], None] = lambda: None,
+    facts: Mapping[str, float | str] | None = None,
 ) -> Race:
     """Each round runs every contender once, in an order that turns around from one round to the next.
 
     `before` is called before each run, and is not timed.
     """
     result = Race(stage, case, unit, not_run={name: why for name, why in contenders.items() if isinstance(why, str)})
+    result.facts |= facts or {}
     runnable = [(name, run) for name, run in contenders.items() if not isinstance(run, str)]
     result.rates = {name: [] for name, _ in runnable}
     for number in range(-warm_up, repeats):

@@ -17,10 +17,11 @@ from bench.baselines import training
 from bench.steps import CLASSES, RATE, fed, repeating, tuned_step
 from bench.timing import OURS, Contender, Race, Settings, race
 from ocularshards import Loader, ShardSet, TrainOptions
-from ocularshards.models.model import choose_device
+from ocularshards.devices import choose_device
 from ocularshards.options import Decoder
 from ocularshards.training.ranks import Ranks, join
-from ocularshards.training.tuning import choose_decoder
+from ocularshards.training.speedups import choose_decoder
+from ocularshards.training.step import Step
 
 # Crops in a round on a GPU: about a second's worth on an H100.
 _CROPS = {"squeezenet": 40_960, "mobilenetv2": 20_480, "resnet50": 8_192}
@@ -49,7 +50,11 @@ def _on_gpu(settings: Settings, stages: Sequence[str], shards: ShardSet, net: st
         return repeating(action, max(8, _CROPS[net] // batch_size // share), batch_size, device)
 
     # Every capture comes before any pipeline starts.
-    step = tuned_step(TrainOptions(net=net), batch_size, Ranks(device), _classes(shards), size)
+    step, route = tuned_step(TrainOptions(net=net), batch_size, Ranks(device), _classes(shards), size)
+    if "step" in stages:
+        launched, _ = tuned_step(
+            TrainOptions(net=net, cuda_graph=False), batch_size, Ranks(device), _classes(shards), size
+        )
     stock = partial(training.gpu_step, net, _classes(shards), batch_size, size)
     theirs = (
         {"compiled, in a graph": stock(graphed=True), "eager bf16": stock(graphed=False)} if "train" in stages else {}
@@ -63,6 +68,7 @@ def _on_gpu(settings: Settings, stages: Sequence[str], shards: ShardSet, net: st
             "crops/s",
             ours | {name: timed(action, 2) for name, action in theirs.items()},
             settings.repeats,
+            facts={"route": str(route)},
         )
     if "step" in stages:
         others = {
@@ -70,7 +76,8 @@ def _on_gpu(settings: Settings, stages: Sequence[str], shards: ShardSet, net: st
             for decoder in get_args(Decoder)
             if decoder != usual
         }
-        yield race("step", case, "crops/s", ours | {RESIDENT: timed(lambda: step(RATE))} | others, settings.repeats)
+        others |= {RESIDENT: timed(lambda: step(RATE)), f"{RESIDENT}, --no-cuda-graph": timed(lambda: launched(RATE))}
+        yield race("step", case, "crops/s", ours | others, settings.repeats, facts={"route": str(route)})
 
 
 def _on_cpu(settings: Settings, stages: Sequence[str], shards: ShardSet, net: str, batch_size: int) -> Iterator[Race]:
@@ -118,7 +125,7 @@ def _cpu_actions(stock: bool, data: Path, folder: Path, net: str, batch_size: in
     if stock:
         return {"stock": training.cpu_training(folder, net, _classes(shards), batch_size)}
     with join("cpu", 600) as ranks:
-        step = tuned_step(TrainOptions(net=net), batch_size, ranks, _classes(shards), shards.manifest.options.size)
+        step, _ = tuned_step(TrainOptions(net=net), batch_size, ranks, _classes(shards), shards.manifest.options.size)
     return {"fed": fed(step, Loader(shards, batch_size, device="cpu")), "resident": lambda: step(RATE)}
 
 
@@ -126,25 +133,20 @@ def scaling(settings: Settings, ranks: Ranks) -> Iterator[Race]:
     """All ranks as one run, beside the same ranks each on its own. The ratio is what exchanging gradients leaves."""
     shards, gpu = inputs.shard_set(settings), ranks.device.type == "cuda"
     for net, batch_size in product(settings.nets, settings.batch_sizes or ((128,) if gpu else (_CPU_BATCH,))):
-        variants = {OURS: (ranks, False), "each rank alone": (Ranks(ranks.device), True)}
-        variants |= {"--cuda-graph": (ranks, True)} if gpu else {}
-        steps = {
-            name: tuned_step(
-                TrainOptions(net=net, cuda_graph=graph),
-                batch_size,
-                among,
-                _classes(shards),
-                shards.manifest.options.size,
-            )
-            for name, (among, graph) in variants.items()
-        }
+        variants = {OURS: (ranks, None), "each rank alone": (Ranks(ranks.device), None)}
+        uncaptured = {"--no-cuda-graph": (ranks, False)} if gpu else {}
+        steps: dict[str, Step] = {}
+        routes: dict[str, float | str] = {}
+        for name, (among, graph) in {**variants, **uncaptured}.items():
+            options, size = TrainOptions(net=net, cuda_graph=graph), shards.manifest.options.size
+            steps[name], route = tuned_step(options, batch_size, among, _classes(shards), size)
+            routes[f"route of each rank, {name}"] = " ".join(ranks.gather(str(route)))
         loader = Loader(shards, batch_size, seed=ranks.rank, device=ranks.device)
         times = max(8, _CROPS[net] // batch_size) if gpu else _CPU_STEPS
         rounds = {name: repeating(fed(step, loader), times, batch_size, ranks.device) for name, step in steps.items()}
         contenders: dict[str, Contender] = {name: partial(_on_all_ranks, run, ranks) for name, run in rounds.items()}
-        yield race(
-            "scaling", f"{net}, {ranks.size} ranks of batch {batch_size}", "crops/s", contenders, settings.repeats
-        )
+        case = f"{net}, {ranks.size} ranks of batch {batch_size}"
+        yield race("scaling", case, "crops/s", contenders, settings.repeats, facts=routes)
         for step in steps.values():
             step.release()
 

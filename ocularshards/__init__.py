@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from ocularshards.loading.augmentation import Augmentation
     from ocularshards.loading.loader import Loader
     from ocularshards.models.exporting import export
+    from ocularshards.models.fused.tuning.run import tune
     from ocularshards.models.storage import load_model
-    from ocularshards.options import BuildOptions, EvaluateOptions, LandmarkOptions, TrainOptions
+    from ocularshards.options import BuildOptions, EvaluateOptions, LandmarkOptions, TrainOptions, TuneOptions
     from ocularshards.shards.checks import info, verify
     from ocularshards.shards.looks import preview
     from ocularshards.shards.shardset import ShardSet
@@ -40,6 +41,7 @@ __all__ = [
     "OcularshardsError",
     "ShardSet",
     "TrainOptions",
+    "TuneOptions",
     "build",
     "compare",
     "demo",
@@ -52,6 +54,7 @@ __all__ = [
     "preview",
     "stream",
     "train",
+    "tune",
     "verify",
 ]
 
@@ -64,6 +67,7 @@ _HOMES = {
     "Loader": ("loading.loader", "train"),
     "ShardSet": ("shards.shardset", None),
     "TrainOptions": ("options", None),
+    "TuneOptions": ("options", None),
     "build": ("building.run", None),
     "compare": ("evaluation.comparing", "eval"),
     "demo": ("demonstration", "train"),
@@ -76,6 +80,7 @@ _HOMES = {
     "preview": ("shards.looks", None),
     "stream": ("shards.streaming", None),
     "train": ("training.run", "train"),
+    "tune": ("models.fused.tuning.run", "train"),
     "verify": ("shards.checks", None),
 }
 

@@ -68,20 +68,6 @@ def check_output(path: Path, *suffixes: str) -> None:
                 raise OcularshardsError(f"{path} exists, and is no output of this command. Choose another name.")
 
 
-@contextmanager
-def locked(path: Path, busy: str) -> Iterator[None]:
-    """Hold a lock that ends with the process, however that ends. `busy` is the error where another holds it."""
-    from filelock import FileLock, Timeout
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(path).acquire(blocking=False)
-    except Timeout:
-        raise OcularshardsError(busy) from None
-    with held:
-        yield
-
-
 def remove_partials(folder: Path) -> None:
     """Remove what `publishing` left when its process was killed. The caller holds the folder's lock."""
     for path in folder.glob(".*.????????.partial"):

@@ -118,11 +118,15 @@ class TrainOptions(Options):
     min_faces: int | None = option(None, "Leave out identities with fewer faces. Default: the recipe's.", "N", 1)
     eval_data: str | Path | None = option(None, "A set whose EER is measured after each epoch.", "SET")
     checkpoint_minutes: float = option(10.0, "Time between checkpoints.", "MINUTES", 0)
-    cache: str | Path | None = option(None, "The node's folder for remote sets. Default: in ~/.cache.", "DIR")
+    cache: str | Path | None = option(
+        None, "The folder for remote sets. Default: on the node's disk, in $TMPDIR or /var/tmp.", "DIR"
+    )
     device: Device = option("auto", "Where to train.")
-    compile: bool = option(True, "On a GPU, use generated kernels: fused ones and torch.compile.")
-    fused: bool = option(True, "On a GPU, use the fused Triton kernels for the built-in networks.")
-    cuda_graph: bool | None = option(None, "Capture the step in a CUDA graph. Default: on one GPU only.")
+    compile: bool | None = option(None, "On a GPU, use torch.compile. Default: where it works.")
+    fused: bool | None = option(
+        None, "On a GPU, use our Triton kernels. Default: where they work, unless --no-compile is given."
+    )
+    cuda_graph: bool | None = option(None, "On GPUs, capture the step in a CUDA graph. Default: where it works.")
     compress_gradients: bool = option(False, "Exchange gradients between GPUs in 16 bits.")
     decoder: Decoder | None = option(
         None, "How a GPU run decodes JPEG. Default: hybrid; cpu for SqueezeNet where a rank has 12 cores."
@@ -145,3 +149,12 @@ class EvaluateOptions(Options):
     seed: int = option(0, "Seeds the sample of pairs and the bootstrap.", "N", 0, 2**32 - 1)
     pictures: bool = option(True, "Show the worst errors in report.html. These are faces.")
     device: Device = option("auto", "Where networks and scoring run.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneOptions(Options):
+    net: Literal["squeezenet", "mobilenetv2", "resnet50"] | None = option(None, "Default: all three, in turn.")
+    batch_size: int = option(128, "The crops in a step on one GPU.", "N", 2, 65536)
+    size: int = option(113, "The side of a crop.", "PX", 33, 512)
+    minutes: float = option(5.0, "The time for each network.", "MINUTES", 0, 1440)
+    out: str | Path | None = option(None, "The table. Default: the one that training reads for this card.", "JSON")

@@ -13,7 +13,7 @@ from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import Bottleneck
 
 from ocularshards.models import backbones
-from ocularshards.models.fused import networks, tiles
+from ocularshards.models.fused import dense, networks
 
 
 def normed(inputs, outputs, size, *rest, **options):
@@ -45,7 +45,7 @@ def small_resnet50():
 
 
 SMALL = {"squeezenet": small_squeezenet, "mobilenetv2": small_mobilenetv2, "resnet50": small_resnet50}
-ROUTES = ("together", "apart", "whole", "cublas")
+ALGORITHMS = ("together", "apart", "whole", "cublas")
 
 
 def varied(network, device):
@@ -73,17 +73,17 @@ def errors(found, expected):
     }
 
 
-def check_small(net, route, device):
+def check_small(net, algorithm, device):
     torch.manual_seed(0)
     network = varied(SMALL[net](), device)
     images = torch.randn(3, 3, 15, 15, device=device).contiguous(memory_format=torch.channels_last)
     direction = torch.randn(3, 128, device=device)
     expected = results(copy.deepcopy(network).double(), lambda plain: plain(images.double()), direction)
     with (
-        mock.patch.object(tiles, "route", lambda shape, default, routes: routes.get(route, routes[default])()),
+        mock.patch.object(dense, "fastest", lambda shape, default, known: known.get(algorithm, known[default])()),
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
     ):
-        found = results(network, lambda fused: networks.features(net, fused, images, torch.float32), direction)
+        found = results(network, lambda fused: networks.FusedBackbone(net, fused, torch.float32)(images), direction)
     wrong = {name: error for name, error in errors(found, expected).items() if not error < 1e-3}
     assert not wrong, wrong
     for name, parameter in network.named_parameters():

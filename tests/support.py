@@ -82,6 +82,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def torchrun(ranks):
+    return *TORCHRUN, "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()
+
+
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

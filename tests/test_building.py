@@ -17,7 +17,7 @@ from support import COMMAND, cli, contents, descendants, free_port, run, started
 
 from bench import inputs
 from ocularshards import BuildOptions, build
-from ocularshards.building import detectors, ledger
+from ocularshards.building import ledger
 from ocularshards.building.plan import deal
 
 
@@ -154,14 +154,6 @@ def test_dask_gives_the_same_bytes_though_a_worker_is_killed(many, tmp_path):
         output = build.communicate(timeout=180)[0]
     assert build.returncode == 0, output
     assert contents(out) == expected
-
-
-def test_a_laptops_gpu_counts_once(tmp_path, monkeypatch):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA GeForce RTX 4060 Laptop GPU (UUID: GPU-1)'")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert detectors._count_gpus() == 1
 
 
 def test_building_and_inspecting_never_load_torch_even_from_a_script_without_a_main_guard(photos, tmp_path):

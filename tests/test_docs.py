@@ -12,7 +12,7 @@ from ocularshards.cli import main
 from ocularshards.drawing import ms1m, ufpr
 from ocularshards.drawing.vggface2 import draw_split, names_for
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("datasets", "reproducing", "training", "evaluation"))]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("datasets", "reproducing", "training", "gpus", "evaluation"))]
 
 
 def commands_in(text):
@@ -53,6 +53,9 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
     for page in PAGES:
         text = re.sub("|".join(places), lambda match: places[match[0]], (ROOT / page).read_text())
         for name, *arguments in commands_in(text):
+            if name == "tune":  # It needs a GPU, and has tests of its own.
+                main.commands[name].make_context(name, arguments)
+                continue
             if name == "train":
                 shutil.rmtree(arguments[arguments.index("--out") + 1], ignore_errors=True)
             if name == "prefetch":
@@ -61,4 +64,4 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
                 cli("embed", model, "pose-set", "theirs.parquet")
             cli(name, *arguments, *smaller.get(name, []))
             ran.add(name)
-    assert ran >= {*main.commands} - {"demo", "info", "verify"}
+    assert ran >= {*main.commands} - {"demo", "info", "verify", "tune"}

@@ -8,7 +8,7 @@ import kernel_cases
 import numpy as np
 import pytest
 import torch
-from support import metrics
+from support import COMMAND, ROOT, metrics, run, torchrun
 from torch import distributed
 
 import ocularshards
@@ -22,8 +22,10 @@ from ocularshards.models.fused import networks
 from ocularshards.training import step as step_module
 from ocularshards.training.ranks import Ranks, pin_near
 from ocularshards.training.recipe import read_recipe
-from ocularshards.training.step import Speedups, Step
-from ocularshards.training.tuning import tune
+from ocularshards.training.routes import Route
+from ocularshards.training.speedups import speed_up
+from ocularshards.training.step import Step
+from ocularshards.training.step_check import StepCheck
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -48,7 +50,7 @@ def test_fused_networks_in_bf16_are_as_close_to_float32_as_the_plain_ones(net):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = results(lambda plain: plain(images.float()))
     plain = kernel_cases.errors(results(torch.autocast("cuda", torch.bfloat16)(lambda each: each(images))), exact)
-    fused = kernel_cases.errors(results(lambda each: networks.features(net, each, images)), exact)
+    fused = kernel_cases.errors(results(lambda each: networks.FusedBackbone(net, each)(images)), exact)
     weights = [name for name in exact if exact[name].ndim == 4]
     assert np.median([plain[name] for name in weights]) < 0.25, "the comparison would prove little"
     assert not {name: (fused[name], plain[name]) for name in exact if not fused[name] <= 2 * plain[name] + 0.01}
@@ -82,10 +84,12 @@ def test_the_fast_run_follows_the_plain_one_over_rates_validations_and_a_resume(
     assert ocularshards.train(train_set, tmp_path / "mixed", replace(fast, max_steps=8, device="cpu")).step == 8
 
 
-@pytest.mark.parametrize("route", kernel_cases.ROUTES)
+@pytest.mark.parametrize("algorithm", kernel_cases.ALGORITHMS)
 @pytest.mark.parametrize("net", BACKBONES)
-def test_fused_layers_match_the_plain_ones(net, route):
-    kernel_cases.check_small(net, route, "cuda")
+def test_fused_layers_match_the_plain_ones(net, algorithm):
+    # As before a capture, where weights' gradients run on a second stream.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        kernel_cases.check_small(net, algorithm, "cuda")
 
 
 @pytest.mark.parametrize("decoder", ["hybrid", "hardware", "cpu"])
@@ -108,20 +112,24 @@ def test_augmentation_agrees_with_the_cpus(photos, tmp_path):
     assert (gpu.cpu() - cpu).abs().mean() * 128 < 1
 
 
+def check_loss(step, route, ranks):
+    check = StepCheck(step, ranks)
+    plain = check.trial()["loss"]
+    assert speed_up(step, [route], ranks, 600).route == route
+    assert abs(check.trial()["loss"] - plain) < 0.01 * plain
+
+
 def new_step(net):
     return Step(untrained(net, 100).to(CUDA), read_recipe("paper"), *empty_batch(32, 113, CUDA))
 
 
-@pytest.mark.parametrize(
-    "speedups", [Speedups(True, True, True), Speedups(True, True, False, True), Speedups(False, False, True)]
-)
-def test_ddp_on_nccl_matches_the_plain_step(tmp_path, speedups):
+@pytest.mark.parametrize("route", [Route(True, True, True), Route(True, True, False, True), Route(False, False, True)])
+def test_ddp_on_nccl_matches_the_plain_step(tmp_path, route):
     """With a group of one rank, which still builds buckets and runs NCCL."""
     distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1, device_id=CUDA)
     step, ranks = new_step("squeezenet"), Ranks(CUDA, joined=True)
     try:
-        errors = tune(step, speedups, ranks)
-        assert errors["loss"][0] < 0.01
+        check_loss(step, route, ranks)
         ranks.take_leaders(step.model.buffers())
         assert ranks.total(2, 3) == [2, 3]
         pin_near(CUDA)
@@ -133,7 +141,7 @@ def test_ddp_on_nccl_matches_the_plain_step(tmp_path, speedups):
 def test_scaled_fp16_is_captured_and_matches_the_plain_step(monkeypatch):
     monkeypatch.setattr(step_module, "precision", lambda device: torch.float16)
     step = new_step("squeezenet")
-    assert tune(step, Speedups(captured=True), Ranks(CUDA))["loss"][0] < 0.01
+    check_loss(step, Route(captured=True), Ranks(CUDA))
     before = step.model.head.classes.weight.clone()
     for _ in range(20):
         step(0.01)
@@ -143,15 +151,37 @@ def test_scaled_fp16_is_captured_and_matches_the_plain_step(monkeypatch):
 
 def test_the_check_at_the_start_catches_a_frozen_rate(monkeypatch):
     step = new_step("squeezenet")
-    speed_up = step.speed_up
+    capture = step.capture
 
-    def then_lose_the_rate(*arguments, **options):
-        speed_up(*arguments, **options)
+    def then_lose_the_rate():
+        capture()
         monkeypatch.setattr(step, "_rate", torch.zeros((), device=CUDA))
 
-    monkeypatch.setattr(step, "speed_up", then_lose_the_rate)
-    with pytest.raises(OcularshardsError, match="does not match the plain one"):
-        tune(step, Speedups(captured=True), Ranks(CUDA))
+    monkeypatch.setattr(step, "capture", then_lose_the_rate)
+    with pytest.raises(OcularshardsError, match="differs from the plain step's"):
+        speed_up(step, [Route(captured=True)], Ranks(CUDA), 600)
+
+
+def test_a_network_that_cannot_be_captured_trains_uncaptured(train_set, tmp_path):
+    """Its dropout shows that the failed capture has left the random generator usable."""
+    options = TrainOptions(net="tiny:waiting_net", batch_size=32, max_steps=20, compile=False)
+    assert ocularshards.train(train_set, tmp_path, options).step == 20
+    (start,) = json.loads((tmp_path / "run.json").read_text())["starts"]
+    assert list(start["failed_routes"]) == ["captured"]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_two_gpus_capture_their_all_reduce(train_set, tmp_path):
+    options = ("--net", "squeezenet", "--batch-size", 33, "--epochs", 2, "--checkpoint-minutes", 0)
+    run(*torchrun(2), ROOT / "train/ddp.py", "--data", train_set, "--out", tmp_path, *options)
+    (start,) = json.loads((tmp_path / "run.json").read_text())["starts"]
+    assert str(Route(**start["speedups"])) == "fused+compiled+captured"
+
+
+def test_tuning_writes_a_table(tmp_path):
+    out = tmp_path / "tiles.json"
+    run(*COMMAND, "tune", "--net", "squeezenet", "--batch-size", 16, "--minutes", 0.5, "--out", out)
+    assert {key.split()[0] for key in json.loads(out.read_text())} >= {"dense_forward", "algorithm"}
 
 
 def test_descriptors_and_scores_agree_with_the_cpus(test_set):

@@ -13,7 +13,8 @@ from ocularshards.loading.loader import empty_batch
 from ocularshards.models.backbones import make_backbone
 from ocularshards.models.heads import HeadSpec, make_head
 from ocularshards.models.initial import start_from_imagenet
-from ocularshards.training.step import Objective, Speedups
+from ocularshards.training.routes import Route
+from ocularshards.training.step import Objective
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,7 @@ def test_the_loss_and_its_gradient_never_ask_the_host_for_a_value(kind):
     model = untrained("squeezenet", 5)
     model.head = make_head(HeadSpec(kind), 1000, 5)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        loss = Objective(model, 0.1, torch.float32, Speedups())(*empty_batch(4, 113, torch.device("cpu")))
+        loss = Objective(model, 0.1, torch.float32, Route())(*empty_batch(4, 113, torch.device("cpu")))
         gradients = torch.autograd.grad(loss, list(model.parameters()))
     assert [each.shape for each in gradients] == [each.shape for each in model.parameters()]
 
@@ -93,14 +94,14 @@ def test_a_network_that_cannot_be_made_is_explained(name, message):
 
 
 @pytest.mark.parametrize(
-    ("net", "route"), [("squeezenet", "together"), ("mobilenetv2", "apart"), ("resnet50", "cublas")]
+    ("net", "algorithm"), [("squeezenet", "together"), ("mobilenetv2", "apart"), ("resnet50", "cublas")]
 )
-def test_fused_kernels_match_the_plain_layers_in_tritons_interpreter(net, route):
+def test_fused_kernels_match_the_plain_layers_in_tritons_interpreter(net, algorithm):
     run(
         sys.executable,
         kernel_cases.__file__,
         net,
-        route,
+        algorithm,
         env=os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
     )
 

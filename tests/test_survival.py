@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import COMMAND, ROOT, TORCHRUN, descendants, free_port, metrics, run, started, wait_for
+from support import COMMAND, ROOT, TORCHRUN, descendants, free_port, metrics, run, started, torchrun, wait_for
 
 from ocularshards import ShardSet, TrainOptions
 from ocularshards.loading.order import Order
@@ -19,6 +19,8 @@ from ocularshards.training.setup import make_setup
 from ocularshards.training.split import split
 
 BATCH = 16
+# Several ranks first take these steps on made-up batches, to check their exchange of gradients.
+CHECK_STEPS = 5
 
 
 @pytest.fixture
@@ -42,16 +44,7 @@ def training(test_set, tmp_path, monkeypatch):
 
 
 def ranks(count):
-    return (
-        *TORCHRUN,
-        "--nproc-per-node",
-        count,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-        ROOT / "train/ddp.py",
-    )
+    return *torchrun(count), ROOT / "train/ddp.py"
 
 
 def saved_step(tmp_path):
@@ -86,14 +79,13 @@ def test_after_a_kill_other_ranks_go_on_with_the_same_samples_in_the_same_order(
         rank_processes(agent)[1].kill()
         # The other rank ends promptly.
         agent.communicate(timeout=45)
-    step, seen = saved_step(tmp_path), witnessed(tmp_path, "train")
+    step, seen = saved_step(tmp_path), witnessed(tmp_path, "train")[CHECK_STEPS:]
     assert agent.returncode and 0 < step <= len(seen) < len(expected)
     assert seen == expected[: len(seen)]
 
     (tmp_path / "slow").unlink()
     run(*ranks(3), *training, "--epochs", 4)
-    # Three ranks first take two steps that they then undo.
-    assert witnessed(tmp_path, "train")[2:] == expected[step:]
+    assert witnessed(tmp_path, "train")[CHECK_STEPS:] == expected[step:]
     rows = metrics(tmp_path / "run")
     assert [row["step"] for row in rows] == sorted({row["step"] for row in rows})
     # Fewer validation crops than ranks, each counted once.
@@ -171,25 +163,10 @@ def test_two_agents_train_together_and_recover_to_the_weights_of_an_unbroken_run
     torch.testing.assert_close(recovered, unbroken, rtol=0, atol=0)
 
 
-def test_the_check_of_the_fast_step_passes_on_ranks_with_unequal_shares():
-    """Only GPU runs make this check, so it is called directly, with DDP as the one speed-up."""
-    script = """if True:
-        from bench import steps
-        from ocularshards import TrainOptions
-        from ocularshards.training import ranks, tuning
-
-        steps.tune = tuning.checked_speed_up
-        with ranks.join("cpu", 60) as group:
-            steps.tuned_step(TrainOptions(net="tiny:net"), 8 + group.rank, group, 50)
-        print("matched")
-    """
-    assert run(*ranks(2)[:-1], "--no-python", sys.executable, "-c", script, cwd=ROOT).count("matched") == 2
-
-
 def test_the_slurm_script_saves_and_requeues_before_the_time_limit(training, tmp_path):
     """SLURM's three commands are stood in for. torchrun and the training are real."""
     stand_ins = {
-        "srun": f'echo $$ > {tmp_path}/task; exec "$@"',
+        "srun": f'echo $$ > {tmp_path}/task; echo $TORCH_ELASTIC_SHUTDOWN_TIMEOUT > {tmp_path}/grace; exec "$@"',
         "scancel": f"kill -TERM $(cat {tmp_path}/task)",
         "scontrol": f'[ $1 = show ] && echo 127.0.0.1 || echo "$@" > {tmp_path}/requeued',
     }
@@ -211,4 +188,5 @@ def test_the_slurm_script_saves_and_requeues_before_the_time_limit(training, tmp
         script.send_signal(signal.SIGUSR1)
         script.communicate(timeout=40)
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
-    assert saved_step(tmp_path) == len(witnessed(tmp_path, "train")) > 0
+    assert 30 < int((tmp_path / "grace").read_text()) < 120
+    assert saved_step(tmp_path) == len(witnessed(tmp_path, "train")) - CHECK_STEPS > 0

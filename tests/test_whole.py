@@ -2,9 +2,10 @@
 
 import json
 import re
+import runpy
 import sys
 
-from support import COMMAND, ROOT, TORCHRUN, cli, free_port, run
+from support import COMMAND, ROOT, cli, run, torchrun
 
 from ocularshards.drawing import ms1m, ufpr
 from ocularshards.drawing.vggface2 import draw_split, names_for
@@ -46,6 +47,21 @@ def test_reproducing_the_paper_on_drawn_data(tmp_path, squeezenet_weights):
     assert len(run(*small, "--dry-run", cwd=tmp_path).splitlines()) == 4
 
 
+def test_reproducing_starts_a_training_again_after_each_route_that_hung(tmp_path, monkeypatch):
+    reproduce = runpy.run_path(str(ROOT / "train/reproduce.py"))
+    (tmp_path / "ocularshards.py").write_text(
+        "import pathlib, sys\n"
+        "run = pathlib.Path(sys.argv[2]); run.mkdir(exist_ok=True); print('started')\n"
+        "if sys.argv[3] == 'hangs' and len(notes := list(run.iterdir())) < 2:\n"
+        "    (run / f'failed-route-{len(notes)}.0.log').write_text('hung'); sys.exit(1)\n"
+        "sys.exit(sys.argv[3] == 'fails')"
+    )
+    monkeypatch.chdir(tmp_path)
+    jobs = [reproduce["Job"](tmp_path / name, ("train", tmp_path / name, name)) for name in ("hangs", "fails")]
+    assert reproduce["run"](list(jobs), [""]) == jobs[1:]
+    assert [(tmp_path / f"{name}.log").read_text().count("started") for name in ("hangs", "fails")] == [3, 1]
+
+
 def test_the_benchmarks_run_and_list_what_they_could_not(test_set, tmp_path):
     small = ("--data", test_set, "--net", "squeezenet", "--batch-size", 2, "--repeats", 1, "--count", 150)
     run(
@@ -53,6 +69,7 @@ def test_the_benchmarks_run_and_list_what_they_could_not(test_set, tmp_path):
         "-m",
         "bench",
         "build",
+        "host",
         "evaluate",
         "step",
         "train",
@@ -66,8 +83,9 @@ def test_the_benchmarks_run_and_list_what_they_could_not(test_set, tmp_path):
         cwd=ROOT,
     )
     races = json.loads((tmp_path / "bench.json").read_text())["races"]
-    assert [race["stage"] for race in races] == ["build", "build", "evaluate", "train", "step"]
-    assert all(race["ratios"] and (tmp_path / f"{race['stage']}.png").exists() for race in races)
+    assert [race["stage"] for race in races] == ["build", "build", "host", "evaluate", "train", "step"]
+    assert all(race["ratios"] and (tmp_path / f"{race['stage']}.png").exists() for race in races[:2] + races[3:])
     assert "| Pillow-SIMD script | not run |" in (tmp_path / "bench.md").read_text()
-    launch = (*TORCHRUN, "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
-    assert "each rank alone" in run(*launch, "-m", "bench", *small, "--out", tmp_path, cwd=ROOT)
+    assert races[2]["facts"]["launches"] > 100
+    scaling = run(*torchrun(2), "-m", "bench", *small, "--out", tmp_path, cwd=ROOT)
+    assert "each rank alone" in scaling and "route of each rank, ocularshards: plain plain" in scaling

@@ -16,8 +16,22 @@ def net():
     )
 
 
+def net_without_norm():
+    return nn.Sequential(*(layer for layer in net() if not isinstance(layer, nn.BatchNorm2d)))
+
+
 def dropping_net():
     return nn.Sequential(net(), nn.Dropout(0.2))
+
+
+class Waiting(nn.Module):
+    def forward(self, features):
+        return features * bool(features.isfinite().all())
+
+
+def waiting_net():
+    """It asks the host for a value, which no CUDA graph can hold."""
+    return nn.Sequential(dropping_net(), Waiting())
 
 
 class Head(nn.Module):

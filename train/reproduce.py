@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -17,6 +18,7 @@ import click
 from ocularshards.cli.plumbing import command
 from ocularshards.errors import OcularshardsError
 from ocularshards.shards.remote import without_secrets
+from ocularshards.training.routes import RouteNotes
 
 NETS = ("resnet50", "mobilenetv2", "squeezenet")
 _EXISTING = click.Path(exists=True, path_type=Path)
@@ -40,6 +42,10 @@ class Job:
     def digest(self) -> str:
         """In place of the command, in which a URL may hold a password."""
         return hashlib.sha256(os.fsencode(shlex.join(self.words))).hexdigest()
+
+    @property
+    def failed_routes(self) -> int:
+        return len(RouteNotes(self.out).of())
 
     def needs(self, other: "Job") -> bool:
         return other is not self and other.out in self.arguments
@@ -88,8 +94,13 @@ def unfinished(jobs: list[Job]) -> list[Job]:
 
 
 def visible_gpus() -> list[str]:
+    """Empty only where there is none: a GPU that torch cannot use is an error."""
     import torch
 
+    from ocularshards.devices import choose_device
+
+    if not torch.cuda.is_available():
+        choose_device("auto")
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return (named.split(",") if named else [str(number) for number in range(64)])[: torch.cuda.device_count()]
 
@@ -107,7 +118,11 @@ def start(job: Job, gpu: str, sharing: int) -> "subprocess.Popen[bytes]":
 
 
 def run(waiting: list[Job], gpus: list[str]) -> list[Job]:
-    """One job on each GPU. A build uses every core, so builds take turns. Returns the jobs that failed."""
+    """One job on each GPU. A build uses every core, so builds take turns. Returns the jobs that failed.
+
+    A training whose route hung or crashed starts again, and then takes the next route.
+    """
+    failed_routes = {job: job.failed_routes for job in waiting}
     running: dict[str, tuple[Job, subprocess.Popen[bytes]]] = {}
     failed: list[Job] = []
     try:
@@ -125,7 +140,11 @@ def run(waiting: list[Job], gpus: list[str]) -> list[Job]:
             for gpu, (job, process) in list(running.items()):
                 if process.poll() is not None:
                     del running[gpu]
-                    if process.returncode:
+                    if process.returncode and job.failed_routes > failed_routes[job]:
+                        click.echo(f"{job.out} has lost a route of its step: see {job.out}.log")
+                        failed_routes[job] = job.failed_routes
+                        waiting.insert(0, job)
+                    elif process.returncode:
                         failed.append(job)
                     else:
                         job.stamp.write_text(job.digest)
@@ -151,7 +170,8 @@ def main(out: Path, nets: tuple[str, ...], train_options: str, dry_run: bool, **
         click.echo("".join(f"ocularshards {shlex.join(map(without_secrets, job.words))}\n" for job in jobs), nl=False)
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if failed := run(jobs, visible_gpus() or [""]):
+    on_cpu = re.search(r"--device[= ]+cpu", train_options)
+    if failed := run(jobs, [""] if on_cpu else visible_gpus() or [""]):
         logs = {f"{job.out}.log": Path(f"{job.out}.log").read_text().strip().rpartition("\n")[2] for job in failed}
         ends = "".join(f"\n  {log}: {line}" for log, line in logs.items())
         raise OcularshardsError(f"{len(failed)} job(s) failed, and {len(jobs)} that need them did not start:{ends}")

@@ -2,15 +2,12 @@
 
 import contextlib
 import io
-import os
-import shutil
-import subprocess
 from pathlib import Path
-
-from filelock import FileLock
 
 from ocularshards.building.faces import Detector
 from ocularshards.errors import OcularshardsError, needs
+from ocularshards.gpus import count_gpus
+from ocularshards.locks import locked
 from ocularshards.options import Device, LandmarkOptions
 from ocularshards.progress import log
 from ocularshards.sources.catalog import Workers
@@ -36,21 +33,12 @@ def prepare_detector(options: LandmarkOptions, workers: Workers | None) -> Detec
 
 def _gpus(device: Device) -> tuple[int, int]:
     """How many this process may use, and how many of those ONNX Runtime can."""
-    if device == "cpu" or not (gpus := _count_gpus()):
+    if device == "cpu" or not (gpus := count_gpus()):
         return 0, 0
     with needs("detect"):
         from ocularshards.cropping.graphs import cuda_is_installed
 
     return gpus, gpus * cuda_is_installed()
-
-
-def _count_gpus() -> int:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return sum(name.strip() not in ("", "-1") for name in visible.split(","))
-    if shutil.which("nvidia-smi") is None:
-        return 0
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
 
 
 def _pack(name: str) -> Path:
@@ -60,10 +48,9 @@ def _pack(name: str) -> Path:
 
     log.warning("The weights of insightface's %s are for non-commercial research only.", name)
     root = Path.home() / ".insightface"
-    root.mkdir(exist_ok=True)
     try:
         # It prints its steps to standard output, where results go.
-        with FileLock(root / f"{name}.lock"), contextlib.redirect_stdout(io.StringIO()):
+        with locked(root / f"{name}.lock"), contextlib.redirect_stdout(io.StringIO()):
             pack = FaceAnalysis(name, str(root), ["detection"], providers=["CPUExecutionProvider"])
     except Exception as error:  # insightface lets every kind through, and asserts.
         raise OcularshardsError(

@@ -1,7 +1,6 @@
 """One photo to its crops: the path that a build and a model in use both take."""
 
 import math
-import os
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -14,6 +13,7 @@ from ocularshards.cropping.geometry import box_around, screen
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected, Status
 from ocularshards.errors import needs
+from ocularshards.gpus import worker_slot
 from ocularshards.shards.manifest import SetOptions
 from ocularshards.sources.catalog import Face
 
@@ -87,4 +87,4 @@ def load_network(detector: Detector) -> "Network":
     with needs("detect"):
         from ocularshards.cropping.networks import Network
 
-    return Network(detector.path, os.getpid() % detector.gpus if detector.gpus else None)
+    return Network(detector.path, worker_slot() % detector.gpus if detector.gpus else None)

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import locked, publish, remove_partials, sync
+from ocularshards.files import publish, remove_partials, sync
+from ocularshards.locks import locked
 from ocularshards.records import Record, decode, differences, encode
 from ocularshards.shards.checks import problem_with
 from ocularshards.shards.manifest import FORMAT_VERSION, MANIFEST, UNFINISHED, File, SetOptions, Shard, read_manifest

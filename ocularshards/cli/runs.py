@@ -7,7 +7,7 @@ import click
 
 import ocularshards
 from ocularshards.cli.plumbing import command, options_of
-from ocularshards.options import TrainOptions
+from ocularshards.options import TrainOptions, TuneOptions
 
 
 @command("torchrun --nproc-per-node 8 -m ocularshards train --data train-set --out run --net resnet50 --init imagenet")
@@ -24,12 +24,22 @@ def train(data: str, out: str, **options: Any) -> None:
         click.echo(f"{out} is at step {position.step:,}. Its model is {click.format_filename(out)}/model.safetensors.")
 
 
+@command("ocularshards tune --net mobilenetv2 --batch-size 128")
+@options_of(TuneOptions)
+def tune(**options: Any) -> None:
+    """Measure the fused kernels' tile sizes on this GPU, and keep them for later runs.
+
+    The package has measured ones for the H100 only. Running it again goes on from the last result.
+    """
+    click.echo(f"Wrote {ocularshards.tune(TuneOptions(**options))}.")
+
+
 @command("ocularshards prefetch --net resnet50 --data s3://bucket/train-set --cache /scratch/sets")
 @click.option("--data", multiple=True, metavar="URL", help="A set to fetch. May be repeated.")
 @click.option(
     "--net", multiple=True, metavar="NAME", help="A network whose ImageNet weights to fetch. May be repeated."
 )
-@click.option("--cache", metavar="DIR", help="The folder for sets. Default: in ~/.cache.")
+@click.option("--cache", metavar="DIR", help="The folder for sets. Default: in ~/.cache, which nodes share.")
 def prefetch(data: tuple[str, ...], net: tuple[str, ...], cache: str | None) -> None:
     """Download weights and sets for nodes that have no network.
 

@@ -9,13 +9,13 @@ import torch
 from ocularshards.building.plan import make_plan
 from ocularshards.building.run import cropper_for
 from ocularshards.cropping.status import MEANINGS, Rejected, Status
+from ocularshards.devices import choose_device
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.descriptors import describe
 from ocularshards.evaluation.embedding import as_trained
 from ocularshards.evaluation.scores import score_pairs
 from ocularshards.evaluation.thresholds import Threshold, Thresholds, load_thresholds
 from ocularshards.files import StrPath
-from ocularshards.models.model import choose_device
 from ocularshards.models.storage import load_model, model_path
 from ocularshards.options import BuildOptions, LandmarkOptions
 from ocularshards.sources import loose

@@ -13,10 +13,11 @@ import pyarrow as pa
 from ocularshards import sources
 from ocularshards.building.run import build_from
 from ocularshards.cropping.status import MEANINGS, Status
+from ocularshards.devices import choose_device
 from ocularshards.evaluation.cautions import check_geometry
 from ocularshards.evaluation.descriptors import Floats, describe_rows, write_descriptors
 from ocularshards.files import StrPath, check_output
-from ocularshards.models.model import Model, choose_device
+from ocularshards.models.model import Model
 from ocularshards.models.storage import load_model
 from ocularshards.options import BuildOptions, LandmarkOptions
 from ocularshards.progress import Progress, log

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ocularshards.devices import choose_device
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation import fusion, protocols
 from ocularshards.evaluation.analysis import Analysis
@@ -25,7 +26,6 @@ from ocularshards.evaluation.scoring import rows_needed, scorable, score_trials
 from ocularshards.evaluation.thresholds import save_thresholds
 from ocularshards.evaluation.trials import Trials
 from ocularshards.files import StrPath, publish
-from ocularshards.models.model import choose_device
 from ocularshards.options import EvaluateOptions
 from ocularshards.progress import Progress
 from ocularshards.records import encode

@@ -15,7 +15,8 @@ import pyarrow.parquet as pq
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.scores import METRICS, Floats, Metric, as_reported
 from ocularshards.evaluation.trials import Trials
-from ocularshards.files import locked, publishing
+from ocularshards.files import publishing
+from ocularshards.locks import locked
 from ocularshards.shards.shardset import ShardSet
 
 _FIGURES = [f"figures/{name}-{metric}.pdf" for name in ("det", "scores", "sweeps", "fusion") for metric in METRICS]

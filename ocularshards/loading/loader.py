@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from nvidia.dali.plugin.pytorch import feed_ndarray
 from torch import Tensor
 
+from ocularshards.devices import choose_device
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath
 from ocularshards.loading import pipeline
@@ -111,7 +112,8 @@ class Loader:
             )
         self.step = step
         self.order = Order(len(rows), batch_size, seed)
-        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.device = torch.device(device) if device else _usual_device()
+        pipeline.check_dali(self.device)
         self._share, self._size = self.order.share(rank, world_size), shards.manifest.options.size
         labels = shards.labels[rows] if labels is None else labels
         if augmentation and shards.manifest.options.crop != "face":
@@ -132,6 +134,10 @@ class Loader:
         """Take the next batch into tensors like those that iterating gives, such as a CUDA graph's."""
         self._feed.read_into(images, labels)
         self.step += 1
+
+
+def _usual_device() -> torch.device:
+    return choose_device("auto", torch.cuda.current_device() if torch.cuda.is_available() else 0)
 
 
 def _shuffled(

@@ -3,11 +3,23 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+from nvidia import dali
 from nvidia.dali import Pipeline, fn, types
 
+from ocularshards.devices import torch_cuda, unusable
+from ocularshards.gpus import installed_gpu
 from ocularshards.options import Decoder
 from ocularshards.shards.manifest import Geometry
 from ocularshards.shards.shardset import MEAN, SPREAD
+
+
+def check_dali(device: torch.device) -> None:
+    """DALI runs wherever torch does, unless it is built for a later CUDA."""
+    # Its digits are those of a version like 13.4.92.
+    cuda = int(str(dali.__cuda_version__)[:2])
+    if device.type == "cuda" and cuda > (torch_cuda() or 0) and (gpu := installed_gpu()) and not gpu.runs(cuda):
+        raise unusable(gpu, f"DALI for CUDA {cuda}", cuda)
 
 
 def define(

@@ -6,10 +6,10 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import torchvision
-from filelock import FileLock
 from torch import Tensor
 
 from ocularshards.errors import OcularshardsError, needs
+from ocularshards.locks import locked
 from ocularshards.models.model import Model
 from ocularshards.progress import log
 
@@ -44,9 +44,7 @@ def imagenet_weights(net: str) -> dict[str, Tensor]:
 
 def _squeezenet() -> dict[str, Tensor]:
     """The convolutions' weights. Their biases go, because the new batch norms would cancel them."""
-    folder = Path(torch.hub.get_dir())
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "squeezenet.lock"):
+    with locked(Path(torch.hub.get_dir(), "squeezenet.lock")):
         stock = torchvision.models.SqueezeNet1_1_Weights.IMAGENET1K_V1.get_state_dict(progress=False, weights_only=True)
     return {
         name.removesuffix("weight") + "0.weight": tensor for name, tensor in stock.items() if name.endswith("weight")

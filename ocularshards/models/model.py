@@ -9,7 +9,6 @@ from torch.fx.experimental.optimization import fuse
 from ocularshards.errors import OcularshardsError
 from ocularshards.models.backbones import BACKBONES, make_backbone
 from ocularshards.models.heads import HeadSpec, make_head
-from ocularshards.options import Device
 from ocularshards.records import Record
 from ocularshards.shards.manifest import Geometry
 from ocularshards.shards.shardset import MEAN, SPREAD
@@ -66,14 +65,3 @@ class Model(nn.Module):
         model = copy.deepcopy(self).eval()
         model.backbone = fuse(model.backbone, inplace=True)
         return model.to(memory_format=torch.channels_last)
-
-
-def choose_device(name: Device, number: int = 0) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if number >= torch.cuda.device_count():
-        raise OcularshardsError(
-            f"This needs {number + 1} GPU(s), and torch sees {torch.cuda.device_count()}. "
-            "Start one rank for each GPU, or pass --device cpu."
-        )
-    return torch.device("cuda", number)

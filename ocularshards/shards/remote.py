@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import FileLock
-
+from ocularshards.caches import home_cache, node_cache
 from ocularshards.errors import OcularshardsError, needs
 from ocularshards.files import StrPath, publish, publishing, remove_partials, sha256
+from ocularshards.locks import locked
 from ocularshards.progress import Progress, log
 from ocularshards.shards.checks import problem_with
 from ocularshards.shards.manifest import MANIFEST, File, parse_manifest
@@ -33,15 +33,21 @@ def without_secrets(text: object) -> str:
 
 
 def fetch(data: StrPath, cache: StrPath | None = None) -> Path:
-    """The local folder of a set. An fsspec URL is fetched into `cache`, unless it is there already."""
+    """The local folder of a set. An fsspec URL is fetched into `cache`, unless it is there already.
+
+    The default is the node's own cache, unless `prefetch` has put the set into the home folder's.
+    """
     if not is_url(data):
         return Path(data)
     remote = _Remote(str(data))
     text = remote.retrying(MANIFEST, lambda: remote.files.cat_file(remote.path(MANIFEST)))
     manifest = parse_manifest(text, f"{remote.name}/{MANIFEST}")
-    folder = Path(cache or Path.home() / ".cache/ocularshards").expanduser() / manifest.checksum[:24]
+    name = manifest.checksum[:24]
+    if cache is None:
+        cache = home_cache() if (home_cache() / name / MANIFEST).exists() else node_cache() / "sets"
+    folder = Path(cache).expanduser() / name
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with FileLock(folder / ".lock"):
+    with locked(folder / ".lock"):
         remove_partials(folder)
         wanted = [file for file in manifest.files if problem_with(folder, file, content=False)]
         size = sum(file.size for file in wanted)

@@ -149,6 +149,14 @@ class Loop:
 
     def _save(self, position: Position, *, best: bool = False) -> None:
         self._saved_at = time.monotonic()
+        if difference := self.ranks.disagreement(self.step.model):
+            raise OcularshardsError(
+                f"The ranks' weights have come apart by step {position.step:,}: {difference}. A GPU or the network may "
+                f"be faulty. The checkpoint in {self.folder} is from before that, and the same command goes on from it."
+            )
+        if position.step > self.header.position.step:
+            # The run gets ahead on this route, so a later hang is more likely a lost node's doing.
+            self.supervisor.note_hang = None
         if self.ranks.leads:
             state = self.step.state()
             # The loss shows what a step did to the weights only a step later.

@@ -19,7 +19,7 @@ from ocularshards.options import TrainOptions
 from ocularshards.shards.remote import without_secrets
 from ocularshards.training.checkpoints import Header
 from ocularshards.training.ranks import Ranks
-from ocularshards.training.step import Speedups
+from ocularshards.training.speedups import Choice
 
 RUN = "run.json"
 
@@ -52,7 +52,7 @@ def earlier_starts(folder: Path) -> list[Any]:
 
 
 def record_start(
-    folder: Path, header: Header, data: StrPath, options: TrainOptions, ranks: Ranks, speedups: Speedups
+    folder: Path, header: Header, data: StrPath, options: TrainOptions, ranks: Ranks, choice: Choice
 ) -> None:
     given = {"data": data, **dataclasses.asdict(options)}
     start = {
@@ -60,7 +60,8 @@ def record_start(
         "step": header.position.step,
         "ranks": ranks.size,
         **environment(ranks.device),
-        "speedups": dataclasses.asdict(speedups),
+        "speedups": dataclasses.asdict(choice.route),
+        "failed_routes": {str(route): cause for route, cause in choice.failed.items()},
         "options": {
             name: without_secrets(value) if isinstance(value, str | Path) else value for name, value in given.items()
         },

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
+from xxhash import xxh3_64_intdigest
 
+from ocularshards.devices import choose_device, compile_on_node
 from ocularshards.errors import OcularshardsError
+from ocularshards.loading.pipeline import check_dali
 from ocularshards.machine import cores_of_rank, keep_freed_memory
-from ocularshards.models.model import choose_device
 from ocularshards.options import Device
 from ocularshards.training.supervision import Watchdog
 
@@ -52,11 +54,59 @@ class Ranks:
         for tensor in tensors if self.joined else ():
             distributed.broadcast(tensor, 0)
 
+    def gather(self, text: str) -> list[str]:
+        """Each rank's text. It goes through the group's store, and so works when a GPU or a collective has failed."""
+        if not self.joined:
+            return [text]
+        assert distributed.group.WORLD is not None
+        shared = distributed.group.WORLD.get_group_store()
+        turn = shared.add(f"gathered/{self.rank}", 1)
+        store = PrefixStore(f"gather/{turn}", shared)
+        store.set(str(self.rank), text)
+        return [value.decode() for value in store.multi_get([str(rank) for rank in range(self.size)])]
+
+    def first_of(self, text: str | None) -> tuple[int, str] | None:
+        """The first rank that has a text, and that text."""
+        return next(((rank, found) for rank, found in enumerate(self.gather(text or "")) if found), None)
+
+    def disagreement(self, model: nn.Module) -> str | None:
+        """Which trained weights differ between the ranks, if any do. Ranks that share gradients agree to the bit."""
+        if not self.joined:
+            return None
+        weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        mine = torch.tensor([_checksum(weight) for weight in weights.values()], device=self.device)
+        checksums = [torch.empty_like(mine) for _ in range(self.size)]
+        distributed.all_gather(checksums, mine)
+        differing = (torch.stack(checksums) != checksums[0]).nonzero().tolist()
+        if not differing:
+            return None
+        rank, number = differing[0]
+        return f"{list(weights)[number]} differs between ranks 0 and {rank}"
+
+    @contextmanager
+    def alone(self) -> Iterator[distributed.ProcessGroup | None]:
+        """A group of this rank only, whose collectives wait for no other."""
+        if not self.joined:
+            yield None
+            return
+        group = distributed.new_group([self.rank], backend="gloo", use_local_synchronization=True)
+        assert isinstance(group, distributed.ProcessGroup)
+        try:
+            yield group
+        finally:
+            distributed.destroy_process_group(group)
+
+
+def _checksum(tensor: Tensor) -> int:
+    return xxh3_64_intdigest(tensor.detach().flatten().cpu().view(torch.uint8).numpy().data) >> 1
+
 
 @contextmanager
 def join(name: Device, timeout: float) -> Iterator[Ranks]:
     rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    compile_on_node()
     device = choose_device(name, int(os.environ.get("LOCAL_RANK", "0")))
+    check_dali(device)
     # torchrun sets OMP_NUM_THREADS=1, which would leave most of a CPU idle.
     torch.set_num_threads(cores_of_rank())
     if device.type == "cuda":

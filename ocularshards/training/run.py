@@ -1,6 +1,5 @@
 """A training run from start to end."""
 
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,9 +8,10 @@ from msgspec.structs import replace
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.cautions import check_geometry
-from ocularshards.files import StrPath, locked, remove_partials
+from ocularshards.files import StrPath, remove_partials
 from ocularshards.loading.loader import Loader, empty_batch
 from ocularshards.loading.order import Order
+from ocularshards.locks import locked
 from ocularshards.models.model import Model
 from ocularshards.models.storage import MODEL
 from ocularshards.options import TrainOptions
@@ -23,16 +23,15 @@ from ocularshards.training.loop import Loop
 from ocularshards.training.metrics import CURVES, METRICS, Metrics
 from ocularshards.training.provenance import earlier_starts, record_start
 from ocularshards.training.ranks import Ranks, join
+from ocularshards.training.routes import RouteNotes
 from ocularshards.training.schedule import Position, Schedule
 from ocularshards.training.setup import make_setup, refuse_changes, starting_model
+from ocularshards.training.speedups import candidate_routes, choose_decoder, speed_up
 from ocularshards.training.split import split
 from ocularshards.training.starting import new_model
 from ocularshards.training.step import Step
-from ocularshards.training.supervision import Supervisor, Watchdog
-from ocularshards.training.tuning import choose_decoder, choose_speedups, tune
+from ocularshards.training.supervision import Supervisor
 from ocularshards.training.validation import Validation
-
-_COMPILING_SECONDS = 1800
 
 
 def train(data: StrPath, out: StrPath, options: TrainOptions | None = None) -> Position:
@@ -51,6 +50,12 @@ def train(data: StrPath, out: StrPath, options: TrainOptions | None = None) -> P
 
 
 def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cleanup: ExitStack) -> Position:
+    if folder.is_file():
+        raise OcularshardsError(f"{folder} is a file. --out names a folder.")
+    if ranks.leads:
+        cleanup.enter_context(locked(folder / ".lock", f"Another run is writing to {folder}."))
+    # No rank reads the checkpoint while an earlier run may still replace it.
+    ranks.total(0)
     shards = ShardSet(fetch(data, options.cache))
     watched = None if options.eval_data is None else ShardSet(fetch(options.eval_data, options.cache))
     header, state = _resume_point(folder, ranks)
@@ -75,7 +80,6 @@ def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cle
         log.info("%s is finished already.", folder)
         return header.position
     if ranks.leads:
-        cleanup.enter_context(locked(folder / ".lock", f"Another run is writing to {folder}."))
         remove_partials(folder)
     log.info(
         "%s from %s: %s crops of %s identities, batch %d on %d × %s, %s steps an epoch%s.",
@@ -88,12 +92,8 @@ def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cle
     buffers = empty_batch(share, model.card.geometry.size, ranks.device)
     step = Step(model.to(ranks.device), setup.recipe, *buffers, share * ranks.size / order.batch_size)
     cleanup.callback(step.release)
-    speedups, started = choose_speedups(options, step, ranks), time.monotonic()
-    if speedups.compiled:
-        log.info("Compiling the step. That takes a minute or two the first time.")
-    with Watchdog(max(options.timeout, _COMPILING_SECONDS), "It hangs in its first steps. Try --no-cuda-graph."):
-        if tune(step, speedups, ranks):
-            log.info("The fast step matches the plain one (%s, %.0f s).", speedups, time.monotonic() - started)
+    routes = candidate_routes(options, step, ranks)
+    choice = speed_up(step, routes, ranks, options.timeout, RouteNotes(folder, ranks.rank))
     if state is not None:
         step.restore(state)
         del state
@@ -108,16 +108,15 @@ def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cle
     saver, metrics = Saver(folder), None
     cleanup.callback(saver.wait)
     if ranks.leads:
-        record_start(folder, header, data, options, ranks, speedups)
+        record_start(folder, header, data, options, ranks, choice)
         cleanup.callback((metrics := Metrics(folder, header.position.step)).close)
     ranks.total(0)
     supervisor = cleanup.enter_context(Supervisor(options.timeout))
+    supervisor.note_hang = choice.note_hang
     return Loop(folder, header, options, ranks, schedule, step, loader, validation, supervisor, saver, metrics).run()
 
 
 def _resume_point(folder: Path, ranks: Ranks) -> tuple[Header | None, dict[str, dict[str, torch.Tensor]] | None]:
-    if folder.is_file():
-        raise OcularshardsError(f"{folder} is a file. --out names a folder.")
     header, state = read_checkpoint(folder) or (None, None)
     if header is None and (folder / MODEL).exists():
         raise OcularshardsError(f"{folder} holds a {MODEL} and no {CHECKPOINT} to go on from. Choose another --out.")

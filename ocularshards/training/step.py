@@ -1,33 +1,22 @@
 """One training step on fixed buffers. It never waits for the host, so that a CUDA graph can hold all of it."""
 
+import gc
 import inspect
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from ocularshards.models.heads import Margin
 from ocularshards.models.model import Model
+from ocularshards.training.capture import capture
 from ocularshards.training.recipe import OptimizerSpec, Recipe
-
-# DDP times its first ten iterations, which cannot be captured.
-_DDP_WARMUP_STEPS = 11
-
-
-@dataclass(frozen=True, slots=True)
-class Speedups:
-    """The defaults are the plain step."""
-
-    fused: bool = False
-    compiled: bool = False
-    captured: bool = False
-    compressed: bool = False
+from ocularshards.training.routes import Route
 
 
 def precision(device: torch.device) -> torch.dtype:
@@ -39,22 +28,22 @@ def precision(device: torch.device) -> torch.dtype:
 class Objective(nn.Module):
     """From a batch to its mean loss. The loss is inside, so that it is compiled with the rest."""
 
-    def __init__(self, model: Model, smoothing: float, dtype: torch.dtype, speedups: Speedups):
+    def __init__(self, model: Model, smoothing: float, dtype: torch.dtype, route: Route):
         super().__init__()
         self.model, self._smoothing, self._dtype = model, smoothing, dtype
         self._fused: Callable[..., Tensor] | None = None
-        if speedups.fused:
-            from ocularshards.models.fused.networks import features
+        if route.fused:
+            from ocularshards.models.fused.networks import FusedBackbone
 
-            self._fused = features
+            self._fused = FusedBackbone(model.card.net, model.backbone, dtype)
         self._rest: Callable[[Tensor, Tensor], Tensor] = self._loss
-        if speedups.compiled:
+        if route.compiled:
             # With the eager random numbers, dropout does not spoil the check against the plain step.
             warnings.filterwarnings("ignore", r"\s*(Online softmax is disabled|TensorFloat32 tensor cores)")
             self._rest = torch.compile(self._loss, dynamic=False, options={"fallback_random": True})
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
-        inputs = self._fused(self.model.card.net, self.model.backbone, images, self._dtype) if self._fused else images
+        inputs = self._fused(images) if self._fused else images
         with torch.autocast(images.device.type, self._dtype, self._dtype != torch.float32, cache_enabled=False):
             return self._rest(inputs, labels)
 
@@ -77,7 +66,7 @@ class Step:
         self._rate, self._rate_value = torch.zeros((), device=images.device), 0.0
         self._optimizer = _optimizer(model, recipe.optimizer, self._rate)
         self.scaler = torch.amp.GradScaler(enabled=self.dtype == torch.float16)
-        self._objective: nn.Module = Objective(model, self._smoothing, self.dtype, Speedups())
+        self._objective: nn.Module = Objective(model, self._smoothing, self.dtype, Route())
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, rate: float, margin_strength: float = 1.0) -> None:
@@ -100,29 +89,42 @@ class Step:
         self.scaler.update()
         self.loss_sum += loss.detach()
 
-    def speed_up(self, speedups: Speedups, *, distributed: bool) -> None:
-        """On a GPU this takes steps on what the buffers hold, so restore the state afterwards.
+    def take(self, route: Route) -> None:
+        """Change to the kernels of `route`, for this rank alone and uncaptured."""
+        self.release()
+        self.undistribute()
+        self._objective = Objective(self.model, self._smoothing, self.dtype, route)
 
-        No pipeline may run yet.
+    def distribute(self, group: distributed.ProcessGroup | None, *, compressed: bool = False) -> None:
+        """Average gradients over the ranks of `group`, or all of them, in buckets while the backward pass goes on.
+
+        Each rank keeps its own batch-norm statistics.
         """
-        self._objective = Objective(self.model, self._smoothing, self.dtype, speedups)
-        if not self.images.is_cuda:
-            self._objective = _distribute(self._objective, None) if distributed else self._objective
-            return
-        stream = torch.cuda.Stream() if speedups.captured else torch.cuda.current_stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            if distributed:
-                self._objective = _distribute(self._objective, self.dtype if speedups.compressed else None)
-            for _ in range(_DDP_WARMUP_STEPS if distributed else 3):
-                self(0.0)
-        torch.cuda.current_stream().wait_stream(stream)
-        if speedups.captured:
-            self._optimizer.zero_grad()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                self._run()
-            self._graph = graph
+        known = inspect.signature(DistributedDataParallel).parameters
+        buffers: dict[str, Any] = {
+            "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
+        }
+        self._objective = DistributedDataParallel(
+            self._objective, process_group=group, gradient_as_bucket_view=True, static_graph=True, **buffers
+        )
+        if compressed:
+            hook = (
+                default_hooks.bf16_compress_hook if self.dtype == torch.bfloat16 else default_hooks.fp16_compress_hook
+            )
+            self._objective.register_comm_hook(group, hook)
+
+    def undistribute(self) -> None:
+        if isinstance(self._objective, DistributedDataParallel):
+            self._objective._remove_autograd_hooks()
+            self._objective = self._objective.module
+        self._optimizer.zero_grad()
+        # Autograd's nodes for the parameters remember their stream, and live as long as anything refers to them.
+        gc.collect()
+
+    def capture(self) -> None:
+        """From now on a call replays one CUDA graph. Take some steps first, on the current stream."""
+        self._optimizer.zero_grad()
+        self._graph = capture(self._run)
 
     def release(self) -> None:
         """A process group cannot end while a graph holds its collectives."""
@@ -175,19 +177,3 @@ def _optimizer(model: Model, spec: OptimizerSpec, rate: Tensor) -> torch.optim.O
         for tensor in state.values():
             tensor.zero_()
     return optimizer
-
-
-def _distribute(objective: nn.Module, compression: torch.dtype | None) -> nn.Module:
-    """Each rank keeps its own batch-norm statistics.
-
-    Buckets of gradients are reduced while the backward pass goes on.
-    """
-    known = inspect.signature(DistributedDataParallel).parameters
-    buffers: dict[str, Any] = {
-        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
-    }
-    wrapped = DistributedDataParallel(objective, gradient_as_bucket_view=True, static_graph=True, **buffers)
-    if compression is not None:
-        hook = default_hooks.bf16_compress_hook if compression == torch.bfloat16 else default_hooks.fp16_compress_hook
-        wrapped.register_comm_hook(None, hook)
-    return wrapped

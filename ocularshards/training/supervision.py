@@ -26,11 +26,18 @@ class Watchdog:
     """Ends the process after `timeout` seconds without a beat. NCCL's own does not see captured collectives."""
 
     def __init__(self, timeout: float, advice: str):
-        self._timeout, self._advice, self._last_beat = timeout, advice, time.monotonic()
+        self._timeout, self.advice, self._last_beat = timeout, advice, time.monotonic()
+        # Gets the cause before the process ends, and gives a sentence for the user.
+        self.note_hang: Callable[[str], str] | None = None
         self._ended = threading.Event()
 
     def beat(self) -> None:
         self._last_beat = time.monotonic()
+
+    def allow(self, timeout: float) -> None:
+        """A beat, and a new limit."""
+        self.beat()
+        self._timeout = timeout
 
     def rest(self) -> None:
         """Allow any time until the next beat."""
@@ -48,8 +55,16 @@ class Watchdog:
             if time.monotonic() - self._last_beat > self._timeout:
                 rank = os.environ.get("RANK", "0")
                 message = f"Error: Rank {rank} made no progress for {self._timeout:g} s (see --timeout)."
-                print(message, self._advice, file=sys.stderr, flush=True)
+                print(message, self.advice, file=sys.stderr, flush=True)
+                # On a thread of its own, because the file system may be what hangs.
+                noting = threading.Thread(target=self._note_hang, args=(f"{message} {self.advice}",), daemon=True)
+                noting.start()
+                noting.join(10)
                 os._exit(1)
+
+    def _note_hang(self, cause: str) -> None:
+        if self.note_hang is not None:
+            print(self.note_hang(cause), file=sys.stderr, flush=True)
 
 
 class Supervisor(Watchdog):

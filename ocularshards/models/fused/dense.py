@@ -1,17 +1,18 @@
-"""A convolution over all channels: its launches, and the routes that its backward pass can take."""
+"""A convolution over all channels: its launches, and the algorithms that its backward pass can take."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ocularshards.models.fused import elementwise, tiles
+from ocularshards.models.fused.launching import fastest, launch, side_by_side
 from ocularshards.models.fused.maps import Gradient, Map
 from ocularshards.models.fused.products import dense_forward, dense_inputs, dense_weights
+from ocularshards.models.fused.tiles import Tiles, Tiling, cdiv
 
 
 class Product:
@@ -20,10 +21,17 @@ class Product:
     def __init__(self, weights: Tensor, source: Map, side: int, stride: int = 1, pad: int = 0):
         self.weights, self.source = weights, source
         images, height, _, channels = source.values.shape
-        self.m, self.n, self.k, size = images * side * side, len(weights), weights[0].numel(), weights.shape[1]
+        self.n, size, width, _ = weights.shape
+        self.m, self.k = images * side * side, size * width * channels
         self._sizes = {"M": self.m, "N": self.n, "C": channels}
         self._window = {"H": height, "OH": side, "SIZE": size, "RUN": self.k // size, "STRIDE": stride, "PAD": pad}
-        self.shape = f"{height}x{channels}>{self.n} k{size}s{stride}{' lazy' if source.affine is not None else ''}"
+
+    @property
+    def shape(self) -> str:
+        """Its name in the tables of tile sizes."""
+        window = self._window
+        name = f"{window['H']}x{self._sizes['C']}>{self.n} k{window['SIZE']}s{window['STRIDE']}"
+        return name if self.source.affine is None else f"{name} lazy"
 
     def forward(self, y: Tensor, moments: Tensor) -> None:
         operands = {**self.source.operands(), **self._window, "y": y, "moments": moments, "PITCH": y.stride(2)}
@@ -52,7 +60,8 @@ class Product:
         return {**self.source.operands(), **self.source.debts(), "skip": skip, "dx": dx}
 
     def variant(self, skip: Tensor | None) -> str:
-        return "".join(f" {name}" for name, part in {"skip": skip, **self.source.debts()}.items() if part is not None)
+        source = self.source
+        return " skip" * (skip is not None) + " sums" * (source.sums is not None) + " raw" * (source.raw is not None)
 
     def launch(
         self, kernel: Any, variant: str, most: tuple[int, int], n: int, k: int, operands: dict[str, Any]
@@ -62,22 +71,26 @@ class Product:
         Where nothing is measured, tiles are at `most` so large in N and K, which fits any GPU from Ampere on.
         """
 
-        def grid(sizes: tiles.Tiles) -> tuple[int, int]:
-            return tiles.spread(self.m, triton.cdiv(n, sizes["BN"]) * triton.cdiv(k, sizes["BK"]), sizes)
+        def grid(sizes: Tiles) -> tuple[int, int]:
+            return tiles.spread(self.m, cdiv(n, sizes["BN"]) * cdiv(k, sizes["BK"]), sizes)
 
-        blocks = {"BM": 64, "BN": tiles.block(self.n, most[0]), "BK": tiles.block(self.k, most[1])}
-        default = blocks | {"WHOLE": 0, "WAVES": 4, "num_warps": 4, "num_stages": 2}
-        tiles.launch(kernel, self.shape + variant, grid, default, w=self.weights, **self._sizes, **operands)
+        def tiling() -> Tiling:
+            blocks = {"BM": 64, "BN": tiles.block(self.n, most[0]), "BK": tiles.block(self.k, most[1])}
+            return Tiling(
+                self.shape + variant, grid, blocks | {"WHOLE": 0, "WAVES": 4, "num_warps": 4, "num_stages": 2}
+            )
+
+        launch(kernel, tiling, w=self.weights, **self._sizes, **operands)
 
 
 class Layer:
-    """A dense convolution of a map. `weights` are the layer's in the compute type, channels-last."""
+    """A dense convolution of a map. `weights` are the layer's in the compute type, N × rows × columns × C."""
 
     def __init__(self, conv: nn.Conv2d, weights: Tensor, source: Map, side: int):
         self._conv, self._weights, self._source = conv, weights, source
         # Applying the norm for each of nine taps would cost more than a pass that stores it.
         read = source if conv.kernel_size == (1, 1) else Map(self._settled)
-        self._product = Product(weights.permute(0, 2, 3, 1), read, side, conv.stride[0], int(conv.padding[0]))
+        self._product = Product(weights, read, side, conv.stride[0], int(conv.padding[0]))
         self.forward = self._product.forward
 
     @cached_property
@@ -92,31 +105,33 @@ class Layer:
 
         def apart(weight_gradient: Callable[[Gradient, Tensor], None], whole: bool) -> Tensor:
             dy = Gradient(elementwise.whole(gradient)) if whole else gradient
-            return tiles.side_by_side(lambda: weight_gradient(dy, dw), lambda: product.input_gradient(dy, skip))
+            return side_by_side(lambda: weight_gradient(dy, dw), lambda: product.input_gradient(dy, skip))
 
-        routes = {
+        algorithms = {
             "apart": partial(apart, product.weight_gradient, False),
             "whole": partial(apart, product.weight_gradient, True),
         }
         if self._source.affine is None:
-            routes["cublas"] = partial(apart, self._by_cublas, True)
+            algorithms["cublas"] = partial(apart, self._by_cublas, True)
         if product.n <= 256:
-            routes["together"] = partial(product.both_gradients, gradient, skip, dw)
-        return tiles.route(product.shape + product.variant(skip), "together" if product.n <= 128 else "apart", routes)
+            algorithms["together"] = partial(product.both_gradients, gradient, skip, dw)
+        return fastest(product.shape + product.variant(skip), "together" if product.n <= 128 else "apart", algorithms)
 
     def _by_cublas(self, dy: Gradient, dw: Tensor) -> None:
         dw.flatten(1).copy_(dy.g.flatten(0, 2).T @ self._source.values.flatten(0, 2))
 
     def _by_cudnn(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> Tensor:
-        dy, x = (tensor.permute(0, 3, 1, 2) for tensor in (elementwise.whole(gradient), self._settled))
+        dy, x, weights = (
+            each.permute(0, 3, 1, 2) for each in (elementwise.whole(gradient), self._settled, self._weights)
+        )
         settings = (None, self._conv.stride, self._conv.padding, (1, 1), False, (0, 0), 1)
 
         def part(number: int) -> Tensor:
             wanted = [number == other for other in range(3)]
-            found: Tensor = torch.ops.aten.convolution_backward(dy, x, self._weights, *settings, wanted)[number]
+            found: Tensor = torch.ops.aten.convolution_backward.default(dy, x, weights, *settings, wanted)[number]
             return found
 
-        return tiles.side_by_side(
+        return side_by_side(
             lambda: dw.copy_(part(1)),
             lambda: elementwise.pay(self._source, part(0).permute(0, 2, 3, 1).contiguous(), skip),
         )
@@ -128,9 +143,7 @@ class Stem:
     def __init__(self, conv: nn.Conv2d, weights: Tensor, source: Map, side: int):
         pad = int(conv.padding[0])
         images = functional.pad(source.values.to(weights.dtype), (0, 1, pad, pad + 1, pad, pad + 1))
-        self._product = Product(
-            functional.pad(weights.permute(0, 2, 3, 1), (0, 1, 0, 1)), Map(images), side, conv.stride[0]
-        )
+        self._product = Product(functional.pad(weights, (0, 1, 0, 1)), Map(images), side, conv.stride[0])
         self.forward = self._product.forward
 
     def backward(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> None:

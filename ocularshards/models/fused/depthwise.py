@@ -12,8 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from ocularshards.models.fused import tiles
+from ocularshards.models.fused.launching import launch
 from ocularshards.models.fused.maps import RELU6, Gradient, Map, add_columns, masked, publish_totals, within
+from ocularshards.models.fused.tiles import Tiles, Tiling, cdiv
+
+_DEFAULT_TILES = {"BM": 16, "BC": 32, "ROWS": 32, "STAGES": 3, "num_warps": 4}
 
 
 @triton.jit
@@ -184,7 +187,7 @@ class Layer:
     def __init__(self, conv: nn.Conv2d, source: Map, side: int, zeros: Callable[[int], Tensor]):
         self._taps = zeros(conv.weight.numel())
         assert source.cap == RELU6 and source.affine is not None and conv.kernel_size == (3, 3)
-        self._weights, self._source, self._side, self._stride = conv.weight.detach(), source, side, conv.stride[0]
+        self._weights, self._source, self._side, self._stride = conv.weight, source, side, conv.stride[0]
 
     def forward(self, y: Tensor, moments: Tensor) -> None:
         self._launch(depthwise_forward, y=y, moments=moments)
@@ -201,15 +204,13 @@ class Layer:
     def _launch(self, kernel: Any, **operands: Any) -> None:
         images, height, _, channels = self._source.values.shape
 
-        def grid(sizes: tiles.Tiles) -> tuple[int, int]:
-            blocks = triton.cdiv(channels, sizes["BC"]) * triton.cdiv(images * self._side, sizes["BM"])
-            return blocks, triton.cdiv(self._side, sizes["ROWS"])
+        def grid(sizes: Tiles) -> tuple[int, int]:
+            blocks = cdiv(channels, sizes["BC"]) * cdiv(images * self._side, sizes["BM"])
+            return blocks, cdiv(self._side, sizes["ROWS"])
 
-        tiles.launch(
+        launch(
             kernel,
-            f"{height}x{channels} s{self._stride}",
-            grid,
-            {"BM": 16, "BC": 32, "ROWS": 32, "STAGES": 3, "num_warps": 4},
+            lambda: Tiling(f"{height}x{channels} s{self._stride}", grid, _DEFAULT_TILES),
             x=self._source.values,
             affine=self._source.affine,
             w=self._weights,

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ocularshards.models.fused import tiles
+from ocularshards.models.fused.launching import launch
 from ocularshards.models.fused.maps import (
     LINEAR,
     Gradient,
@@ -20,6 +21,7 @@ from ocularshards.models.fused.maps import (
     publish_totals,
     within,
 )
+from ocularshards.models.fused.tiles import Tiling, cdiv
 
 
 @triton.jit
@@ -95,17 +97,18 @@ def _average(
 
 
 def _launch(kernel: Any, like: Tensor, variant: str, **arguments: Any) -> None:
-    rows, channels = like.shape[:3].numel(), like.shape[3]
-    width = tiles.block(channels, 128)
-    tiles.launch(
-        kernel,
-        f"{like.shape[1]}x{channels}{variant}",
-        lambda sizes: tiles.spread(rows, triton.cdiv(channels, sizes["BC"]), sizes),
-        {"BM": 4096 // width, "BC": width, "WAVES": 4, "num_warps": 8},
-        M=rows,
-        C=channels,
-        **arguments,
-    )
+    images, height, width, channels = like.shape
+    rows = images * height * width
+
+    def tiling() -> Tiling:
+        across = tiles.block(channels, 128)
+        return Tiling(
+            f"{height}x{channels}{variant}",
+            lambda sizes: tiles.spread(rows, cdiv(channels, sizes["BC"]), sizes),
+            {"BM": 4096 // across, "BC": across, "WAVES": 4, "num_warps": 8},
+        )
+
+    launch(kernel, tiling, M=rows, C=channels, **arguments)
 
 
 def settle(source: Map, skip: Map | None = None, totals: Tensor | None = None) -> Tensor:
@@ -138,6 +141,6 @@ def whole(gradient: Gradient) -> Tensor:
 def average(source: Map) -> Tensor:
     images, height, width, channels = source.values.shape
     out = source.values.new_empty(images, channels)
-    grid = (triton.cdiv(channels, 128), images)
-    _average[grid](**source.operands(), out=out, PIXELS=height * width, C=channels, BM=32, BC=128)
+    grid = (cdiv(channels, 128), images)
+    launch(_average, grid, **source.operands(), out=out, PIXELS=height * width, C=channels, BM=32, BC=128)
     return out

@@ -1,6 +1,5 @@
 """The fused kernels as differentiable layers on maps."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,57 +21,72 @@ def _accumulators(conv: nn.Conv2d) -> int:
     return conv.weight.numel() + 4 * outputs + extra + 6 * 32
 
 
-class Pass:
-    """One forward and backward pass: the weights cast in one launch, and all accumulators zeroed in another."""
+class Buffers:
+    """What all passes over one network share: its dense weights in the compute type, N × rows × columns × C."""
 
     def __init__(self, network: nn.Module, dtype: torch.dtype):
         convs = [module for module in network.modules() if isinstance(module, nn.Conv2d)]
-        self._dtype = dtype
-        self._weights = {conv: torch.empty_like(conv.weight, dtype=dtype) for conv in convs if conv.groups == 1}
-        torch._foreach_copy_(list(self._weights.values()), [conv.weight.detach() for conv in self._weights])
-        self._zeros = convs[0].weight.new_zeros(sum(map(_accumulators, convs)))
+        dense_convs = [conv for conv in convs if conv.groups == 1]
+        self.dtype, self.accumulators = dtype, sum(map(_accumulators, convs))
+        self.masters = [conv.weight.detach() for conv in dense_convs]
+        self.copies = [torch.empty_like(weights, dtype=dtype) for weights in self.masters]
+        self.weights = {conv: copy.permute(0, 2, 3, 1) for conv, copy in zip(dense_convs, self.copies, strict=True)}
+
+
+class Pass:
+    """One forward and backward pass: the weights cast in one launch, and all accumulators zeroed in another."""
+
+    def __init__(self, buffers: Buffers):
+        torch._foreach_copy_(buffers.copies, buffers.masters)
+        self._dtype, self._weights = buffers.dtype, buffers.weights
+        self._zeros = buffers.masters[0].new_zeros(buffers.accumulators)
         self._used = 0
 
-    def _take(self, count: int) -> Tensor:
+    def _take(self, count: int, shape: tuple[int, ...] | None = None, strides: tuple[int, ...] = (1,)) -> Tensor:
         start, self._used = self._used, self._used + count + -count % 32
-        return self._zeros[start : start + count]
+        return self._zeros.as_strided(shape or (count,), strides, start)
 
     def _blank(self, source: Map, conv: nn.Conv2d, channels: int, cap: float) -> Map:
-        side = (source.values.shape[1] + 2 * int(conv.padding[0]) - conv.kernel_size[0]) // conv.stride[0] + 1
-        values = source.values.new_empty(len(source.values), side, side, channels, dtype=self._dtype)
-        return Map(values, self._zeros.new_empty(4, channels), cap, self._take(2 * channels).view(2, channels))
+        images, height, _, _ = source.values.shape
+        side = (height + 2 * int(conv.padding[0]) - conv.kernel_size[0]) // conv.stride[0] + 1
+        values = source.values.new_empty((images, side, side, channels), dtype=self._dtype)
+        sums = self._take(2 * channels, (2, channels), (channels, 1))
+        return Map(values, self._zeros.new_empty((4, channels)), cap, sums)
 
     def fork(self, source: Map, unit: Unit, out: Map | None = None) -> tuple[Map, Map]:
         """The unit's output, and `source` again for a second reader, whose gradient is added at no pass of its own."""
+        values, again = self._convolve(source, unit, out, forked=True)
+        return values, Map(again, source.affine, source.cap)
+
+    def _convolve(self, source: Map, unit: Unit, out: Map | None, *, forked: bool) -> tuple[Map, Tensor]:
         conv, batch_norm, cap = unit
         out = out or self._blank(source, conv, conv.out_channels, cap)
-        side, bare = out.values.shape[1], _detached(source)
+        side, bare, weight = out.values.shape[1], _detached(source), conv.weight
         layer: dense.Layer | dense.Stem | depthwise.Layer
         if conv.groups > 1:
             layer = depthwise.Layer(conv, bare, side, self._take)
         else:
             layer = (dense.Stem if conv.in_channels == 3 else dense.Layer)(conv, self._weights[conv], bare, side)
         moments = self._take(2 * conv.out_channels)
-        dw = self._take(conv.weight.numel()).as_strided(conv.weight.shape, conv.weight.stride())
+        dw = self._take(weight.numel(), weight.shape, weight.stride())
         values, again = _Convolve.apply(
-            source.values, conv.weight, batch_norm.weight, batch_norm.bias, (layer, batch_norm, out, moments, dw)
+            source.values, weight, batch_norm.weight, batch_norm.bias, (layer, batch_norm, out, moments, dw), forked
         )
-        return out.holding(values), Map(again, source.affine, source.cap)
+        return out.holding(values), again
 
     def unit(self, source: Map, unit: Unit) -> Map:
-        return self.fork(source, unit)[0]
+        return self._convolve(source, unit, None, forked=False)[0]
 
     def side_by_side(self, source: Map, first: Unit, second: Unit) -> Map:
         """Two units that write their channels into one map."""
         split = first[0].out_channels
         out = self._blank(source, first[0], split + second[0].out_channels, first[2])
         assert out.affine is not None and out.sums is not None
-        parts = [
-            Map(out.values[..., part], out.affine[:, part], out.cap, out.sums[:, part])
-            for part in (slice(split), slice(split, None))
-        ]
+        widths = (split, second[0].out_channels)
+        halves = [whole.split_with_sizes(widths, -1) for whole in (out.values, out.affine, out.sums)]
+        parts = [Map(values, affine, out.cap, sums) for values, affine, sums in zip(*halves, strict=True)]
         left, source = self.fork(source, first, parts[0])
-        right, _ = self.fork(source, second, parts[1])
+        right, _ = self._convolve(source, second, parts[1], forked=False)
         return out.holding(_Join.apply(left.values, right.values, out))
 
     def project(self, source: Map, conv: nn.Conv2d, batch_norm: nn.BatchNorm2d, skip: Map) -> Map:
@@ -104,17 +118,21 @@ def tensor(source: Map, *, averaged: bool = False) -> Tensor:
 
 
 def _detached(source: Map) -> Map:
-    return replace(source, values=source.values.detach())
+    return source.holding(source.values.detach())
 
 
 class _Convolve(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, parts: Any) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, parts: Any, forked: bool
+    ) -> tuple[Tensor, Tensor | None]:
         layer, batch_norm, out, moments, dw = parts
         layer.forward(out.values, moments)
         norm.forward(batch_norm, moments, out.values.shape[:3].numel(), out.affine)
         ctx.parts = layer, out, dw
         ctx.set_materialize_grads(False)
+        if not forked:
+            return out.values.detach(), None
         if not ctx.needs_input_grad[0]:
             x = x.detach()
         return out.values.detach(), x
@@ -126,18 +144,18 @@ class _Convolve(Function):
         assert g.stride() == out.values.stride()
         terms, dgamma, dbeta = norm.backward(out.sums, out.affine, g.shape[:3].numel())
         dx = layer.backward(Gradient(g, out.values, terms), skip, dw)
-        return dx, dw.detach(), dgamma, dbeta, None
+        return dx, dw.detach(), dgamma, dbeta, None, None
 
 
 class _Join(Function):
     @staticmethod
     def forward(ctx: Any, left: Tensor, right: Tensor, out: Map) -> Tensor:
-        ctx.split = left.shape[3]
+        ctx.widths = left.shape[3], right.shape[3]
         return out.values.detach()
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:
-        return g[..., : ctx.split], g[..., ctx.split :], None
+        return *g.split_with_sizes(ctx.widths, -1), None
 
 
 class _Add(Function):

@@ -1,7 +1,6 @@
 """A feature map whose batch norm is still to be applied, and the pieces of kernels that read and write one."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,8 +10,7 @@ from torch import Tensor
 LINEAR, RELU, RELU6 = 0.0, 3e38, 6.0
 
 
-@dataclass(frozen=True, slots=True)
-class Map:
+class Map(NamedTuple):
     """Stands for activation(`values` · scale + shift), or for `values` where there is no `affine`.
 
     `values` is N × H × W × C. The gradient that autograd carries for it is that of the normalised values, before the
@@ -29,7 +27,7 @@ class Map:
     raw: Tensor | None = None
 
     def holding(self, values: Tensor) -> "Map":
-        return replace(self, values=values)
+        return Map(values, *self[1:])
 
     def operands(self) -> dict[str, Any]:
         """As the kernels take a map that they read."""
@@ -39,8 +37,7 @@ class Map:
         return {"sums": self.sums, "raw": self.raw}
 
 
-@dataclass(frozen=True, slots=True)
-class Gradient:
+class Gradient(NamedTuple):
     """Stands for the gradient of a convolution's raw output `y`: a·`g` + b·`y` + c, with a, b and c in `terms`."""
 
     g: Tensor

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ocularshards.models.fused.layers import Pass, Unit, add, pool, tensor
+from ocularshards.models.fused.layers import Buffers, Pass, Unit, add, pool, tensor
 from ocularshards.models.fused.maps import LINEAR, RELU, RELU6, Map
 
 # The widest map of any of the networks has this many values for each pixel of the input.
@@ -76,7 +76,15 @@ def fits(net: str, images: Tensor) -> bool:
     return net in NETWORKS and len(images) * images.shape[2] * images.shape[3] * _WIDEST < 2**31 - 2**24
 
 
-def features(net: str, backbone: nn.Module, images: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """What `backbone(images)` gives in training mode, for square channels-last images and weights."""
-    source = Map(images.permute(0, 2, 3, 1).contiguous())
-    return tensor(NETWORKS[net](Pass(backbone, dtype), source, backbone), averaged=True)
+class FusedBackbone:
+    """Calling it gives what `backbone(images)` gives in training mode, for square channels-last images and weights.
+
+    Make it once the backbone is on its device.
+    """
+
+    def __init__(self, net: str, backbone: nn.Module, dtype: torch.dtype = torch.bfloat16):
+        self._layers, self._backbone, self._buffers = NETWORKS[net], backbone, Buffers(backbone, dtype)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        source = Map(images.permute(0, 2, 3, 1).contiguous())
+        return tensor(self._layers(Pass(self._buffers), source, self._backbone), averaged=True)

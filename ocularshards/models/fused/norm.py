@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from ocularshards.models.fused.launching import launch
+from ocularshards.models.fused.tiles import cdiv
+
 _BLOCK = 128
 
 
@@ -59,16 +62,20 @@ def _terms(sums, affine, terms, dgamma, dbeta, count, C, PITCH, BLOCK: tl.conste
 def forward(norm: nn.BatchNorm2d, moments: Tensor, count: int, affine: Tensor, *, centred: bool = False) -> None:
     """Fill `affine` from Σy and Σy² (or Σ(y − mean)², if `centred`), and update the running statistics."""
     channels = norm.num_features
-    state = (norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked)
-    _statistics[(triton.cdiv(channels, _BLOCK),)](
-        moments, affine, *state, float(count), norm.eps, norm.momentum, channels, affine.stride(0), _BLOCK, centred
-    )
+    launch(
+        _statistics, (cdiv(channels, _BLOCK),), moments=moments, affine=affine, gamma=norm.weight, beta=norm.bias,
+        running_mean=norm.running_mean, running_var=norm.running_var, batches=norm.num_batches_tracked,
+        count=float(count), eps=norm.eps, momentum=norm.momentum, C=channels, PITCH=affine.stride(0), BLOCK=_BLOCK,
+        CENTRED=centred,
+    )  # fmt: skip
 
 
 def backward(sums: Tensor, affine: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """From Σg and Σg·y: the terms of a `Gradient`, and the gradients of the norm's weight and bias."""
     channels = sums.shape[1]
     terms, dgamma, dbeta = sums.new_empty(3, channels), sums.new_empty(channels), sums.new_empty(channels)
-    grid = (triton.cdiv(channels, _BLOCK),)
-    _terms[grid](sums, affine, terms, dgamma, dbeta, float(count), channels, affine.stride(0), _BLOCK)
+    launch(
+        _terms, (cdiv(channels, _BLOCK),), sums=sums, affine=affine, terms=terms, dgamma=dgamma, dbeta=dbeta,
+        count=float(count), C=channels, PITCH=affine.stride(0), BLOCK=_BLOCK,
+    )  # fmt: skip
     return terms, dgamma, dbeta

@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ocularshards.models.fused import tiles
+from ocularshards.models.fused.launching import launch
 from ocularshards.models.fused.maps import Map, within
+from ocularshards.models.fused.tiles import Tiles, Tiling, cdiv
 
 
 @triton.jit
@@ -85,11 +86,13 @@ def pool_backward(
 def _launch(kernel: Any, large: Tensor, small: Tensor, side: int, pad: int, **operands: Any) -> None:
     images, height, _, channels = large.shape
     pixels = images * side * side
-    tiles.launch(
+
+    def grid(sizes: Tiles) -> tuple[int]:
+        return (cdiv(channels, sizes["BC"]) * cdiv(pixels, sizes["BM"]),)
+
+    launch(
         kernel,
-        f"{height}x{channels}",
-        lambda sizes: (triton.cdiv(channels, sizes["BC"]) * triton.cdiv(pixels, sizes["BM"]),),
-        {"BM": 16, "BC": 64, "num_warps": 4},
+        lambda: Tiling(f"{height}x{channels}", grid, {"BM": 16, "BC": 64, "num_warps": 4}),
         M=pixels,
         H=height,
         OH=small.shape[1],

@@ -18,8 +18,10 @@ from torch import Tensor, nn
 
 from ocularshards.models.fused import elementwise, norm
 from ocularshards.models.fused.dense import Product
+from ocularshards.models.fused.launching import launch
 from ocularshards.models.fused.maps import Gradient, Map, activated, add_columns, within
 from ocularshards.models.fused.products import add_product
+from ocularshards.models.fused.tiles import cdiv, power_of_two
 
 _TILE = 32
 
@@ -119,17 +121,19 @@ class Projection:
         self._totals, self._offset, self._moments = zeros(k), zeros(k), zeros(2 * n)
         self._gram, self._dw, self.sums = zeros(k * k), zeros(n * k), zeros(2 * n)
         self._affine, self._spread = self._dw.new_empty(4, n), self._dw.new_empty(n, k)
-        self._count, self._grid = source.values.shape[:3].numel(), (triton.cdiv(n, _TILE), triton.cdiv(k, _TILE))
+        self._count, self._grid = source.values.shape[:3].numel(), (cdiv(n, _TILE), cdiv(k, _TILE))
 
     def _product(self, weights: Tensor, source: Map) -> Product:
-        return Product(weights[:, None, None], source, source.values.shape[1])
+        return Product(weights.view(-1, 1, 1, weights.shape[1]), source, source.values.shape[1])
 
     def forward(self, skip: Map) -> Tensor:
         w, (n, k) = self._w, self._w.shape
         self._x = x = elementwise.settle(self._source, totals=self._totals)
         self._product(w[:k], Map(x)).weight_gradient(Gradient(x), self._gram)
-        sizes = (float(self._count), n, k, _TILE, w.dtype == torch.float32)
-        _moments[self._grid](w, self._gram, self._totals, self._spread, self._moments, *sizes)
+        launch(
+            _moments, self._grid, w=w, gram=self._gram, totals=self._totals, spread=self._spread, moments=self._moments,
+            count=float(self._count), N=n, K=k, B=_TILE, EXACT=w.dtype == torch.float32,
+        )  # fmt: skip
         norm.forward(self._norm, self._moments, self._count, self._affine, centred=True)
         out = x.new_empty(*x.shape[:3], n)
         operands = {"x": x, "affine": self._affine, "skip": skip.values, "skip_affine": skip.affine, "out": out}
@@ -140,15 +144,14 @@ class Projection:
         """The gradients of the input, with its debts paid, of the weights, and of the norm's weight and bias."""
         w, (n, k), count = self._w, self._w.shape, float(self._count)
         self._product(w, Map(self._x)).weight_gradient(Gradient(g), self._dw)
-        by_a, by_b, dgamma, dbeta = (
-            torch.empty_like(w),
-            torch.empty_like(w),
-            self._dw.new_empty(n),
-            self._dw.new_empty(n),
-        )
-        known = (self._dw, w, self._spread, self._totals, self.sums, self._affine)
-        _channel[(n,)](*known, by_a, by_b, dgamma, dbeta, count, n, k, triton.next_power_of_2(k), num_warps=2)
+        by_a, by_b = torch.empty_like(w), torch.empty_like(w)
+        dgamma, dbeta = self._dw.new_empty(n), self._dw.new_empty(n)
+        common = {"by_a": by_a, "sums": self.sums, "totals": self._totals, "count": count, "N": n, "K": k}
+        launch(
+            _channel, (n,), **common, dw=self._dw, w=w, spread=self._spread, affine=self._affine, by_b=by_b,
+            dgamma=dgamma, dbeta=dbeta, B=power_of_two(k), num_warps=2,
+        )  # fmt: skip
         square = w.T @ by_b
-        _offset[self._grid](by_a, square, self.sums, self._totals, self._offset, count, n, k, _TILE)
+        launch(_offset, self._grid, **common, square=square, offset=self._offset, B=_TILE)
         extra = {"settled": self._x, "square": square, "offset": self._offset}
         return self._product(by_a, self._source).input_gradient(Gradient(g), None, **extra), self._dw, dgamma, dbeta

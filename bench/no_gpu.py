@@ -1,0 +1,37 @@
+"""A stand-in for Triton's CUDA driver: all of a launch's Python runs, and nothing is compiled or launched."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+
+@contextmanager
+def stand_in_driver(launched: Callable[..., None]) -> Iterator[None]:
+    """`launched` gets a kernel's source with its specialisation, its options, and what the driver would be given.
+
+    Triton keeps the stand-ins in its kernels' caches, so a process that has used this cannot run those on a GPU.
+    """
+
+    def not_compiled(source: Any, target: GPUTarget, options: dict[str, Any]) -> CompiledKernel:
+        kernel = CompiledKernel.__new__(CompiledKernel)
+        kernel.src, kernel.name, kernel.function, kernel.packed_metadata = source, source.name, None, None
+        kernel.module, kernel._init_handles = None, lambda: None
+        kernel._run = lambda *arguments: launched(source, options, arguments)
+        return kernel
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch("triton.compiler.compile", not_compiled),
+    ):
+        yield

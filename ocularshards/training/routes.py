@@ -1,0 +1,93 @@
+"""The routes that a step can take, from the fastest to the plain one, and a run's notes of those that failed."""
+
+import faulthandler
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.options import TrainOptions
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """A way to run the step. The defaults are the plain one."""
+
+    # Our Triton kernels for the backbone.
+    fused: bool = False
+    # torch.compile for all that is not fused.
+    compiled: bool = False
+    # One CUDA graph for the whole step, with its all-reduce.
+    captured: bool = False
+    # Gradients are exchanged in 16 bits.
+    compressed: bool = False
+
+    def __str__(self) -> str:
+        return "+".join(name for name, used in asdict(self).items() if used) or "plain"
+
+
+def allowed_routes(options: TrainOptions, obstacles: dict[str, str]) -> list[Route]:
+    """A GPU's routes, the fastest first. Each has what the user has named, and lacks what the user has turned off.
+
+    `obstacles` gives the reason for each field of `Route` that is out of the question here.
+    """
+    named = {"fused": options.fused, "compiled": options.compile, "captured": options.cuda_graph}
+    if options.compile is False and options.fused is None:
+        named["fused"] = False
+    for part, reason in obstacles.items():
+        if named[part]:
+            raise OcularshardsError(f"The step cannot be {part}, as was asked: {reason}.")
+        named[part] = False
+
+    def settings(part: str) -> tuple[bool, ...]:
+        wanted = named[part]
+        return (True, False) if wanted is None else (wanted,)
+
+    return [
+        Route(fused, compiled, captured, options.compress_gradients)
+        for fused in settings("fused")
+        for compiled in settings("compiled")
+        for captured in settings("captured")
+    ]
+
+
+@dataclass(frozen=True, slots=True)
+class RouteNotes:
+    """A file in a run's folder for each route in which this rank hung or crashed. Later starts skip those routes."""
+
+    folder: Path
+    rank: int = 0
+
+    def of(self, route: Route | str = "*") -> list[Path]:
+        """The notes of all ranks."""
+        return sorted(path for path in self.folder.glob(f"failed-route-{route}.*.log") if path.stat().st_size)
+
+    def write(self, route: Route, cause: str) -> str:
+        """Returns what to tell the user."""
+        with self._path(route).open("a") as file:
+            print(cause, file=file)
+        return f"The next start in {self.folder} will skip the route {route}."
+
+    @contextmanager
+    def noting_crashes(self, route: Route) -> Iterator[None]:
+        """A compiler or a driver that ends the process leaves the Python stacks as the note."""
+        path, was_enabled = self._path(route), faulthandler.is_enabled()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with path.open("a") as file:
+                faulthandler.enable(file)
+                try:
+                    yield
+                finally:
+                    faulthandler.disable()
+                    if was_enabled and sys.__stderr__:
+                        faulthandler.enable(sys.__stderr__)
+        finally:
+            with suppress(OSError):
+                if not path.stat().st_size:
+                    path.unlink()
+
+    def _path(self, route: Route) -> Path:
+        return self.folder / f"failed-route-{route}.{self.rank}.log"

@@ -1,0 +1,221 @@
+"""Putting the step on the fastest route that works on every rank.
+
+A route is set up in stages, and after each the ranks tell one another how it went, so that they step down together.
+What can fail on one rank alone is kept apart from the collectives, where the others would wait for that rank: it
+compiles and takes its first steps in a group of its own, and a capture exchanges nothing.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.machine import cores_of_rank
+from ocularshards.options import Decoder, TrainOptions
+from ocularshards.progress import log
+from ocularshards.training.ranks import Ranks
+from ocularshards.training.routes import Route, RouteNotes, allowed_routes
+from ocularshards.training.step import Step
+from ocularshards.training.step_check import StepCheck
+from ocularshards.training.supervision import Watchdog
+
+_COMPILING_SECONDS = 1800
+# The least time for any other stage, in which cuDNN searches and NCCL connects.
+_STAGE_SECONDS = 120
+# DDP times its first ten steps, which cannot be captured.
+_STEPS_BEFORE_CAPTURE = 11
+# It regroups its buckets after two. With three ranks or more that changes how sums round, and a resumed run would no
+# longer match an unbroken one bit for bit.
+_WARMUP_STEPS = 2
+
+
+@dataclass(slots=True)
+class Choice:
+    route: Route = field(default_factory=Route)
+    # Why each faster route was not taken.
+    failed: dict[Route, str] = field(default_factory=dict)
+    # Notes that this route has hung, and says what follows. None where there is no slower one.
+    note_hang: Callable[[str], str] | None = None
+
+
+def choose_decoder(options: TrainOptions) -> Decoder:
+    """nvJPEG's kernels cost SqueezeNet's short step a tenth of its speed, and the other networks a hundredth."""
+    return options.decoder or ("cpu" if options.net == "squeezenet" and cores_of_rank() >= 12 else "hybrid")
+
+
+def candidate_routes(options: TrainOptions, step: Step, ranks: Ranks) -> list[Route]:
+    """The fastest first, and the same on all ranks, even where their cards or their shares of the batch differ."""
+    if not step.images.is_cuda:
+        return [Route()]
+    mine = _obstacles(step, ranks)
+    obstacles = {part: ranks.first_of(mine.get(part)) for part in ("fused", "compiled", "captured")}
+    return allowed_routes(options, {part: found[1] for part, found in obstacles.items() if found})
+
+
+def _obstacles(step: Step, ranks: Ranks) -> dict[str, str]:
+    from ocularshards.models.fused.networks import fits
+
+    obstacles = {}
+    if step.dtype != torch.bfloat16:
+        obstacles["fused"] = "the fused kernels need bf16, which cards before Ampere lack"
+    elif not fits(step.model.card.net, step.images):
+        obstacles["fused"] = f"there are no fused kernels for {step.model.card.net} at {len(step.images)} crops a GPU"
+    if torch.cuda.get_device_capability() < (7, 0):
+        obstacles["compiled"] = "Triton needs Volta or newer"
+    if ranks.joined and torch.distributed.get_backend() == "gloo":
+        obstacles["captured"] = "only NCCL's collectives can be captured"
+    return obstacles
+
+
+def speed_up(step: Step, routes: list[Route], ranks: Ranks, timeout: float, notes: RouteNotes | None = None) -> Choice:
+    """Put `step` on the first of `routes` that passes on all ranks, and leave its state as it was on the leader.
+
+    No pipeline may run yet: its threads would break a capture.
+    """
+    if step.images.is_cuda:
+        # Before the plain step too: cuDNN keeps the first choice that it makes for a shape.
+        torch.backends.cudnn.benchmark = True
+    if routes == [Route()] and not ranks.joined:
+        return Choice()
+    started, failed = time.monotonic(), {}
+    with Watchdog(max(timeout, _COMPILING_SECONDS), "It or another hangs in its first steps.") as watchdog:
+        ranks.take_leaders(step.model.state_dict().values())
+        start = step.state()
+        attempts = _Attempts(step, ranks, StepCheck(step, ranks), watchdog, timeout)
+        for route in routes:
+            # The last route is tried whatever happened before.
+            if (failure := attempts.take(route, None if route == routes[-1] else notes)) is None:
+                break
+            failed[route] = failure
+        else:
+            named = route.fused or route.compiled or route.captured
+            advice = " Without --fused, --compile and --cuda-graph, a run takes a slower route." if named else ""
+            raise OcularshardsError(f"The step cannot run. {_losses(failed)}{advice}")
+        step.restore(start)
+    if failed:
+        log.warning("Taking a slower route. %s", _losses(failed))
+    seconds = time.monotonic() - started
+    log.info("The step is %s on %d rank(s), and has passed its check (%.0f s).", route, ranks.size, seconds)
+    return Choice(route, failed, watchdog.note_hang)
+
+
+def _losses(failed: dict[Route, str]) -> str:
+    """Each cause once, with the routes that it cost."""
+    routes: dict[str, list[str]] = {}
+    for route, cause in failed.items():
+        routes.setdefault(cause, []).append(str(route))
+    return " ".join(f"Not {' or '.join(names)}: {cause.rstrip('.')}." for cause, names in routes.items())
+
+
+@dataclass(slots=True)
+class _Attempts:
+    step: Step
+    ranks: Ranks
+    check: StepCheck
+    watchdog: Watchdog
+    timeout: float
+    # Kernels that did not compile for a captured route will not compile for an uncaptured one.
+    _uncompilable: dict[Route, str] = field(default_factory=dict)
+
+    def take(self, route: Route, notes: RouteNotes | None) -> str | None:
+        """Returns why the route failed, with the step back on the plain one. All ranks return the same."""
+        uncaptured = replace(route, captured=False)
+        if failure := self._uncompilable.get(uncaptured) or self._noted(notes, route, uncaptured):
+            return failure
+        self._synchronize()
+        # DDP must be built and warmed up on the stream of its capture.
+        stream = torch.cuda.Stream() if route.captured and self.step.images.is_cuda else None
+        if route.fused or route.compiled:
+            log.info("Compiling the step as %s. That takes a minute or two the first time.", uncaptured)
+            with self._blaming(uncaptured, notes):
+                failure = self._together("compiling", partial(self._compile, route), stream)
+            if failure:
+                self._uncompilable[uncaptured], route = failure, uncaptured
+        else:
+            self.step.take(route)
+        with self._blaming(route, notes):
+            failure = (
+                failure
+                or self._together("warming up", partial(self._warm_up, route), stream)
+                or (self._together("capturing", self.step.capture, stream) if route.captured else None)
+                or self._together("the check", self.check.mismatch)
+                or self._together("the check", partial(self.ranks.disagreement, self.step.model))
+            )
+            # An illegal access, for one, spoils the GPU for the rest of the process.
+            if failure and self._together("the plain step", self._back_to_plain):
+                again = f" {notes.write(route, failure)} Run the same command again." if notes else ""
+                raise OcularshardsError(f"The route {route} has left the device unusable: {failure}.{again}")
+        return failure
+
+    def _noted(self, notes: RouteNotes | None, *routes: Route) -> str | None:
+        """A captured route takes its first steps uncaptured, so a note on either counts."""
+        paths = [path for route in routes for path in notes.of(route)] if notes else []
+        if found := self.ranks.first_of(" and ".join(map(str, paths))):
+            return f"an earlier start hung or crashed there. To try again, delete {found[1]}"
+        return None
+
+    def _blaming(self, route: Route, notes: RouteNotes | None) -> AbstractContextManager[None]:
+        """A hang or a crash is put down to `route`."""
+        self.watchdog.note_hang = partial(notes.write, route) if notes else None
+        return notes.noting_crashes(route) if notes else nullcontext()
+
+    def _compile(self, route: Route) -> None:
+        with self.ranks.alone() as group:
+            self.step.take(route)
+            if group is not None:
+                # Under DDP, torch.compile cuts its graph where gradients are to be reduced, and keeps that for later.
+                self.step.distribute(group)
+            self.check.trial()
+            self.step.undistribute()
+
+    def _warm_up(self, route: Route) -> None:
+        if self.ranks.joined:
+            self.step.distribute(None, compressed=route.compressed)
+        self.check.prepare()
+        for _ in range(_STEPS_BEFORE_CAPTURE if route.captured else _WARMUP_STEPS):
+            self.step(0.0)
+            self.watchdog.beat()
+
+    def _back_to_plain(self) -> None:
+        self.step.take(Route())
+        self.check.trial()
+
+    def _together(
+        self, name: str, action: Callable[[], str | None], stream: torch.cuda.Stream | None = None
+    ) -> str | None:
+        """Do one stage. Returns the cause from the first rank where it failed."""
+        self.watchdog.allow(max(self.timeout, _COMPILING_SECONDS if name == "compiling" else _STAGE_SECONDS))
+        self.watchdog.advice = f"It or another hangs in {name}."
+        try:
+            with torch.cuda.stream(stream) if stream else nullcontext():
+                cause = action()
+            self._synchronize()
+        except Exception as error:  # Compilers, drivers and users' own modules raise every kind.
+            log.debug("The stage %r failed.", name, exc_info=True)
+            cause = _describe(error)
+            # The others may be waiting for this rank in a collective.
+            self.watchdog.advice += f" Here that failed: {cause}."
+        found = self.ranks.first_of(cause)
+        if found is None:
+            return None
+        return f"{name} failed{f' on rank {found[0]}' if self.ranks.joined else ''} ({found[1]})"
+
+    def _synchronize(self) -> None:
+        if self.step.images.is_cuda:
+            torch.cuda.synchronize()
+
+
+def _describe(error: Exception) -> str:
+    """One line. A capture's last error only says that there was an earlier one."""
+    first: BaseException = error
+    while "previous error during capture" in str(first) and first.__context__:
+        first = first.__context__
+    text = " ".join(str(first).partition("Set TORCH")[0].split())
+    advice = ""
+    if any(sign in text for sign in ("C compiler", "C++ compiler", "Python.h", "'gcc'", "/gcc", "/cc'")):
+        advice = ". Install a C compiler and Python's headers, as with: apt install g++ python3-dev"
+    return f"{type(first).__name__}: {text[:300].rstrip('.')}{advice}"
