@@ -18,6 +18,7 @@ from bench.timing import OURS, Contender, Race, Settings, race
 from ocularshards import ShardSet, info
 
 _SCRIPT = Path(__file__).parent / "baselines" / "build_script.py"
+_TEMPLATE = ("--detect", "never")
 
 
 class _Builds:
@@ -48,7 +49,7 @@ class _Builds:
             self.latest = self._fresh()
             self._run(python, "-m", "ocularshards", "build", self._source / part, self.latest, *options)
             facts = info(self.latest)
-            return float(facts["inputs"] - (0 if "--detect" in options else sum(facts["rejected"].values())))
+            return float(facts["inputs"] - (0 if "always" in options else sum(facts["rejected"].values())))
 
         python = self._settings.simd_python if simd else sys.executable
         return run if python else "no --simd-python was given"
@@ -127,8 +128,8 @@ def races(settings: Settings) -> Iterator[Race]:
         "face crops": (lambda: inputs.with_boxes(vggface2(count // 2)), against("face", "--crop", "face")),
         "detecting": (lambda: vggface2(count // 5), partial(_Builds.detecting, hinted=False)),
         "detecting near given landmarks": (lambda: vggface2(count // 5), partial(_Builds.detecting, hinted=True)),
-        "drawn MS1M RecordIO": (lambda: inputs.ms1m_records(scratch / "ms1m", count), against("ms1m")),
-        "drawn MS1M tars": (lambda: inputs.ms1m_tars(scratch / "tars", count), against("tars")),
+        "drawn MS1M RecordIO": (lambda: inputs.ms1m_records(scratch / "ms1m", count), against("ms1m", *_TEMPLATE)),
+        "drawn MS1M tars": (lambda: inputs.ms1m_tars(scratch / "tars", count), against("tars", *_TEMPLATE)),
         "drawn UFPR": (lambda: inputs.ufpr_eyes(scratch / "ufpr", count // 30), _Builds.eyes_cut_out),
     }
     for case, (make_source, contenders) in cases.items():

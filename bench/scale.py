@@ -23,13 +23,14 @@ from ocularshards.drawing import ms1m, ufpr
 from ocularshards.drawing.vggface2 import names_for
 from ocularshards.evaluation.descriptors import write_descriptors
 from ocularshards.files import sha256
-from ocularshards.shards.manifest import INDEX, MANIFEST, File
+from ocularshards.shards.manifest import FACES, INDEX, MANIFEST, File
+from ocularshards.sources.catalog import constant
 
 # The build is stopped where its plan is whole and its first task would start.
 _PLAN = (
     "import sys, ocularshards.building.run as run\n"
     "run.Progress = lambda *_, **__: sys.exit()\n"
-    "run.build(sys.argv[1], sys.argv[2], run.BuildOptions(check_landmarks=False))"
+    "run.build(sys.argv[1], sys.argv[2], run.BuildOptions(check_landmarks=False, detect='never'))"
 )
 # In a small process of its own, because a child's peak memory starts at its parent's.
 _MEASURE = (
@@ -94,9 +95,12 @@ def first_step(folder: Path, crops: int) -> str:
         writer.write_table(table)
     assert writer is not None
     writer.close()
+    checksums = np.random.default_rng(0).integers(2**64, size=crops // 2, dtype=np.uint64)
+    pq.write_table(pa.table({"status": constant("kept", len(checksums)), "photo_checksum": checksums}), data / FACES)
     manifest = msgspec.to_builtins(shards.manifest)
     manifest["counts"] |= {"crops": crops, "classes": 8631}
-    manifest["tables"][0] = msgspec.to_builtins(File(INDEX, (data / INDEX).stat().st_size, sha256(data / INDEX)))
+    tables = [File(name, (data / name).stat().st_size, sha256(data / name)) for name in (INDEX, FACES)]
+    manifest["tables"] = msgspec.to_builtins(tables)
     (data / MANIFEST).write_text(json.dumps(manifest))
     options = ("--net", "squeezenet", "--batch-size", 2, "--max-steps", 1, "--no-compile")
     return measured("-m", "ocularshards", "train", "--data", data, "--out", folder / "run", *options)

@@ -11,6 +11,7 @@ from ocularshards.errors import OcularshardsError
 T = TypeVar("T")
 Device = Literal["auto", "cpu", "cuda"]
 Decoder = Literal["hybrid", "hardware", "cpu"]
+TRUST_CODE = "Let a model of your own network or head import and run the module:factory that its file names."
 _ACCEPTED: dict[type, Any] = {bool: Integral, int: Integral, float: Real, str: (str, os.PathLike)}
 
 
@@ -57,19 +58,23 @@ class LandmarkOptions(Options):
 
     landmarks: str | Path | None = option(None, "A landmark table, or a set's faces.parquet.", "CSV")
     detect: Literal["never", "missing", "always"] | None = option(
-        None, "When to detect landmarks. Default: never where the source has them, always where it has none."
+        None, "When to detect landmarks. Default: never where there is a table, and otherwise always."
     )
     detector: str | Path = option(
         "buffalo_sc",
         "An insightface pack (its weights are non-commercial), or a SCRFD or RetinaFace ONNX file.",
         "NAME_OR_ONNX_FILE",
     )
+    check_landmarks: bool = option(True, "Check on a sample that the photos show faces, where the table says.")
+    colours: Literal["rgb", "bgr"] | None = option(
+        None, "bgr swaps red and blue back. Default: rgb, but photos of blue faces are refused."
+    )
     device: Device = option("auto", "Where networks run.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class BuildOptions(LandmarkOptions):
-    format: Literal["vggface2", "ms1m", "ufpr", "folders", "webdataset"] | None = option(
+    format: Literal["vggface2", "ms1m", "ufpr", "folders", "webdataset", "eyes"] | None = option(
         None, "The source's layout. Default: recognised from its files."
     )
     split: Literal["train", "test", "pose"] | None = option(
@@ -93,11 +98,11 @@ class BuildOptions(LandmarkOptions):
     shard_size: int = option(4096, "The most faces in a shard.", "N", 1, 65536)
     seed: int = option(0, "Seeds the dealing of faces to shards.", "N", 0, 2**32 - 1)
     max_loss: float = option(0.05, "Fail when more of the photos are missing or broken.", "FRACTION", 0, 1)
-    check_landmarks: bool = option(True, "Refuse a table whose landmarks do not fit the photos.")
     workers: int | None = option(
         None, "Worker processes. Default: one for each core, and at most 8 for each GPU that detects.", "N", 1, 1024
     )
     scheduler: str | None = option(None, "Run on the Dask scheduler at this address.", "ADDRESS")
+    timeout: float = option(900.0, "End the build this long after Dask's last worker has left.", "SECONDS", 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +153,10 @@ class EvaluateOptions(Options):
     resamples: int = option(1000, "Bootstrap resamples of the subjects; 0 leaves the intervals out.", "N", 0, 10_000)
     seed: int = option(0, "Seeds the sample of pairs and the bootstrap.", "N", 0, 2**32 - 1)
     pictures: bool = option(True, "Show the worst errors in report.html. These are faces.")
+    calibrate: bool | None = option(
+        None, "Replace the thresholds that `compare` uses. Default: unless they are from a better or larger test."
+    )
+    trust_code: bool = option(False, TRUST_CODE)
     device: Device = option("auto", "Where networks and scoring run.")
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import pyarrow.parquet as pq
 from click.testing import CliRunner
 from PIL import Image
 
+import ocularshards
 from ocularshards.cli import main
 
 ROOT = Path(__file__).parent.parent
@@ -23,8 +25,13 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 HEADER = "NAME_ID,P1X,P1Y,P2X,P2Y,P3X,P3Y"
 
 
-def cli(*arguments, fails=False):
-    """The command's output, run in this process. A traceback is a failure whatever the exit code."""
+def cli(*arguments, fails=False, trusting=True):
+    """The command's output, run in this process. A traceback is a failure whatever the exit code.
+
+    The tests' tiny network is code of their own, which they trust.
+    """
+    if trusting and arguments[0] in ("evaluate", "embed", "compare", "export"):
+        arguments = (*arguments, "--trust-code")
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert bool(result.exit_code) == fails, result.output
     return result.output
@@ -103,3 +110,17 @@ def metrics(folder):
 def smooth_picture(width, height, seed=0):
     coarse = np.random.default_rng(seed).integers(30, 226, (6, 6, 3), np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def trusting(function):
+    def call(*arguments, **options):
+        return function(*arguments, **options, trust_code=True)
+
+    return call
+
+
+compare, embed, load_model = map(trusting, (ocularshards.compare, ocularshards.embed, ocularshards.load_model))
+
+
+def evaluate(runs, data, out, options=None):
+    return ocularshards.evaluate(runs, data, out, replace(options or ocularshards.EvaluateOptions(), trust_code=True))

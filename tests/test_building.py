@@ -1,10 +1,13 @@
 """Builds that are killed, starved or spread over a cluster."""
 
+import errno
 import os
+import re
 import resource
 import shutil
 import signal
 import sys
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,9 +19,11 @@ from hypothesis import strategies as st
 from support import COMMAND, cli, contents, descendants, free_port, run, started, wait_for
 
 from bench import inputs
-from ocularshards import BuildOptions, build
+from ocularshards import BuildOptions, OcularshardsError, ShardSet, build
 from ocularshards.building import ledger
 from ocularshards.building.plan import deal
+from ocularshards.sources import read_ahead
+from ocularshards.sources.catalog import Face
 
 
 @pytest.fixture(scope="module")
@@ -137,16 +142,18 @@ def test_other_options_or_input_are_refused_and_nothing_is_lost(photos, tmp_path
     assert (out / "notes.txt").read_text() == "mine"
 
 
-def test_dask_gives_the_same_bytes_though_a_worker_is_killed(many, tmp_path):
-    (source, expected), out = many, tmp_path / "set"
+def dask_cluster(stack, workers):
     dask, address = Path(sys.executable).with_name("dask"), f"tcp://127.0.0.1:{(port := free_port())}"
     local = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+    stack.enter_context(started(dask, "scheduler", "--port", port, *local))
+    command = (dask, "worker", address, "--nthreads", 1, "--no-nanny", *local)
+    return address, [stack.enter_context(started(*command)) for _ in range(workers)]
+
+
+def test_dask_gives_the_same_bytes_though_a_worker_is_killed(many, tmp_path):
+    (source, expected), out = many, tmp_path / "set"
     with ExitStack() as stack:
-        stack.enter_context(started(dask, "scheduler", "--port", port, *local))
-        workers = [
-            stack.enter_context(started(dask, "worker", address, "--nthreads", 1, "--no-nanny", *local))
-            for _ in range(2)
-        ]
+        address, workers = dask_cluster(stack, 2)
         build = stack.enter_context(started(*building(source, out, "--scheduler", address)))
         wait_for(lambda: len(receipts(out)) > 3, build)
         workers[0].kill()
@@ -160,7 +167,8 @@ def test_building_and_inspecting_never_load_torch_even_from_a_script_without_a_m
     inputs.ms1m_tars(tmp_path / "tars", 100)
     (tmp_path / "torch.py").write_text("import os\nos._exit(9)")
     (tmp_path / "script.py").write_text(
-        "import ocularshards\nprint('crops', ocularshards.build('tars', 'set').counts.crops)"
+        "import ocularshards\nprint('crops', "
+        "ocularshards.build('tars', 'set', ocularshards.BuildOptions(detect='never')).counts.crops)"
     )
     assert run(sys.executable, "script.py", cwd=tmp_path).count("crops 200") == 1
     for arguments in (
@@ -171,3 +179,55 @@ def test_building_and_inspecting_never_load_torch_even_from_a_script_without_a_m
         ("train", "--help"),
     ):
         run(*COMMAND, *arguments, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_photos_that_could_not_be_read_are_made_up_for_in_their_shards_alone(photos, train_set, tmp_path, finished):
+    shutil.copytree(photos, source := tmp_path / "source")
+    index = ShardSet(train_set).index("source", "shard").to_pylist()
+    lost = [source / f"train/{row['source']}.jpg" for row in index if row["shard"] == "shard-00001.tar"][:30:2]
+    for path in lost:
+        path.rename(tmp_path / f"{path.parent.name}-{path.name}")
+        path.symlink_to(tmp_path / "mount" / f"{path.parent.name}-{path.name}")
+    command = ("build", source, out := tmp_path / "set", "--shard-size", 64, "--workers", 1)
+    assert re.search("15 +unreadable", cli(*command, "--max-loss", int(finished), fails=not finished))
+    times = {path.name: path.stat().st_mtime_ns for path in out.glob("*.tar")}
+    (tmp_path / "mount").symlink_to(tmp_path)
+    assert "Making 1 shard(s) again" in cli(*command)
+    assert contents(out) == contents(train_set)
+    assert [name for name, time in times.items() if (out / name).stat().st_mtime_ns != time] == ["shard-00001.tar"]
+    (tmp_path / "mount").unlink()
+    assert "built already" in cli(*command)
+
+
+def test_a_read_that_fails_for_a_while_costs_only_time(tmp_path, monkeypatch):
+    (root := tmp_path / "mount").mkdir()
+    (root / "a.jpg").write_bytes(b"photo")
+    faces, real_open, faults = [Face("a.jpg")], Face.open, [errno.ESTALE, errno.EIO, errno.EIO, errno.EIO]
+
+    def flaky(face, folder):
+        if faults:
+            raise OSError(faults.pop(), "It failed")
+        return real_open(face, folder)
+
+    monkeypatch.setattr(read_ahead, "_PAUSES", (0.01, 0.1, 0.5))
+    with monkeypatch.context() as patch:
+        patch.setattr(Face, "open", flaky)
+        assert [read.data for read in read_ahead.read_photos(faces, root)] == [b"photo"]
+    root.rename(tmp_path / "away")
+    with pytest.raises(OcularshardsError, match="mount has gone away"):
+        list(read_ahead.read_photos(faces, root))
+    threading.Timer(0.05, (tmp_path / "away").rename, [root]).start()
+    assert [read.data for read in read_ahead.read_photos(faces, root)] == [b"photo"]
+
+
+def test_a_build_whose_dask_workers_have_all_left_says_so_and_ends(many, tmp_path):
+    with ExitStack() as stack:
+        address, (worker,) = dask_cluster(stack, 1)
+        build = stack.enter_context(
+            started(*building(many[0], tmp_path / "set", "--scheduler", address, "--timeout", 1))
+        )
+        wait_for(lambda: receipts(tmp_path / "set"), build)
+        worker.kill()
+        output = build.communicate(timeout=60)[0]
+    assert build.returncode == 1 and "All workers have left" in output and "no worker for 1 s" in output

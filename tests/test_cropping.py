@@ -1,4 +1,5 @@
 import io
+import re
 
 import cv2
 import numpy as np
@@ -232,3 +233,49 @@ def test_an_eye_that_is_cut_out_already_is_resized_without_aliasing_and_mirrored
     exact = Image.open(io.BytesIO(data := saved(scene, kind))).resize((113, 113), Image.Resampling.BICUBIC)
     assert cv2.PSNR(Photo(data).resized(113), np.asarray(exact)) > 39
     np.testing.assert_array_equal(left, right[:, ::-1])
+
+
+def before_each_restart(data, filler):
+    scan = jpeg.read_header(data).scan
+    return data[:scan] + re.sub(rb"\xff[\xd0-\xd7]", lambda found: filler + found[0], data[scan:])
+
+
+def with_odd_scan(data):
+    """As some phones write it."""
+    at = jpeg.read_header(data).scan + 12
+    return data[:at] + b"\0" + data[at + 1 :]
+
+
+ODDITIES = {
+    "padding before restarts": lambda data: before_each_restart(data, b"\x55\x2a\0"),
+    "long padding before restarts": lambda data: before_each_restart(data, bytes(600)),
+    "padding before the end": lambda data: data[:-2] + b"\x55" * 40 + data[-2:],
+    "a frame of fixed size": lambda data: data[:-2] + bytes(5000) + data[-2:],
+    "no end marker": lambda data: data[:-2],
+    "zeros for an end marker": lambda data: data[:-2] + bytes(5000),
+    "padding and a trailer with zeros": lambda data: data[:-2] + b"\x55" * 40 + data[-2:] + bytes(999) + b"video",
+    "bytes between segments": lambda data: data[:20] + b"abc" + data[20:],
+    "fill bytes before a marker": lambda data: data[:20] + b"\xff\xff" + data[20:],
+    "an unknown JFIF version": lambda data: data[:11] + b"\x07" + data[12:],
+    "odd scan parameters": with_odd_scan,
+}
+
+
+@pytest.mark.parametrize("form", [{}, {"restart_marker_rows": 1, "subsampling": 1}, {"progressive": True}])
+@pytest.mark.parametrize("oddity", ODDITIES)
+def test_an_oddity_that_loses_no_pixel_keeps_the_photo_and_does_not_hide_a_loss(oddity, form):
+    data, odd = saved(smooth_picture(301, 263), **form), ODDITIES[oddity]
+    assert np.abs(eyes_of(odd(data))["left"] - eyes_of(data)["left"]).mean() < 2
+    if "progressive" not in form:
+        with pytest.raises(Rejected) as rejection:
+            eyes_of(odd(data[: len(data) // 3] + data[-2:]))
+        assert rejection.value.status == Status.corrupt
+
+
+@pytest.mark.parametrize("mode", ["CMYK", "L", "RGB"])
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_cut_off_jpeg_of_any_kind_is_corrupt(mode, progressive):
+    data = saved(smooth_picture(300, 260).convert(mode), progressive=progressive)
+    for end in (b"", bytes(9000)):
+        with pytest.raises(Rejected):
+            eyes_of(data[: len(data) * 2 // 3] + end)

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -9,27 +10,26 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
-from support import cli, contents, started, wait_for
+from support import COMMAND, cli, contents, embed, evaluate, run, started, wait_for
 
-from ocularshards import (
-    BuildOptions,
-    EvaluateOptions,
-    OcularshardsError,
-    ShardSet,
-    TrainOptions,
-    build,
-    embed,
-    evaluate,
-    train,
-)
+from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, TrainOptions, build, train
 from ocularshards.drawing import ufpr
 from ocularshards.drawing.vggface2 import draw_split, names_for
 from ocularshards.evaluation import entrants, protocols
+from ocularshards.evaluation import run as evaluating
 from ocularshards.evaluation.report import paper
+from ocularshards.evaluation.report.latex import latex
 from ocularshards.evaluation.report.tables import make_tables
-from ocularshards.evaluation.results import Result
+from ocularshards.evaluation.results import Difference, Result
 
 QUICK = EvaluateOptions(resamples=50)
+
+
+@pytest.fixture(scope="module")
+def built_in(train_set, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "squeezenet"
+    train(train_set, folder, TrainOptions(net="squeezenet", max_steps=1, batch_size=4))
+    return folder
 
 
 def descriptors_for(folder, path, noise=1.0, seed=0, keep=slice(None)):
@@ -78,7 +78,10 @@ def test_all_pairs_averages_each_eye_against_the_same_eye(model, test_set, tmp_p
     assert "training set" not in output and "other way" not in output
 
 
-def test_descriptors_are_not_computed_twice_and_a_report_leaves_nothing_stale(model, test_set, tmp_path, monkeypatch):
+def test_descriptors_are_not_computed_twice_and_a_report_leaves_nothing_stale(
+    built_in, test_set, tmp_path, monkeypatch
+):
+    model = built_in
     other = descriptors_for(test_set, tmp_path / "other.parquet")
     first = evaluate([model, other], test_set, tmp_path / "report", QUICK)
     (tmp_path / "report/figures/mine.pdf").write_text("mine")
@@ -88,7 +91,8 @@ def test_descriptors_are_not_computed_twice_and_a_report_leaves_nothing_stale(mo
     assert (tmp_path / "report/figures/mine.pdf").exists()
 
 
-def test_a_failed_evaluation_leaves_the_earlier_report_and_a_damaged_cache_is_made_again(model, test_set, tmp_path):
+def test_a_failed_evaluation_leaves_the_earlier_report_and_a_damaged_cache_is_made_again(built_in, test_set, tmp_path):
+    model = built_in
     first, before = evaluate(model, test_set, out := tmp_path / "report", QUICK), contents(tmp_path / "report")
     with pytest.raises(OcularshardsError, match="not finite"):
         evaluate([model, descriptors_for(test_set, tmp_path / "nan.parquet", np.nan)], test_set, out, QUICK)
@@ -100,8 +104,8 @@ def test_a_failed_evaluation_leaves_the_earlier_report_and_a_damaged_cache_is_ma
 def test_evaluations_take_turns_at_a_folder_and_clear_what_a_killed_one_left(test_set, tmp_path):
     descriptors, out = descriptors_for(test_set, tmp_path / "d.parquet"), tmp_path / "report"
     script = (
-        "import pathlib, sys, time\nfrom ocularshards.evaluation.saved import publishing, replacing_scores\n"
-        "with replacing_scores(pathlib.Path(sys.argv[1])) as staging:\n"
+        "import pathlib, sys, time\nfrom ocularshards.evaluation.saved import publishing, replacing_report\n"
+        "with replacing_report(pathlib.Path(sys.argv[1])) as staging:\n"
         "    with publishing(staging / 'scores/all/stale.parquet') as partial: partial.touch()\n"
         "    time.sleep(600)"
     )
@@ -152,8 +156,36 @@ def test_seeds_fusions_differences_and_names_that_hold_markup(train_set, test_se
     assert r"\$a\_b \& \textbackslash{}input\{x\}" in (out / "results.tex").read_text()
     assert [path.read_bytes()[:4] for path in out.glob("figures/*")] == [b"%PDF"] * 8
     if shutil.which("pdflatex"):
-        document = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{results}\end{document}"
-        subprocess.run(["pdflatex", "-halt-on-error", document], cwd=out, check=True, capture_output=True)
+        assert "Overfull" not in compiled(out)
+
+
+def compiled(folder):
+    document = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{results}\end{document}"
+    return run("pdflatex", "-halt-on-error", document, cwd=folder, stdin=subprocess.DEVNULL, errors="replace")
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_latex_compiles_and_fits_the_page_whatever_the_names_and_however_many(tmp_path):
+    names = [
+        "α=0.5 Δλ",
+        "Zoë_Łódź ą",
+        "模型 🙂",
+        "W" * 70,
+        "runs/" * 20,
+        "a\tb\x07",
+        *(f"run-{at}" for at in range(150)),
+    ]
+    results = [
+        Result(name, "model", subset, None, metric, {"eer": 19.5, "auc": 95, "fnmr_at_1e-2": 60}, (9, 9), (9, 9), 368)
+        for name in names
+        for subset in ("frontal", "three-quarter", "cross", "all", "no own-eye impostors")[: 5 if name < "run" else 1]
+        for metric in ("cosine", "chi2")
+    ]
+    paired = [Difference(names[3], names[4], "no own-eye impostors", "cosine", -10.5, [-20.5, -10.25])]
+    (tmp_path / "results.tex").write_text(text := latex("pose on α", names[:6], make_tables(results, paired, None)))
+    log = compiled(tmp_path)
+    assert "Overfull" not in log and "too large" not in log
+    assert text.isascii() and r"$\alpha$=0.5" in text and text.count("run-149 ") >= 3
 
 
 def test_seen_identities_and_mirrored_crops_are_noticed(model, train_set, photos, tmp_path):
@@ -162,17 +194,23 @@ def test_seen_identities_and_mirrored_crops_are_noticed(model, train_set, photos
     )
     assert "image/jpeg" not in (tmp_path / "a/report.html").read_text()
     build(photos, tmp_path / "renamed", BuildOptions(name="others", workers=1))
-    assert not any(
-        "training set" in note for note in evaluate(model, tmp_path / "renamed", tmp_path / "b", QUICK).notes
+    (note,) = (
+        note for note in evaluate(model, tmp_path / "renamed", tmp_path / "b", QUICK).notes if "training" in note
     )
+    faces = ShardSet(train_set).manifest.counts.faces
+    assert f"{faces} of the {faces} test photos" in note and "identities" not in note
     build(photos, tmp_path / "small", BuildOptions(split="test", size=64, workers=1))
     assert "--size 113" in cli("evaluate", model, "--data", tmp_path / "small", "--out", tmp_path / "c", fails=True)
 
     ufpr.draw_eyes(tmp_path / "ufpr", 4, 113)
+    scores = []
     for letter in "LR":
         build(tmp_path / "ufpr", tmp_path / letter, BuildOptions(left_letter=letter, workers=1))
-        notes = evaluate(model, tmp_path / letter, tmp_path / "d", QUICK).notes
-        assert any("face the other way" in note for note in notes) == (letter == "R")
+        found = evaluate(model, tmp_path / letter, tmp_path / "d", QUICK)
+        assert any("so they are mirrored" in note for note in found.notes) == (letter == "R")
+        scores.append(np.sort(pq.read_table(tmp_path / "d" / found.results[0]["scores"])["cosine"]))
+    # Mirrored back, the crops differ only by how JPEG has rounded them.
+    assert np.abs(scores[0] - scores[1]).mean() < 0.05 * scores[0].std()
 
 
 def test_the_pose_protocol_and_its_shortfall(tmp_path):
@@ -285,3 +323,85 @@ def test_a_users_own_pairs_and_descriptors(test_set, tmp_path):
         ((listed,), "not a safetensors file"),
     ):
         assert message in cli("evaluate", *arguments, "--data", test_set, "--out", tmp_path / "out", fails=True)
+
+
+def test_copies_of_a_photo_change_no_result_unless_a_list_names_them(model, photos, test_set, tmp_path):
+    shutil.copytree(photos / "test", root := tmp_path / "photos")
+    header, *rows = (photos / "bb_landmark/loose_landmark_test.csv").read_text().splitlines()
+    for path in list(root.glob("*/*")):
+        shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
+    (root / "landmarks.csv").write_text("\n".join([header, *rows, *(row.replace('",', ' (1)",') for row in rows)]))
+    build(root, tmp_path / "set", BuildOptions(workers=1))
+    clean, doubled = (evaluate(model, data, tmp_path / "out", QUICK) for data in (test_set, tmp_path / "set"))
+    for key in ("genuine", "impostor", "eer"):
+        assert doubled.results[0][key] == pytest.approx(clean.results[0][key], abs=1e-6)
+    assert any("left out as copies" in note for note in doubled.notes)
+    first, *_, last = ShardSet(test_set).column("source")
+    (tmp_path / "pairs.csv").write_text(f"{first},{first} (1),1\n{first},{last},0")
+    found = evaluate(model, tmp_path / "set", tmp_path / "out", EvaluateOptions(protocol=tmp_path / "pairs.csv"))
+    assert found.results[0]["genuine"] == 1 and any("the same photo" in note for note in found.notes)
+
+
+def test_descriptors_of_photos_with_odd_names_score_every_pair(model, photos, test_set, tmp_path):
+    (root := tmp_path / "photos").mkdir()
+    faces = pq.read_table(test_set / "faces.parquet")
+    renamed = [name.replace("_01", ("\\x", ".jpg")[at % 2]) for at, name in enumerate(faces["source"].to_pylist())]
+    for old, new in zip(faces["source"].to_pylist(), renamed, strict=True):
+        (root / new).parent.mkdir(exist_ok=True)
+        shutil.copy(photos / f"test/{old}.jpg", root / f"{new}.jpg")
+    pq.write_table(faces.set_column(0, "source", pa.array(renamed)), tmp_path / "faces.parquet")
+    build(root, data := tmp_path / "set", BuildOptions(landmarks=tmp_path / "faces.parquet", workers=1))
+    embed(model, data, tmp_path / "d.parquet")
+    row = evaluate(tmp_path / "d.parquet", data, tmp_path / "out", QUICK).results[0]
+    assert row["genuine"] == row["expected_genuine"] and len(ShardSet(data)) == len(ShardSet(test_set))
+
+
+def test_good_thresholds_outlast_small_flattering_and_failed_evaluations(model, train_set, test_set, tmp_path):
+    shutil.copy(model / "model.safetensors", mine := tmp_path / "mine.safetensors")
+    kept, out = mine.with_suffix(".thresholds.json"), tmp_path / "out"
+    evaluate(mine, test_set, out, EvaluateOptions(max_pairs=100, resamples=0))
+    assert not kept.exists()
+    evaluate(mine, test_set, out, QUICK)
+    good = kept.read_bytes()
+    evaluate(mine, train_set, out, QUICK)
+    evaluate(mine, test_set, out, fewer := EvaluateOptions(max_pairs=1400, resamples=0))
+    with pytest.raises(OcularshardsError, match="not finite"):
+        failing = descriptors_for(test_set, tmp_path / "nan.parquet", np.nan)
+        evaluate([mine, failing], test_set, out, replace(fewer, calibrate=True))
+    assert kept.read_bytes() == good
+    # As version 0.1.0 wrote it.
+    released = {key: value for key, value in json.loads(good).items() if key not in ("impostors", "unseen")}
+    kept.write_text(released := json.dumps(released | {"format_version": 1}))
+    evaluate(mine, test_set, out, fewer)
+    assert kept.read_text() == released
+    evaluate(mine, test_set, out, replace(fewer, calibrate=True))
+    assert 1000 <= json.loads(kept.read_bytes())["impostors"] < 1400
+
+
+def test_a_factory_that_was_edited_gives_new_descriptors(train_set, test_set, tmp_path):
+    (code := tmp_path / "mine.py").write_text("from tiny import net")
+    run(*COMMAND, "train", "--data", train_set, "--out", "run", "--net", "mine:net", "--max-steps", 1, cwd=tmp_path)
+
+    def eer():
+        run(*COMMAND, "evaluate", "run", "--data", test_set, "--out", "out", "--trust-code", cwd=tmp_path)
+        return json.loads((tmp_path / "out/results.json").read_text())[0]["eer"]
+
+    before = eer()
+    code.write_text("import tiny, torch\ndef net(): return tiny.net().append(torch.nn.Hardshrink(0.02))")
+    assert eer() != before
+
+
+def test_a_report_is_replaced_whole_and_under_its_lock(test_set, tmp_path, monkeypatch):
+    first, second = (descriptors_for(test_set, tmp_path / f"{seed}.parquet", seed=seed) for seed in (1, 2))
+    evaluate(first, test_set, out := tmp_path / "report", QUICK)
+    before, write_report = contents(out), evaluating.write_report
+
+    def then_fill_the_disk(*arguments):
+        write_report(*arguments)
+        assert "Another evaluation" in cli("evaluate", first, "--data", test_set, "--out", out, fails=True)
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(evaluating, "write_report", then_fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        evaluate(second, test_set, out, QUICK)
+    assert contents(out) == before

@@ -9,9 +9,9 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
-from support import cli
+from support import cli, load_model
 
-from ocularshards import ShardSet, TrainOptions, load_model, train, verify
+from ocularshards import ShardSet, TrainOptions, train, verify
 
 STORED = Path(__file__).parent / "formats" / "1"
 
@@ -36,7 +36,7 @@ def test_the_checkpoint_of_format_1_goes_on_to_the_weights_that_it_went_on_to(tm
 @pytest.mark.parametrize("name", ["set/manifest.json", "run/model.safetensors", "run/checkpoint.pt"])
 def test_a_newer_format_is_refused(tmp_path, name):
     def newer(text):
-        return json.dumps(json.loads(text) | {"format_version": 2, "unheard_of": 1})
+        return json.dumps(json.loads(text) | {"format_version": 99, "unheard_of": 1})
 
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     path, command = tmp_path / name, ("embed", tmp_path / "run", tmp_path / "set", tmp_path / "out.parquet")
@@ -50,4 +50,4 @@ def test_a_newer_format_is_refused(tmp_path, name):
         with safetensors.safe_open(path, "pt") as file:
             metadata = {key: newer(text) for key, text in file.metadata().items()}
         path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes()), metadata))
-    assert f"{path} has format version 2, and this ocularshards reads up to 1" in cli(*command, fails=True)
+    assert f"{path} has format version 99, and this ocularshards reads up to" in cli(*command, fails=True)

@@ -11,10 +11,10 @@ import onnx
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from support import COMMAND, cli, run, statuses
+from support import COMMAND, cli, compare, run, statuses
 
 from bench.quality import median_psnr
-from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, OcularshardsError, ShardSet, build, compare
+from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, OcularshardsError, ShardSet, build
 from ocularshards.drawing.vggface2 import draw_split
 from ocularshards.evaluation import protocols
 from ocularshards.sources import recordio
@@ -70,7 +70,7 @@ def test_a_resized_upload_is_refused_and_faces_aligned_to_the_template_are_not(r
     assert "do not fit the photos" in cli(
         "build", tmp_path / "resized", tmp_path / "set", "--landmarks", table, fails=True
     )
-    assert build(tmp_path / "aligned", tmp_path / "set").counts.faces == 399
+    assert build(tmp_path / "aligned", tmp_path / "set", BuildOptions(detect="never")).counts.faces == 399
 
 
 def test_records_read_back_as_mxnet_reads_them(real, tmp_path):
@@ -81,7 +81,7 @@ def test_records_read_back_as_mxnet_reads_them(real, tmp_path):
     assert [(record.labels[0], hashlib.sha256(record.payload).hexdigest()) for record in records] == [
         (int(row["label"]), row["jpeg_sha256"]) for row in expected
     ]
-    assert build(real / "ms1m-mini", tmp_path / "set").counts.crops == 76
+    assert build(real / "ms1m-mini", tmp_path / "set", BuildOptions(detect="never")).counts.crops == 76
     assert list(statuses(tmp_path / "set")) == [f"{row['label']}/{row['key']}" for row in expected]
     assert "is not MS1M" in cli("build", real / "recordio-other", tmp_path / "cars", fails=True)
 
@@ -218,10 +218,15 @@ def test_insightface_loads_its_pack_and_a_failed_download_is_explained(real, scr
     pytest.importorskip("insightface")
     # The proxy is a closed port, so that nothing is asked of the network.
     offline = os.environ | {"HOME": str(tmp_path), "https_proxy": "http://127.0.0.1:9", "no_proxy": "", "NO_PROXY": ""}
-    command = (*COMMAND, "build", real / "ms1m-mini", tmp_path / "set", "--detect", "always")
+    command = (*COMMAND, "build", real / "ms1m-mini", tmp_path / "set")
     output = run(*command, env=offline, fails=True)
+    assert "--detect never uses the template" in output
     assert "could not download or load the pack buffalo_sc" in output and "Traceback" not in output
     (pack := tmp_path / ".insightface/models/buffalo_sc").mkdir(parents=True)
     shutil.copy(scrfd, pack / "det_500m.onnx")
     output = run(*command, env=offline)
     assert "non-commercial" in output and "76 crops" in output
+    assert set(pq.read_table(tmp_path / "set/faces.parquet")["origin"].to_pylist()) == {"detector"}
+    # A pack that is there already checks tables too.
+    stale = (real / "lfw-a/lfw", tmp_path / "lfw", "--landmarks", real / "lfw-a/lfw_landmark.txt")
+    assert "off by a median" in run(*COMMAND, "build", *stale, "--min-eye-distance", 0, env=offline, fails=True)

@@ -4,9 +4,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import pytest
 import s3fs
+from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 from moto.server import ThreadedMotoServer
@@ -97,3 +99,14 @@ def test_no_password_or_query_shows_in_a_urls_name_whatever_it_holds(before, aft
     assert SECRET not in without_secrets(f"https://me:{secret}@host/set")
     assert SECRET not in without_secrets(f"simplecache::https://host/set?user=me@lab.org&sig={secret}")
     assert without_secrets(f"https://me:{SECRET}@host/set?sig={SECRET}") == "https://host/set"
+
+
+class CodedError(Exception):
+    def __init__(self, code):
+        self.code = code
+
+
+@pytest.mark.parametrize("error", [OSError("Forbidden: b/bucket/o"), CodedError(401), FileNotFoundError("repository")])
+def test_a_store_that_refuses_or_hides_a_set_names_access_as_the_cause(monkeypatch, error):
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", mock.Mock(side_effect=error))
+    assert "credentials" in cli("prefetch", "--data", "memory://bucket/set", fails=True)

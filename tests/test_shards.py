@@ -1,5 +1,7 @@
 import io
 import json
+import os
+import resource
 import shutil
 import subprocess
 import tarfile
@@ -9,10 +11,11 @@ import pytest
 import webdataset
 from nvidia.dali import Pipeline, fn
 from PIL import Image
-from support import cli
+from support import COMMAND, cli, run
 from torch.utils.data import DataLoader
 
 from ocularshards import OcularshardsError, ShardSet, stream
+from ocularshards.shards.photo_sample import overlap, sample_of
 
 
 @pytest.fixture
@@ -114,3 +117,33 @@ def test_info_and_preview(train_set, tmp_path):
     assert mean[104:110, 104:110].mean() < 0.7 * mean[190:200, 100:130].mean()
     for command in (("info", tmp_path), ("verify", tmp_path), ("preview", tmp_path, tmp_path / "a.png")):
         assert f"{tmp_path} is not a shard set" in cli(*command, fails=True)
+
+
+def test_a_shard_that_is_cut_while_it_is_read_is_named(train_set, tmp_path):
+    shutil.copytree(train_set, copy := tmp_path / "set")
+    shards = ShardSet(copy)
+    shards.jpegs(range(len(shards)))
+    os.truncate(copy / "shard-00001.tar", 1000)
+    with pytest.raises(OcularshardsError, match=r"shard-00001.tar has 1,000 bytes"):
+        shards.jpegs(range(len(shards)))
+
+
+def test_a_set_may_have_more_shards_than_a_process_may_open_files(photos, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (160, 160))
+
+    run(*COMMAND, "build", photos, tmp_path / "set", "--shard-size", 1, preexec_fn=limit)
+    assert len(ShardSet(tmp_path / "set").paths) > 200
+    options = ("--net", "tiny:net", "--epochs", 1, "--eval-data", tmp_path / "set", "--device", "cpu")
+    run(*COMMAND, "train", "--data", tmp_path / "set", "--out", tmp_path / "run", *options, preexec_fn=limit)
+
+
+def test_a_sample_of_photos_stays_small_and_counts_or_estimates_what_is_shared():
+    checksums = np.random.default_rng(0).integers(2**64, size=5_100_000, dtype=np.uint64)
+    trained, others = checksums[:5_000_000], checksums[5_000_000:]
+    small = sample_of(trained[:500], sample_of(trained[400:900]))
+    assert overlap(small, np.append(trained[890:1000], others)) == (10, True)
+    large = sample_of(np.repeat(trained, 2))
+    assert len(large) == 2**20 and large == sample_of(trained[:2_000_000], sample_of(trained[2_000_000:]))
+    assert overlap(large, others).photos == 0
+    assert overlap(large, np.append(trained[:10_000], others)) == (pytest.approx(10_000, rel=0.2), False)

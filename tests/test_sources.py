@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import shutil
 import tarfile
 
@@ -136,19 +137,108 @@ def test_a_folder_with_odd_names_litter_and_broken_files(tmp_path):
     assert "two different rows for x/cut" in cli("build", root, tmp_path / "other", fails=True)
 
 
-def test_groups_of_people_are_not_taken_for_people(tmp_path):
-    def lay_out(root, *places):
-        for place in places:
-            (root / place).mkdir(parents=True)
-            smooth_picture(300, 260).save(root / place / "1.jpg")
-        (root / "landmarks.csv").write_text("\n".join([HEADER, *(f"{at}/1,100,110,190,120,145,160" for at in places)]))
-        return root
+def lay_out(root, *places):
+    for place in places:
+        (root / place).mkdir(parents=True)
+        smooth_picture(300, 260).save(root / place / "1.jpg")
+    (root / "landmarks.csv").write_text("\n".join([HEADER, *(f"{at}/1,100,110,190,120,145,160" for at in places)]))
+    return root
 
-    groups = lay_out(tmp_path / "groups", "female/ann", "female/eve", "male/bob", "male/cy")
-    assert "folders like female/ann" in cli("build", groups, tmp_path / "set", fails=True)
-    assert quickly(groups, tmp_path / "set", format="folders").counts.identities == 2
-    sessions = lay_out(tmp_path / "sessions", "ann/day1", "ann/day2", "bob/day1", "bob/day2")
-    assert quickly(sessions, tmp_path / "other").counts.identities == 2
+
+@pytest.mark.parametrize(
+    ("places", "message"),
+    [
+        (["female/ann", "female/eve", "male/bob", "male/cy"], "folders like female/ann"),
+        (["masked/ann", "masked/bob", "plain/ann", "plain/bob"], "folders like masked/ann"),
+        ([f"{letter}/{letter}{number}" for letter in "abcdefghijkl" for number in range(13)], "folders like a/a0"),
+        (["lfw/ann", "lfw/bob"], "inner folders are the people, name "),
+        (["train", "test", "extra"], "looks like a part of a set"),
+    ],
+)
+def test_groups_of_people_are_not_taken_for_people(tmp_path, places, message):
+    output = cli("build", root := lay_out(tmp_path / "root", *places), tmp_path / "set", fails=True)
+    assert message in output and "--format folders" in output and not (tmp_path / "set").exists()
+    assert quickly(root, tmp_path / "set", format="folders").counts.identities == len(
+        {at.split("/")[0] for at in places}
+    )
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        ["ann/day1", "ann/day2", "bob/day1", "bob/day2"],
+        ["ann/2024-05-01", "ann/2024-06-11", "bob/2024-05-02", "bob/2024-07-01"],
+        ["ann/pictures", "bob/scans"],
+        [f"person{person}/{clip}" for person in range(12) for clip in ("Xq3", "b7Z")],
+    ],
+)
+def test_a_persons_own_folders_are_one_identity(tmp_path, places):
+    built = quickly(lay_out(tmp_path / "root", *places), tmp_path / "set")
+    assert built.counts.identities == len({place.split("/")[0] for place in places})
+
+
+def test_one_folder_beside_a_list_of_identities_is_not_one_person(tmp_path):
+    (lay_out(tmp_path / "root", "img_align") / "identity_list.txt").write_text("1.jpg 17")
+    assert "identity_list.txt may say who is who" in cli("build", tmp_path / "root", tmp_path / "set", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["a_train.rec", "a_val.rec"], "a_train.rec"),
+        (["inner/train.rec"], "inner/train.rec"),
+        (["archive.zip"], "archive.zip. Unpack"),
+    ],
+)
+def test_a_folder_without_photos_names_the_files_that_may_hold_them(tmp_path, files, message):
+    for name in files:
+        (tmp_path / "root" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "root" / name).touch()
+    assert message in cli("build", tmp_path / "root", tmp_path / "set", fails=True)
+
+
+def aligned_folders(root, channels=slice(None)):
+    for label, album in enumerate(ms1m.aligned_photos(4, 4)):
+        (folder := root / f"0_0_{label:07d}").mkdir(parents=True)
+        for at, jpeg in enumerate(album):
+            Image.fromarray(np.asarray(Image.open(io.BytesIO(jpeg)))[..., channels]).save(folder / f"{at}.png")
+    return root
+
+
+def test_aligned_faces_have_their_own_name_and_only_ms1m_has_ms1ms(tmp_path, monkeypatch):
+    ms1m.write_records(records := tmp_path / "Glint360K/faces", ms1m.aligned_photos(3, 2))
+    sources = (aligned_folders(tmp_path / "webface/imgs"), records, records / "train.rec")
+    names = [quickly(source, tmp_path / f"set{at}", detect="never").dataset for at, source in enumerate(sources)]
+    assert names == ["webface", "glint360k", "glint360k"]
+    monkeypatch.setattr("ocularshards.sources.ms1m.IDENTITIES", 3)
+    assert quickly(records, tmp_path / "set", detect="never").dataset == "ms1m"
+
+
+def test_red_and_blue_in_each_others_places_are_refused_or_swapped_back(tmp_path):
+    true, blue = aligned_folders(tmp_path / "true"), aligned_folders(tmp_path / "blue", slice(None, None, -1))
+    assert "--colours bgr" in cli("build", blue, tmp_path / "mended", "--detect", "never", fails=True)
+    expected = quickly(true, tmp_path / "set", detect="never").shards
+    assert quickly(blue, tmp_path / "mended", detect="never", colours="bgr").shards == expected
+    assert quickly(blue, tmp_path / "as-is", detect="never", colours="rgb").shards != expected
+    with pytest.raises(OcularshardsError, match="colours was bgr"):
+        quickly(blue, tmp_path / "mended", detect="never", colours="rgb")
+
+
+def test_a_filter_that_drops_most_photos_gives_its_limit_their_figure_and_its_option(photos, tmp_path):
+    output = cli("build", photos, tmp_path / "set", "--min-eye-distance", 90, "--workers", 1)
+    assert re.search(r"The limit is 90 px, and their median is [67]\d px. --min-eye-distance", output)
+    assert "--max-nose-offset changes" in cli("build", photos, tmp_path / "other", "--max-nose-offset", 0.02)
+    assert "limit" not in cli("build", photos, tmp_path / "usual")
+
+
+@pytest.mark.parametrize("share", [4, 8])
+def test_a_table_that_is_stale_for_some_photos_is_refused_without_a_detector(photos, tmp_path, share):
+    shutil.copytree(photos, root := tmp_path / "root")
+    for path in sorted(root.glob("train/*/*"))[::share]:
+        image = Image.open(path)
+        image.resize((image.width * 3 // 2, image.height * 3 // 2)).save(path)
+    with pytest.raises(OcularshardsError, match="do not fit the photos"):
+        quickly(root, tmp_path / "set")
 
 
 def test_options_take_numpys_numbers_and_refuse_other_types():
@@ -205,7 +295,7 @@ def test_ms1m_gives_the_same_crops_from_records_tars_and_folders(tmp_path):
                 tar.add(tmp_path / "label", f"{at}.cls")
     found = []
     for form in ("records", "tars", "folders"):
-        manifest = quickly(tmp_path / form, tmp_path / f"{form}-set")
+        manifest = quickly(tmp_path / form, tmp_path / f"{form}-set", detect="never", name="ms1m")
         shards = ShardSet(tmp_path / f"{form}-set")
         assert (manifest.people, manifest.counts.crops, shards.identities[10]) == ("drawn ms1m", 72, "10")
         found.append(sorted(zip(shards.labels.tolist(), shards.jpegs(range(72)), strict=True)))
@@ -217,7 +307,10 @@ def test_ms1m_gives_the_same_crops_from_records_tars_and_folders(tmp_path):
     # Without its bookkeeping records, every record is read for its label.
     index = tmp_path / "records/train.idx"
     index.write_text("".join(line for line in index.read_text().splitlines(True) if not line.startswith("0\t")))
-    assert quickly(tmp_path / "records", tmp_path / "scanned").checksum == info(tmp_path / "records-set")["checksum"]
+    assert (
+        quickly(tmp_path / "records", tmp_path / "scanned", detect="never").checksum
+        == info(tmp_path / "records-set")["checksum"]
+    )
     for cut in (tmp_path / "records/train.rec", tmp_path / "tars/05.tar"):
         cut.write_bytes(cut.read_bytes()[:9216])
         assert f"{cut.name} is cut off" in cli("build", cut.parent, tmp_path / "cut", fails=True)
@@ -228,7 +321,8 @@ def test_thumbnails_of_112_px_are_not_cut_with_ms1ms_template(photos, tmp_path):
         (folder := tmp_path / "thumbs" / path.parent.name[1:]).mkdir(parents=True, exist_ok=True)
         image = Image.open(path)
         image.crop((0, image.height // 4, image.width, image.height)).resize((112, 112)).save(folder / path.name)
-    assert "MS1M's template do not fit" in cli("build", tmp_path / "thumbs", tmp_path / "set", fails=True)
+    output = cli("build", tmp_path / "thumbs", tmp_path / "set", "--detect", "never", fails=True)
+    assert "the template of MS1M do not fit" in output
 
 
 def test_ufpr_is_resized_mirrored_and_keeps_its_lists(tmp_path):
@@ -268,6 +362,9 @@ def test_ufpr_is_resized_mirrored_and_keeps_its_lists(tmp_path):
         (["bare/ann", "set"], "no identities"),
         (["photos", "set", "--split", "dev"], "'dev' is not one of"),
         (["photos", "set", "--workers", "0"], "--workers must be between"),
+        (["photos", "set", "--pose-list", "list.txt"], "--pose-list is for --split pose"),
+        (["photos", "set", "--left-letter", "R"], "--left-letter is for UFPR"),
+        (["bare", "set", "--format", "eyes"], "only in UFPR's layout"),
         (["photos", "set", "--split", "pose"], "no test_posetemp_imglist.txt"),
         (["photos/train", "set", "--split", "test"], "is VGGFace2's train split"),
         (["photos", "set", "--min-eye-distance", "9000"], "No face of photos is kept"),

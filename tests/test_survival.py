@@ -69,7 +69,7 @@ def rank_processes(agent):
 
 def test_after_a_kill_other_ranks_go_on_with_the_same_samples_in_the_same_order(training, test_set, tmp_path):
     shards, leftovers = ShardSet(test_set), set(Path("/dev/shm").glob("*torch*"))
-    parts = split(shards, make_setup(TrainOptions(), shards, 0, None))
+    parts = split(shards, make_setup(TrainOptions(), shards))
     order = Order(len(parts.train.rows), BATCH, 0)
     expected = [
         parts.train.classes[order.crops(step, range(BATCH))].tolist() for step in range(4 * order.steps_per_epoch)

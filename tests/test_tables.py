@@ -38,16 +38,18 @@ def write(path, rows, style):
 
 
 @given(
-    styles, st.lists(st.lists(st.integers(-9999, 99999), min_size=6, max_size=6), min_size=1, max_size=5), st.booleans()
+    styles,
+    st.lists(st.lists(st.integers(-9999, 99999), min_size=6, max_size=6), min_size=1, max_size=5),
+    st.sampled_from([str, str.lower, None]),
 )
-def test_a_landmark_table_reads_the_same_however_it_is_saved(tmp_path_factory, style, numbers, lower):
+def test_a_landmark_table_reads_the_same_however_it_is_saved(tmp_path_factory, style, numbers, case):
     comma = style["separator"] == ";"
     rows = [
         [style["name"](f"é{at}/1"), *(str(n / 100).replace(".", "," if comma else ".") for n in row)]
         for at, row in enumerate(numbers)
     ]
-    header = (HEADER.lower() if lower else HEADER).split(",")
-    table = read_landmarks(write(tmp_path_factory.getbasetemp() / "table.csv", [header, *rows], style)).to_pydict()
+    header = [case(HEADER).split(",")] if case else []
+    table = read_landmarks(write(tmp_path_factory.getbasetemp() / "table.csv", [*header, *rows], style)).to_pydict()
     assert table["source"] == [f"é{at}/1" for at in range(len(numbers))]
     np.testing.assert_allclose(
         [table[name] for name in HEADER.lower().split(",")[1:]], np.transpose(numbers) / 100, rtol=1e-6
@@ -89,7 +91,8 @@ def test_the_pose_list_reads_the_same_however_it_is_saved(tmp_path_factory, styl
     ("reader", "content", "message"),
     [
         (read_landmarks, b"", "NAME_ID,P1X"),
-        (read_landmarks, b"a/1,1,2,3,4,5,6\n", "NAME_ID,P1X"),
+        (read_landmarks, b"a/1,1,2,3,4,5\n", "NAME_ID,P1X"),
+        (read_landmarks, b"id,x1,x2,x3,y1,y2,y3\na/1,1,2,3,4,5,6\n", "NAME_ID,P1X"),
         (read_landmarks, HEADER.encode(), "no rows|NAME_ID"),
         (read_landmarks, f"{HEADER}\na/1,1,two,3,4,5,6\n".encode(), "P1Y holds 'two'"),
         (read_landmarks, f"{HEADER}\na/1,1,5,2,5,3,4,5,6\n".encode(), "line 2: 9 cells"),
@@ -145,3 +148,32 @@ def test_records_read_back_even_where_they_hold_the_magic_number(records):
         assert recordio.read_record(file, offset) == recordio.Record(tuple(labels), payload)
     with pytest.raises(recordio.BadRecord):
         recordio.read_record(io.BytesIO(packed[0][:-5]), 0)
+
+
+@pytest.mark.parametrize(
+    ("written", "found"),
+    [
+        (["stranger/day1/3", "day1/3", "3"], [None, None, None]),
+        (["/data/Ann/Day1/3.JPG", "bob/ann/day1/3"], [0, None]),
+        (["bob/01.jpg.jpg", "bob/01.jpg", "ann/day1/3.jpg"], [2, 1, 0]),
+        (["bob/01.jpg", "bob/01", "bob/a\\b"], [2, 1, 3]),
+        (["bob\\a\\b.png"], [3]),
+    ],
+)
+def test_a_name_matches_its_own_photo_and_never_another_persons(written, found):
+    sources = pa.chunked_array([["ann/day1/3", "bob/01", "bob/01.jpg", "bob/a\\b"]])
+    assert names.find(pa.chunked_array([written]), sources).to_pylist() == found
+
+
+@given(st.lists(st.text("ab/", min_size=1, max_size=7), min_size=2, max_size=8, unique=True))
+def test_a_matched_name_ends_with_the_whole_source(texts):
+    sources, written = texts[::2], texts[1::2]
+    found = names.find(pa.chunked_array([written]), pa.chunked_array([sources])).to_pylist()
+    assert all(name.endswith(f"/{sources[at]}") for name, at in zip(written, found, strict=True) if at is not None)
+
+
+def test_marks_may_be_any_spelling_of_a_number(tmp_path):
+    (tmp_path / "pairs.txt").write_text(
+        "".join(f"a/1;b/1;{mark}\n" for mark in ("1E+00", "0,00E+00", "1.000", "-0", "-1"))
+    )
+    assert read_pairs(tmp_path / "pairs.txt")["genuine"].to_pylist() == [True, False, True, False, False]

@@ -9,14 +9,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import cli, contents, metrics
+from support import cli, contents, evaluate, load_model, metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ocularshards import BuildOptions, OcularshardsError, ShardSet, TrainOptions, build, evaluate, load_model, train
+from ocularshards import BuildOptions, OcularshardsError, ShardSet, TrainOptions, build, train
 from ocularshards.drawing import ms1m
+from ocularshards.locks import locked
 from ocularshards.training.recipe import read_recipe
 from ocularshards.training.schedule import Position, Schedule
-from ocularshards.training.setup import make_setup
+from ocularshards.training.setup import make_setup, with_batch
 from ocularshards.training.split import held_out, split
 
 TINY = TrainOptions(net="tiny:net", batch_size=32)
@@ -33,22 +34,32 @@ def test_the_papers_rates_step_down_after_two_stalls_and_training_ends_with_the_
 
 
 def test_more_gpus_get_a_larger_batch_with_its_rate_scaled_and_warmed_up(train_set):
-    setups = [make_setup(TrainOptions(), ShardSet(train_set), gpus, None) for gpus in (0, 1, 8)]
+    setup = make_setup(TrainOptions(), ShardSet(train_set))
+    setups = [with_batch(setup, TrainOptions(), 500, gpus, None) for gpus in (0, 1, 8)]
     assert [setup.batch_size for setup in setups] == [128, 128, 1024]
-    assert make_setup(TrainOptions(), ShardSet(train_set), 2, setups[2]).batch_size == 1024
+    assert with_batch(setup, TrainOptions(), 500, 2, setups[2]).batch_size == 1024
     assert [Schedule(setups[2].recipe, 1024, 100).rate(step, 0) for step in (0, 49, 100)] == pytest.approx(
         [0.0008, 0.04, 0.08]
     )
     assert Schedule(setups[0].recipe, 64, 100).rate(0, 0) == 0.01
 
 
-def test_the_margin_recipe_warms_up_and_takes_larger_batches_on_larger_sets(train_set, monkeypatch):
+def test_the_margin_recipe_warms_up_and_takes_larger_batches_on_larger_sets(train_set):
     schedule = Schedule(read_recipe("arcface"), 32, 100)
     assert [schedule.rate(step, 0) for step in (49, 100, 800, 1500)] == pytest.approx([0.002, 0.004, 0.002, 0])
     assert [schedule.margin_strength(step) for step in (99, 399, 999)] == [0.25, 1, 1]
-    shards = ShardSet(train_set)
-    monkeypatch.setattr(ShardSet, "__len__", lambda _: 1_907_572)
-    assert make_setup(TrainOptions(recipe="arcface"), shards, 1, None).batch_size == 512
+    setup = make_setup(options := TrainOptions(recipe="arcface"), ShardSet(train_set))
+    large = with_batch(setup, options, 1_907_572, 1, None)
+    assert large.batch_size == 512
+    # A run keeps the batch that it began with, also where that was chosen for the whole set.
+    assert with_batch(setup, options, 1500, 1, large) == large
+
+
+def test_the_batch_is_chosen_for_the_crops_that_are_trained_on(train_set, tmp_path):
+    (recipe := tmp_path / "mine.toml").write_text("batch_size = 4\nmax_steps_per_epoch = 10")
+    common = ("train", "--data", train_set, "--net", "tiny:net", "--recipe", recipe, "--max-steps", 1, "--out")
+    assert "batch 64 on" in cli(*common, tmp_path / "all")
+    assert "batch 4 on" in cli(*common, tmp_path / "few", "--max-identities", 4, "--max-faces", 4)
 
 
 @given(st.lists(st.integers(2, 400), min_size=30, max_size=60))
@@ -60,11 +71,11 @@ def test_each_identity_gives_its_two_percent_and_the_fractions_carry_over(counts
 
 def test_the_split_keeps_a_faces_eyes_together_and_follows_the_caps(train_set):
     shards = ShardSet(train_set)
-    parts, faces = split(shards, make_setup(TINY, shards, 0, None)), shards.column("face")
+    parts, faces = split(shards, make_setup(TINY, shards)), shards.column("face")
     assert sorted([*parts.train.rows, *parts.validation.rows]) == list(range(len(shards)))
     assert len(parts.validation.rows) == len(shards) // 100 * 2
     assert not {*faces[parts.train.rows]} & {*faces[parts.validation.rows]}
-    capped = split(shards, make_setup(replace(TINY, max_identities=5, max_faces=3), shards, 0, None))
+    capped = split(shards, make_setup(replace(TINY, max_identities=5, max_faces=3), shards))
     rows, classes = (
         np.append(getattr(capped.train, name), getattr(capped.validation, name)) for name in ("rows", "classes")
     )
@@ -163,11 +174,22 @@ def test_a_users_own_head_gives_the_descriptors(train_set, tmp_path):
         (["--batch-size", "9000"], "Choose another --batch-size"),
         (["--fold", "1"], "--fold is for UFPR"),
         (["--min-faces", "99"], "0 identities with 99 or more faces"),
-        (["--data", "."], "is not a shard set"),
+        (["--data", "."], "--data is given 2 times"),
+        (["--recipe", "empty.toml"], "empty.toml is empty"),
+        (["--recipe", "margin.toml"], "head.margin would have no effect with the head tiny:Head"),
+        (["--net", "tiny:net_for_112"], "It takes 112 px: build the set with --size 112"),
     ],
 )
 def test_bad_options_name_their_cause_and_leave_nothing(train_set, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     Path("typo.toml").write_text("[schedule]\nrate = 0.1")
+    Path("empty.toml").write_text("# To do\n[head]")
+    Path("margin.toml").write_text("[head]\nkind = 'tiny:Head'\nmargin = 0.5")
     assert message in cli("train", "--data", train_set, "--out", "run", "--net", "tiny:net", *arguments, fails=True)
     assert not Path("run").exists()
+
+
+def test_a_run_takes_its_folders_lock_before_it_reads_the_checkpoint(model, train_set, tmp_path):
+    shutil.copytree(model, run := tmp_path / "run")
+    with locked(run / ".lock"), pytest.raises(OcularshardsError, match="Another run is writing"):
+        train(train_set, run, replace(TINY, epochs=4))

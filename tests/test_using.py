@@ -1,26 +1,23 @@
 """A trained model in use."""
 
+import json
 import shutil
+import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pyarrow.parquet as pq
 import pytest
-from support import HEADER, cli, contents, run
+import safetensors.torch
+import torch
+from PIL import Image
+from support import COMMAND, HEADER, cli, compare, contents, embed, evaluate, run, started, wait_for
 
-from ocularshards import (
-    BuildOptions,
-    LandmarkOptions,
-    ShardSet,
-    TrainOptions,
-    build,
-    compare,
-    embed,
-    evaluate,
-    export,
-    train,
-)
+import ocularshards
+from bench import inputs
+from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, ShardSet, TrainOptions, build, export, train
 from ocularshards.files import check_output
 from ocularshards.sources import loose
 
@@ -44,7 +41,7 @@ def test_photos_are_cropped_as_the_models_set_was(photos, tmp_path):
     np.testing.assert_allclose(
         [of_all[f"n000103/{name}", side] for name, side in of_one], list(of_one.values()), atol=1e-5
     )
-    assert not list(tmp_path.glob(".crops*"))
+    assert not list(tmp_path.glob(".*"))
 
     # The other table has photos of the same names, in other people's folders.
     wrong = ("--landmarks", photos / "bb_landmark/loose_landmark_train.csv")
@@ -140,6 +137,73 @@ def test_a_model_in_use_needs_no_dali_and_a_missing_extra_gives_its_command(mode
         "-c",
         "import sys; sys.modules['nvidia.dali'] = None; from ocularshards.cli import main; main()",
     )
-    assert "Wrote" in run(*start, "embed", model, test_set, "d.parquet", cwd=tmp_path)
+    assert "Wrote" in run(*start, "embed", model, test_set, "d.parquet", "--trust-code", cwd=tmp_path)
     output = run(*start, "train", "--data", test_set, "--out", "run", cwd=tmp_path, fails=True)
     assert 'pip install "ocularshards[train]"' in output and "Traceback" not in output
+
+
+def with_card(source, target, **changes):
+    with safetensors.safe_open(source, "pt") as file:
+        metadata = {key: json.dumps(json.loads(text) | changes) for key, text in file.metadata().items()}
+    safetensors.torch.save_file(safetensors.torch.load_file(source), target, metadata)
+    return target
+
+
+@pytest.mark.parametrize("changes", [{"net": "folder.helper:go"}, {"head": {"kind": "folder.helper:go"}}])
+def test_no_file_runs_code_that_the_user_has_not_named(model, photos, test_set, tmp_path, monkeypatch, changes):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("folder").mkdir()
+    Path("folder/helper.py").write_text("open('ran', 'w').close()")
+    foreign = with_card(model / "model.safetensors", tmp_path / "foreign.safetensors", **changes)
+    photo = next(photos.glob("test/*/*"))
+    for command in (
+        ("embed", foreign, test_set, "d.parquet"),
+        ("evaluate", foreign, "--data", test_set, "--out", "report"),
+        ("compare", foreign, photo, photo),
+        ("export", foreign, "model.onnx"),
+    ):
+        output = cli(*command, fails=True, trusting=False)
+        assert "folder.helper:go" in output and "--trust-code" in output
+    with pytest.raises(OcularshardsError, match="trust_code=True"):
+        ocularshards.load_model(foreign)
+    training = ("train", "--data", test_set, "--net", "tiny:net", "--batch-size", 8, "--out", "run")
+    cli(*training, "--max-steps", 1, "--init", foreign, fails="net" in changes)
+    shutil.rmtree("run", ignore_errors=True)
+    cli(*training, "--max-steps", 1)
+    stored = torch.load("run/checkpoint.pt")
+    header = json.loads(stored["header"])
+    torch.save(stored | {"header": json.dumps(header | {"card": header["card"] | changes})}, "run/checkpoint.pt")
+    assert "checkpoint.pt is damaged" in cli(*training, fails=True)
+    assert not Path("ran").exists()
+
+
+def test_an_onnx_file_as_a_run_and_a_repeated_option_are_named(model, test_set, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(b"\x08\x07")
+    assert "is an ONNX file" in cli("embed", tmp_path / "model.onnx", test_set, tmp_path / "d.parquet", fails=True)
+    assert "--device is given 2 times" in cli(
+        "embed", model, test_set, tmp_path / "d.parquet", *("--device", "cpu") * 2
+    )
+
+
+def test_a_resized_photo_is_not_cut_by_the_table_beside_it(model, photos, tmp_path):
+    shutil.copytree(photos / "test/n000100", folder := tmp_path / "n000100")
+    shutil.copy(photos / "bb_landmark/loose_landmark_test.csv", tmp_path / "landmarks.csv")
+    first, second, *_ = sorted(folder.iterdir(), key=lambda path: -path.stat().st_size)
+    assert "Cosine" in cli("compare", model, first, second)
+    image = Image.open(second)
+    image.resize((image.width * 3 // 4, image.height * 3 // 4)).save(second)
+    output = cli("compare", model, first, second, fails=True)
+    assert f"Cannot use {second} with {tmp_path}/landmarks.csv: the eyes are not where" in output
+    assert "Wrote 14 descriptors" in cli("embed", model, folder, tmp_path / "d.parquet")
+
+
+def test_embed_writes_no_crop_and_leaves_nothing_after_sigterm(model, photos, tmp_path):
+    source = inputs.as_downloads(inputs.repeated(photos, tmp_path / "many", 9000), tmp_path / "downloads")
+    (out := tmp_path / "out").mkdir()
+    with started(*COMMAND, "embed", model, source, out / "d.parquet", "--trust-code") as process:
+        wait_for(lambda: list(out.glob(".d.parquet*")), process)
+        assert not [*out.rglob("*.tar"), *out.rglob("*.jpg")]
+        process.terminate()
+        process.communicate(timeout=30)
+    assert process.returncode == 128 + signal.SIGTERM and not list(out.iterdir())

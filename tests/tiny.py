@@ -20,6 +20,10 @@ def net_without_norm():
     return nn.Sequential(*(layer for layer in net() if not isinstance(layer, nn.BatchNorm2d)))
 
 
+def net_for_112():
+    return nn.Sequential(nn.AvgPool2d(8, ceil_mode=True), nn.Flatten(), nn.Linear(3 * 14 * 14, 8))
+
+
 def dropping_net():
     return nn.Sequential(net(), nn.Dropout(0.2))
 

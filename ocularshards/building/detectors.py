@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from importlib.util import find_spec
 from pathlib import Path
 
 from ocularshards.building.faces import Detector
@@ -13,7 +14,7 @@ from ocularshards.progress import log
 from ocularshards.sources.catalog import Workers
 
 
-def prepare_detector(options: LandmarkOptions, workers: Workers | None) -> Detector:
+def prepare_detector(options: LandmarkOptions, workers: Workers) -> Detector:
     name = str(options.detector)
     if Path(name).is_file():
         path = Path(name)
@@ -22,13 +23,23 @@ def prepare_detector(options: LandmarkOptions, workers: Workers | None) -> Detec
     else:
         raise OcularshardsError(f"There is no detector at {name}.")
     # A worker is asked, because the node that starts a cluster's build seldom has a GPU itself.
-    gpus, usable = next(workers.map(_gpus, [options.device])) if workers else _gpus(options.device)
+    gpus, usable = next(workers.map(_gpus, [options.device]))
     if options.device == "cuda" and not usable:
         raise OcularshardsError("--device cuda needs a GPU, and onnxruntime-gpu installed in place of onnxruntime.")
     if usable < gpus:
         log.warning("There is a GPU. To detect on it, install onnxruntime-gpu in place of onnxruntime.")
     log.info("Detecting with %s on %s.", path.name, f"{usable} GPU(s)" if usable else "the CPU")
     return Detector(path.resolve(), usable)
+
+
+def detector_at_hand(options: LandmarkOptions) -> Detector | None:
+    """For checking a table: the detector, if it is on this machine and can run. Nothing is downloaded for that."""
+    name = str(options.detector)
+    pack = sorted((Path.home() / ".insightface/models" / name).glob("det_*.onnx")) if name.isidentifier() else []
+    if not Path(name).is_file() and not name.isidentifier():
+        raise OcularshardsError(f"There is no detector at {name}.")
+    paths = [Path(name)] if Path(name).is_file() else pack
+    return Detector(paths[0].resolve(), 0) if paths and find_spec("onnxruntime") and find_spec("onnx") else None
 
 
 def _gpus(device: Device) -> tuple[int, int]:

@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ocularshards.cropping import crops, jpeg
+from ocularshards.cropping.fit import judge
 from ocularshards.cropping.geometry import box_around, screen
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected, Status
 from ocularshards.errors import needs
+from ocularshards.files import sha256
 from ocularshards.gpus import worker_slot
 from ocularshards.shards.manifest import SetOptions
 from ocularshards.sources.catalog import Face
 
 if TYPE_CHECKING:
+    from ocularshards.cropping.detection import Detection
     from ocularshards.cropping.networks import Network
 
 
@@ -26,6 +29,10 @@ class Detector:
     path: Path
     # How many GPUs the workers share; 0 for the CPU.
     gpus: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.path.name} {sha256(self.path)[:16]}"
 
 
 @dataclass(slots=True)
@@ -43,27 +50,46 @@ class Cropper:
     detector: Detector | None
     # Whether each photo is a face crop already.
     aligned: bool = False
+    # Whether red and blue are in each other's places.
+    swapped: bool = False
+    # Whether each face's given landmarks are judged. Those that do not fit are the detector's to replace, if any.
+    wary: bool = False
 
     def __call__(self, face: Face, data: bytes) -> Outcome:
         outcome = Outcome()
         try:
-            photo = Photo(data)
-            missing = face.rough or (face.landmarks is None and face.box is None)
-            if self.detector and (missing or self.options.detect == "always"):
-                self._detect(self.detector, photo, face, outcome)
+            photo = Photo(data, swapped=self.swapped)
+            if self.detects(face):
+                self._take(self.detect(photo, face), outcome)
+            elif self.wary and face.landmarks and not (fit := judge(photo, face.landmarks, self.network)).fits:
+                if fit.detection is None:
+                    raise Rejected(Status.misfit)
+                self._take(fit.detection, outcome)
             outcome.jpegs = {side: jpeg.encode(pixels) for side, pixels in self._cut(photo, face, outcome).items()}
         except Rejected as rejection:
             outcome.status = rejection.status
         return outcome
 
-    def _detect(self, detector: Detector, photo: Photo, face: Face, outcome: Outcome) -> None:
-        network = load_network(detector)
+    @property
+    def network(self) -> "Network | None":
+        return load_network(self.detector) if self.detector else None
+
+    def detects(self, face: Face) -> bool:
+        missing = face.rough or (face.landmarks is None and face.box is None)
+        return self.options.detect == "always" or (self.options.detect == "missing" and missing)
+
+    def detect(self, photo: Photo, face: Face) -> "Detection | None":
+        network = self.network
         from ocularshards.cropping.detection import detect
 
+        assert network is not None
         hint = face.landmarks
         if hint is not None and (screen(np.array(hint), 0, None) or not crops.eyes_inside(photo, hint)):
             hint = None
-        if (found := detect(network, photo, hint, self.options.min_eye_distance)) is None:
+        return detect(network, photo, hint, self.options.min_eye_distance)
+
+    def _take(self, found: "Detection | None", outcome: Outcome) -> None:
+        if found is None:
             raise Rejected(Status.no_face)
         outcome.landmarks, outcome.score = found.landmarks, found.score
         if status := screen(np.array(found.landmarks), self.options.min_eye_distance, self.options.max_nose_offset):

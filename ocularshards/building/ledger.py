@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ocularshards.building.plan import CHUNK, Plan
-from ocularshards.building.workspace import OUTCOME, Workspace
+from ocularshards.building.workspace import OUTCOME, Fingerprint, Workspace
 from ocularshards.cropping.geometry import LANDMARKS, far_too_small
 from ocularshards.cropping.status import Status
 from ocularshards.files import publishing, sha256
-from ocularshards.shards.manifest import FACES, INDEX, Counts, File
+from ocularshards.shards.manifest import FACES, INDEX, Counts, File, Manifest
 from ocularshards.shards.writing import shard_name
 from ocularshards.sources.catalog import ROUGH, has, matrix
 
@@ -133,3 +133,23 @@ def _face_rows(plan: Plan, chunk: _Chunk) -> pa.Table:
     return pa.table(
         columns | {name: faces[name] for name in ("pose", "position") if name in faces.column_names}
     ).combine_chunks()
+
+
+def reopen(plan: Plan, workspace: Workspace, manifest: Manifest, fingerprint: Fingerprint) -> None:
+    """Make a finished set an unfinished build again, with the receipts that its tables were written from."""
+    faces = pq.read_table(workspace.folder / FACES)
+    index = pq.read_table(workspace.folder / INDEX, columns=["key", "side", "offset", "size", "checksum"])
+    outcomes = np.zeros(len(faces), OUTCOME)
+    outcomes["status"], outcomes["drawn"] = pc.index_in(faces["status"], _STATUS_NAMES), manifest.drawn
+    outcomes["photo_checksum"] = faces["photo_checksum"].fill_null(0)
+    outcomes["landmarks"], scores = matrix(faces, LANDMARKS), matrix(faces, ("score",))[:, 0]
+    # A score may also have come with a table.
+    outcomes["score"] = np.where(scores == matrix(plan.catalog.faces, ("score",))[:, 0], np.nan, scores)
+    rows = np.asarray(pc.utf8_slice_codeunits(index["key"], 0, -1).cast(pa.int64()))
+    places = np.asarray(pc.equal(index["side"], "right")).astype(int)
+    for name in ("offset", "size", "checksum"):
+        outcomes[name][rows, places] = index[name]
+    shards = {shard.name: shard for shard in manifest.shards}
+    for number, members in enumerate(plan.shards):
+        workspace.acknowledge(number, shards.get(shard_name(number)), outcomes[members])
+    workspace.unfinish(fingerprint)

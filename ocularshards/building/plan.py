@@ -56,12 +56,18 @@ def when_to_detect(catalog: Catalog, options: BuildOptions) -> Literal["never", 
     if options.detect == "never" and not located:
         table = catalog.expected_table
         raise OcularshardsError(f"There is no landmark table at {table}. Name one with --landmarks, or use --detect.")
+    if catalog.has_template and options.crop == "eyes" and options.detect != "never":
+        return "always"
     return options.detect or ("never" if located else "always")
 
 
 def resolve(catalog: Catalog, options: BuildOptions, detector: str | None) -> SetOptions:
     if options.split is not None and catalog.split is None:
         raise OcularshardsError(f"--split is for VGGFace2, and this source's format is {catalog.format}.")
+    if options.pose_list is not None and options.split != "pose":
+        raise OcularshardsError("--pose-list is for --split pose.")
+    if options.left_letter != "L" and "side" not in catalog.faces.column_names:
+        raise OcularshardsError(f"--left-letter is for UFPR, and this source's format is {catalog.format}.")
     distance, offset = (0.0, None) if catalog.format == "ufpr" else filters(options, aligned=catalog.aligned)
     return SetOptions(
         crop=options.crop,

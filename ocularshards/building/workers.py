@@ -1,5 +1,6 @@
 """Where tasks run: processes on this machine, or a Dask cluster."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -21,20 +22,32 @@ from ocularshards.progress import log
 _AGAIN = "Run the same command again to go on from the finished shards."
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Pool:
     executor: Executor
     size: Callable[[], int]
     # What the executor raises when a worker or its connection is lost.
     losses: tuple[type[BaseException], ...]
+    # How long it waits once all its workers have left.
+    timeout: float = math.inf
+    # A cluster's first workers may be hours in a queue.
+    _had_workers: bool = False
 
     def map(self, function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
         """Results as they finish. Only a few tasks exist at a time, so memory does not grow with their number."""
         tasks = iter(tasks)
         running: set[Future[Any]] = set()
+        deserted_at = None
         try:
             while True:
-                room = max(0, 2 * self.size() + 1 - len(running))
+                if size := self.size():
+                    deserted_at, self._had_workers = None, True
+                elif self._had_workers and deserted_at is None:
+                    deserted_at = time.monotonic()
+                    log.warning("All workers have left. Waiting %g s for others (see --timeout).", self.timeout)
+                elif deserted_at is not None and time.monotonic() - deserted_at > self.timeout:
+                    raise OcularshardsError(f"There has been no worker for {self.timeout:g} s. {_AGAIN}")
+                room = max(0, 2 * size + 1 - len(running))
                 running |= {self.executor.submit(function, task) for task in islice(tasks, room)}
                 if not running:
                     return
@@ -47,8 +60,15 @@ class Pool:
             raise OcularshardsError(f"A worker died. {_AGAIN} The cause given: {cause}") from None
 
 
-def workers(count: int | None, scheduler: str | None) -> AbstractContextManager[Pool]:
-    return _cluster(scheduler) if scheduler else _local(count or usable_cores())
+class InProcess:
+    """For so few photos that starting a worker would take longer."""
+
+    def map(self, function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
+        return map(function, tasks)
+
+
+def workers(count: int | None, scheduler: str | None, timeout: float = math.inf) -> AbstractContextManager[Pool]:
+    return _cluster(scheduler, timeout) if scheduler else _local(count or usable_cores())
 
 
 @contextmanager
@@ -75,6 +95,7 @@ def _start_worker(parent: int) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     keep_freed_memory()
     if os.name == "posix":
         threading.Thread(target=leave_with_parent, daemon=True).start()
@@ -82,7 +103,7 @@ def _start_worker(parent: int) -> None:
 
 
 @contextmanager
-def _cluster(address: str) -> Iterator[Pool]:
+def _cluster(address: str, timeout: float) -> Iterator[Pool]:
     with needs("cluster"):
         from distributed import Client, KilledWorker
 
@@ -95,6 +116,7 @@ def _cluster(address: str) -> Iterator[Pool]:
             log.warning("The scheduler at %s has no workers yet. Waiting for some.", address)
         executor = client.get_executor(pure=False)
         try:
-            yield Pool(executor, lambda: sum(client.nthreads().values()), (KilledWorker, CancelledError, OSError))
+            losses = (KilledWorker, CancelledError, OSError)
+            yield Pool(executor, lambda: sum(client.nthreads().values()), losses, timeout)
         finally:
             executor.shutdown(wait=False)

@@ -125,7 +125,7 @@ class Workspace:
             interrupted = False
             try:
                 yield
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, SystemExit):
                 interrupted = True
                 raise
             finally:
@@ -149,6 +149,10 @@ class Workspace:
             publish(plan, encode(before := fingerprint))
         if changes := differences(before, fingerprint):
             self.refuse("; ".join(changes))
+
+    def unfinish(self, fingerprint: Fingerprint) -> None:
+        publish(self.scratch / "plan.json", encode(fingerprint))
+        (self.folder / MANIFEST).unlink()
 
     def refuse(self, change: str) -> None:
         raise OcularshardsError(

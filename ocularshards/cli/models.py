@@ -7,7 +7,9 @@ import click
 
 import ocularshards
 from ocularshards.cli.plumbing import command, options_of
-from ocularshards.options import EvaluateOptions, LandmarkOptions
+from ocularshards.options import TRUST_CODE, EvaluateOptions, LandmarkOptions
+
+_trust_code = click.option("--trust-code", is_flag=True, help=TRUST_CODE)
 
 
 @command("ocularshards evaluate run other-run --data test-set --out report")
@@ -46,28 +48,32 @@ def evaluate(runs: tuple[str, ...], data: str, out: str, **options: Any) -> None
 @click.argument("data", metavar="SET_OR_PHOTOS")
 @click.argument("out", metavar="OUT.parquet")
 @options_of(LandmarkOptions)
-def embed(run: str, data: str, out: str, **options: Any) -> None:
+@_trust_code
+def embed(run: str, data: str, out: str, trust_code: bool, **options: Any) -> None:
     """Write a descriptor for each crop of a set, or each eye in some photos."""
-    click.echo(f"Wrote {ocularshards.embed(run, data, out, LandmarkOptions(**options)):,} descriptors to {out}.")
+    count = ocularshards.embed(run, data, out, LandmarkOptions(**options), trust_code=trust_code)
+    click.echo(f"Wrote {count:,} descriptors to {out}.")
 
 
 @command("ocularshards compare run a.jpg b.jpg --fmr 0.01")
 @click.argument("run")
 @click.argument("first", metavar="A.jpg")
 @click.argument("second", metavar="B.jpg")
-@click.option(
-    "--fmr", type=float, metavar="RATE", help="0.01, 0.001 or 0.0001. Default: 0.001, or the nearest measured."
-)
+@click.option("--fmr", type=float, metavar="RATE", help="0.01, 0.001 or 0.0001. Default: 0.001 if measured, else 0.01.")
 @options_of(LandmarkOptions)
-def compare(run: str, first: str, second: str, fmr: float | None, **options: Any) -> None:
+@_trust_code
+def compare(run: str, first: str, second: str, fmr: float | None, trust_code: bool, **options: Any) -> None:
     """Score two photos, and decide whether they show one person.
 
-    The threshold is the one that the model's latest evaluation measured.
+    The threshold is one that `evaluate` has measured for this model.
     """
-    found = ocularshards.compare(run, first, second, LandmarkOptions(**options), fmr=fmr)
+    found = ocularshards.compare(run, first, second, LandmarkOptions(**options), fmr=fmr, trust_code=trust_code)
     click.echo(f"Cosine: {found.score:.4f}")
     if (threshold := found.threshold) is None:
-        click.echo("No decision: this model has no measured threshold. `ocularshards evaluate` measures one.")
+        click.echo(
+            "No decision: this model has no threshold at an FMR of 1% or less. "
+            "`ocularshards evaluate` measures one on 1,000 impostor pairs or more."
+        )
     else:
         click.echo(
             f"Decision: {'the same person' if found.same else 'different people'}, "
@@ -79,6 +85,8 @@ def compare(run: str, first: str, second: str, fmr: float | None, **options: Any
 @command("ocularshards export run model.onnx")
 @click.argument("run")
 @click.argument("out", metavar="OUT.onnx")
-def export(run: str, out: str) -> None:
+@_trust_code
+def export(run: str, out: str, trust_code: bool) -> None:
     """Write a model as ONNX, from uint8 RGB crops to descriptors."""
-    click.echo(f"Wrote {out}. ONNX Runtime agrees with PyTorch to {ocularshards.export(run, out):.0e}.")
+    difference = ocularshards.export(run, out, trust_code=trust_code)
+    click.echo(f"Wrote {out}. ONNX Runtime agrees with PyTorch to {difference:.0e}.")

@@ -2,7 +2,12 @@
 
 import logging
 import os
-from collections.abc import Callable
+import signal
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -12,6 +17,7 @@ from ocularshards.errors import OcularshardsError, needs
 from ocularshards.options import Options, choices, kind_of
 
 F = TypeVar("F", bound=Callable[..., Any])
+_INPUTS = ("data", "eval_data", "landmarks", "pose_list", "protocol", "split", "fold")
 
 
 class Command(click.Command):
@@ -20,13 +26,25 @@ class Command(click.Command):
         self.epilog = f"\b\nExample:\n  {example}"
         self.context_settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        """click keeps only the last value of a repeated option. That suits a script's settings, and not its input."""
+        _, _, given = self.make_parser(context).parse_args(list(args))
+        for option, times in Counter(given).items():
+            if times > 1 and not option.multiple and not context.resilient_parsing:
+                if option.name in _INPUTS:
+                    raise click.UsageError(f"{option.opts[0]} is given {times} times, and takes one value.", context)
+                if os.environ.get("RANK", "0") == "0":
+                    click.echo(f"{option.opts[0]} is given {times} times. The last counts.", err=True)
+        return super().parse_args(context, args)
+
     def invoke(self, context: click.Context) -> Any:
         log = logging.getLogger("ocularshards")
         log.handlers, log.propagate = [logging.StreamHandler()], False
         # Under torchrun, the first rank speaks for all.
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
         try:
-            with needs(None):
+            # A rank that waits for the others cannot run a handler, and training has its own once it has begun.
+            with needs(None), nullcontext() if self.name == "train" else _cleaning_up_on_sigterm():
                 return super().invoke(context)
         except OcularshardsError as error:
             click.echo(f"Error: {error}", err=True)
@@ -35,6 +53,23 @@ class Command(click.Command):
             if error.filename is None:
                 raise
             raise click.ClickException(f"{error.filename}: {error.strerror}.") from None
+
+
+@contextmanager
+def _cleaning_up_on_sigterm() -> Iterator[None]:
+    """SIGTERM ends a command as Ctrl-C does, so that it removes its unfinished files."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def leave(number: int, _: object) -> None:
+        sys.exit(128 + number)
+
+    previous = signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def command(example: str, name: str | None = None) -> Callable[[Callable[..., Any]], click.Command]:

@@ -33,6 +33,11 @@ class Affine(NamedTuple):
         """Magnifies by `factor`, and takes the outer corner of the first pixel to (`left`, `top`)."""
         return cls(factor, 0, left + factor / 2, 0, factor, top + factor / 2)
 
+    @classmethod
+    def similarity(cls, factor: complex, origin: complex) -> "Affine":
+        """Takes the point z = x + yi to factor·z + origin."""
+        return cls(factor.real, -factor.imag, origin.real, factor.imag, factor.real, origin.imag)
+
     @property
     def scale(self) -> float:
         return math.hypot(self.a, self.d)

@@ -31,12 +31,13 @@ class Photo:
     Raises `Rejected` for a file that is no usable image. Pillow is imported only for what libjpeg alone cannot read.
     """
 
-    def __init__(self, data: bytes):
-        self._data = data
+    def __init__(self, data: bytes, *, swapped: bool = False):
+        """With `swapped`, the file has red and blue in each other's places."""
+        self._data, self._swapped = data, swapped
         self._header = jpeg.read_header(data)
         self._image: Image | None = None
         if self._header is None:
-            self._image = _read_any(data)
+            self._image = _read_any(data, None)
             width, height = self._image.size
             orientation = self._image.info["orientation"]
         else:
@@ -71,7 +72,7 @@ class Photo:
         )
         if samples > 1:
             warped = cv2.resize(warped, (width, height), interpolation=cv2.INTER_AREA)
-        return cast(Pixels, warped)
+        return cast(Pixels, cv2.cvtColor(warped, cv2.COLOR_BGRA2RGBA) if self._swapped else warped)
 
     def resized(self, size: int) -> Pixels:
         """RGB pixels of the whole photo as a square, through the API that Pillow-SIMD speeds up."""
@@ -83,7 +84,9 @@ class Photo:
         across, down = (turn.a, turn.e) if turn.a else (turn.b, turn.d)
         pixels = pixels[:: int(down), :: int(across)]
         pixels = np.ascontiguousarray(pixels if turn.a else pixels.transpose(1, 0, 2))
-        image = Image.frombytes("RGB", (pixels.shape[1], pixels.shape[0]), pixels, "raw", "RGBX")
+        image = Image.frombytes(
+            "RGB", (pixels.shape[1], pixels.shape[0]), pixels, "raw", "BGRX" if self._swapped else "RGBX"
+        )
         box = (0, 0, self.width / shrink, self.height / shrink)
         return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, box))
 
@@ -94,7 +97,7 @@ class Photo:
             if len(pixels) * shrink < self._header.height:
                 return pixels
         else:
-            self._image = self._image or _read_any(self._data)
+            self._image = self._image or _read_any(self._data, self._header)
             pixels = np.asarray(self._image.reduce(shrink).convert("RGBX"))
         self._whole[shrink] = pixels
         return pixels
@@ -110,15 +113,17 @@ def _check_size(width: int, height: int) -> None:
         raise Rejected(Status.too_large)
 
 
-def _read_any(data: bytes) -> "Image":
+def _read_any(data: bytes, header: jpeg.Header | None) -> "Image":
     """RGB pixels as stored, on black where they are transparent, with the EXIF orientation in `info`."""
     from PIL import Image
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            image: Image.Image = Image.open(io.BytesIO(jpeg.tidied(data, header) if header else data), formats=_FORMATS)
             _check_size(*image.size)
             image.load()
+            if header and jpeg.lacks_pixels(data, header, np.asarray(image)):
+                raise Rejected(Status.corrupt)
             # Read after loading, because Pillow turns a TIFF itself and then drops the tag.
             orientation = image.getexif().get(_ORIENTATION, 1)
             if image.mode.startswith("I"):

@@ -18,6 +18,7 @@ class Status(IntEnum):
     unreadable = 11
     corrupt = 12
     too_large = 13
+    misfit = 14
 
 
 MEANINGS = {
@@ -34,6 +35,7 @@ MEANINGS = {
     Status.unreadable: "the file cannot be read",
     Status.corrupt: "the file is cut off, damaged or no image",
     Status.too_large: "the photo is past the size limit",
+    Status.misfit: "the eyes are not where the table says. Was the photo resized? --detect always finds them",
 }
 # Filters drop faces on purpose. These reasons mean that something is wrong with the input.
 ERRORS = frozenset(status for status in Status if status >= Status.missing_photo)

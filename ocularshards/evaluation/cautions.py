@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from ocularshards.errors import OcularshardsError
 from ocularshards.models.model import Card
 from ocularshards.shards.looks import asymmetry
+from ocularshards.shards.photo_sample import overlap
 from ocularshards.shards.shardset import ShardSet
 
 
@@ -18,27 +19,45 @@ def check_geometry(card: Card, shards: ShardSet, run: object) -> None:
         )
 
 
-def cautions(name: str, card: Card, shards: ShardSet, rows: NDArray[np.integer]) -> list[str]:
-    """About testing a model on `rows` of a set."""
-    found, options = [], shards.manifest.options
+def seen_before(name: str, card: Card, shards: ShardSet, rows: NDArray[np.integer]) -> list[str]:
+    """What a model's training shares with `rows` of a set: identities by their names, and photos by their bytes."""
+    found = []
     tested = {shards.identities[label] for label in np.unique(shards.labels[rows]).tolist()}
     if seen := tested & {*card.seen.get(shards.manifest.people, [])}:
         found.append(
             f"{len(seen):,} of the {len(tested):,} test identities, such as {min(seen)}, "
-            f"were in the training set of {name}. "
-            "Its results are not those for unseen people."
+            f"were in the training set of {name}."
         )
-    if options.crop == "eyes":
-        if options.format != "ufpr" and options.eye_spacing != card.geometry.eye_spacing:
-            found.append(
-                f"{name} was trained with the eyes {card.geometry.eye_spacing} px apart, "
-                f"and here they are {options.eye_spacing}."
-            )
-        trained, given = np.array(card.asymmetry), np.array(asymmetry(shards))
-        if (agreement := trained @ given / max(np.linalg.norm(trained) * np.linalg.norm(given), 1e-9)) < -0.3:
-            mend = " Build UFPR again with the other --left-letter." if options.format == "ufpr" else ""
-            found.append(
-                f"The test crops seem to face the other way from those that {name} was trained on (correlation "
-                f"{agreement:.2f}).{mend}"
-            )
+    photos = np.unique(shards.photo_checksums()[rows])
+    if (shared := overlap(card.photos or b"", photos)).photos:
+        found.append(
+            f"{'' if shared.exact else 'About '}{shared.photos:,} of the {len(photos):,} test photos were in the "
+            f"training set of {name}, byte for byte."
+        )
+    return [" ".join([*found, "Its results are not those for unseen people."])] if found else []
+
+
+def mismatches(name: str, card: Card, shards: ShardSet) -> list[str]:
+    """Between a model and any part of a set."""
+    found, options = [], shards.manifest.options
+    if card.photos is None:
+        found.append(f"{name} is from a version that kept no record of its photos, so overlap is found only by name.")
+    if options.crop == "eyes" and options.format != "ufpr" and options.eye_spacing != card.geometry.eye_spacing:
+        found.append(
+            f"{name} was trained with the eyes {card.geometry.eye_spacing} px apart, "
+            f"and here they are {options.eye_spacing}."
+        )
     return found
+
+
+def mirroring(name: str, card: Card, shards: ShardSet) -> str | None:
+    """Where a set's crops face the other way from a model's, they are to be mirrored, and this is the note on that."""
+    if shards.manifest.options.crop != "eyes":
+        return None
+    trained, given = np.array(card.asymmetry), np.array(asymmetry(shards))
+    if (agreement := trained @ given / max(np.linalg.norm(trained) * np.linalg.norm(given), 1e-9)) >= -0.3:
+        return None
+    return (
+        f"The crops of {shards.folder.name} face the other way from those that {name} was trained on (correlation "
+        f"{agreement:.2f}), so they are mirrored for it."
+    )

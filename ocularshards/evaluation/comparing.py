@@ -6,25 +6,28 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ocularshards.building.plan import make_plan
-from ocularshards.building.run import cropper_for
-from ocularshards.cropping.status import MEANINGS, Rejected, Status
+from ocularshards.building.faces import Cropper
+from ocularshards.building.in_memory import as_trained, explain
+from ocularshards.building.preparing import checked_plan, cropper_for
+from ocularshards.building.workers import InProcess
+from ocularshards.cropping.photo import Photo
+from ocularshards.cropping.status import Rejected, Status
 from ocularshards.devices import choose_device
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.descriptors import describe
-from ocularshards.evaluation.embedding import as_trained
 from ocularshards.evaluation.scores import score_pairs
 from ocularshards.evaluation.thresholds import Threshold, Thresholds, load_thresholds
 from ocularshards.files import StrPath
 from ocularshards.models.storage import load_model, model_path
 from ocularshards.options import BuildOptions, LandmarkOptions
+from ocularshards.progress import log
 from ocularshards.sources import loose
-from ocularshards.sources.catalog import faces_of
+from ocularshards.sources.catalog import Face, faces_of
 
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    """The cosine, averaged over the two eyes. There is a decision once the model has been evaluated."""
+    """The cosine, averaged over the two eyes. There is a decision once an evaluation has measured a threshold."""
 
     score: float
     threshold: Threshold | None = None
@@ -36,13 +39,22 @@ class Comparison:
 
 
 def compare(
-    run: StrPath, first: StrPath, second: StrPath, options: LandmarkOptions | None = None, *, fmr: float | None = None
+    run: StrPath,
+    first: StrPath,
+    second: StrPath,
+    options: LandmarkOptions | None = None,
+    *,
+    fmr: float | None = None,
+    trust_code: bool = False,
 ) -> Comparison:
-    """`fmr` chooses among the measured thresholds. The default is 0.001, or the nearest that the pairs sufficed for."""
+    """`fmr` chooses among the measured thresholds. The default is 0.001, or 0.01 where the pairs were too few for that.
+
+    `trust_code` lets a model of your own network import the module that it names.
+    """
     options = options or LandmarkOptions()
     # Starting a GPU takes longer than four crops do.
     device = choose_device("cuda") if options.device == "cuda" else torch.device("cpu")
-    model = load_model(run, device)
+    model = load_model(run, device, trust_code=trust_code)
     jpegs = [
         jpeg for photo in (first, second) for jpeg in _crops(Path(photo), as_trained(model.card.geometry, options))
     ]
@@ -53,29 +65,59 @@ def compare(
         if fmr is not None:
             raise OcularshardsError(f"{run} has no measured thresholds. Run `ocularshards evaluate` on it first.")
         return Comparison(score)
-    return Comparison(score, _choose(thresholds, fmr), thresholds.measured_on)
+    threshold = _choose(thresholds, fmr)
+    return Comparison(score, threshold, thresholds.measured_on if threshold else None)
 
 
-def _choose(thresholds: Thresholds, fmr: float | None) -> Threshold:
-    for name in ("0.001", "0.01", "eer") if fmr is None else (f"{fmr:g}",):
-        if name in thresholds.points:
-            return thresholds.points[name]
-    measured = ", ".join(name for name in thresholds.points if name != "eer") or "none"
-    raise OcularshardsError(
-        f"No threshold was measured at an FMR of {fmr:g}. The FMRs that the pairs sufficed for: {measured}."
-    )
+def _choose(thresholds: Thresholds, fmr: float | None) -> Threshold | None:
+    if fmr is None:
+        return thresholds.points.get("0.001") or thresholds.points.get("0.01")
+    if (threshold := thresholds.points.get(f"{fmr:g}")) is None:
+        measured = ", ".join(name for name in thresholds.points if name != "eer") or "none"
+        raise OcularshardsError(
+            f"No threshold was measured at an FMR of {fmr:g}. The FMRs that the pairs sufficed for: {measured}."
+        )
+    return threshold
 
 
 def _crops(path: Path, options: BuildOptions) -> list[bytes]:
     if path.is_dir():
         raise OcularshardsError(f"{path} is a folder, not a photo.")
-    catalog = loose.read(path, options)
-    cropper, (face,) = cropper_for(catalog, options), faces_of(catalog.faces)
+    catalog, workers = loose.read(path, options), InProcess()
+    plan, cropper = checked_plan(catalog, cropper_for(catalog, options, workers), options, workers)
+    (face,) = faces_of(catalog.faces)
     try:
-        if status := make_plan(catalog, cropper.options).statuses[0]:
+        if status := plan.statuses[0]:
             raise Rejected(Status(status))
-        if (outcome := cropper(face, face.read(catalog.root))).status:
+        if (outcome := cropper(face, data := face.read(catalog.root))).status:
             raise Rejected(outcome.status)
     except Rejected as rejection:
-        raise OcularshardsError(f"Cannot use {path}: {MEANINGS[rejection.status]}.") from None
+        table = f" with {catalog.landmark_file}" if catalog.landmark_file else ""
+        raise OcularshardsError(f"Cannot use {path}{table}: {explain(rejection.status)}") from None
+    # Landmarks that fit say which face is meant.
+    if outcome.landmarks is not None and (face.landmarks is None or cropper.wary):
+        _check_company(path, cropper, face, Photo(data, swapped=cropper.swapped))
     return list(outcome.jpegs.values())
+
+
+def _check_company(path: Path, cropper: Cropper, face: Face, photo: Photo) -> None:
+    """Where a photo has several large faces, say which is taken, or refuse if another might as well be meant."""
+    from ocularshards.cropping.detection import Detection, other_faces
+
+    taken, network = cropper.detect(photo, face), cropper.network
+    assert taken is not None and network is not None
+    middle = complex(photo.width, photo.height) / 2
+
+    def place(found: Detection) -> str:
+        return f"({found.centre.real:.0f}, {found.centre.imag:.0f})"
+
+    others = other_faces(network, photo, taken)
+    for other in others:
+        further = (abs(other.centre - middle) - abs(taken.centre - middle)) / taken.height
+        if other.height > 1.3 * taken.height or (other.height > 0.75 * taken.height and further < 0.5):
+            raise OcularshardsError(
+                f"{path} shows several faces, and those at {place(taken)} and {place(other)} could each be meant. "
+                "Crop the photo to one, or give its eyes with --landmarks."
+            )
+    if others:
+        log.warning("%s shows %d large faces. Taking the most central, at %s.", path, len(others) + 1, place(taken))

@@ -23,7 +23,7 @@ from ocularshards.sources import names
 Floats = NDArray[np.float32]
 
 
-def describe(model: Model, jpegs: Iterable[bytes], device: torch.device) -> Iterator[Floats]:
+def describe(model: Model, jpegs: Iterable[bytes], device: torch.device, *, mirrored: bool = False) -> Iterator[Floats]:
     """Descriptors in batches, in float32 on any device: χ² on rounded values is another number."""
     size, jpegs = model.card.geometry.size, iter(jpegs)
     # On a CPU, small batches stay in the cache.
@@ -35,7 +35,7 @@ def describe(model: Model, jpegs: Iterable[bytes], device: torch.device) -> Iter
     running = None
 
     def decode(part: Sequence[bytes]) -> NDArray[np.uint8]:
-        return np.stack([decode_crop(jpeg, size) for jpeg in part])
+        return np.stack([decode_crop(jpeg, size)[:, :: -1 if mirrored else 1] for jpeg in part])
 
     with ThreadPoolExecutor(decoders) as threads:
         while chunk := list(islice(jpegs, batch)):
@@ -56,11 +56,17 @@ def stored_jpegs(shards: ShardSet, rows: NDArray[np.integer]) -> Iterator[bytes]
 
 
 def describe_rows(
-    model: Model, shards: ShardSet, rows: NDArray[np.integer], device: torch.device, advance: Callable[[int], None]
+    model: Model,
+    shards: ShardSet,
+    rows: NDArray[np.integer],
+    device: torch.device,
+    advance: Callable[[int], None],
+    *,
+    mirrored: bool = False,
 ) -> Floats:
     found, done = None, 0
     model = model.folded() if device.type == "cpu" else model
-    for batch in describe(model, stored_jpegs(shards, rows), device):
+    for batch in describe(model, stored_jpegs(shards, rows), device, mirrored=mirrored):
         found = np.empty((len(rows), batch.shape[1]), np.float32) if found is None else found
         found[done : done + len(batch)], done = batch, done + len(batch)
         advance(len(batch))
@@ -122,7 +128,7 @@ def rows_of(path: Path, shards: ShardSet) -> NDArray[np.int32]:
     sources = pc.unique(index["source"])
     table = np.full((len(sources) + 1, len(sides) + 1), -1, np.int32)
     table[pc.index_in(index["source"], sources), pc.index_in(index["side"], sides)] = np.arange(len(index))
-    source = names.find(names.tidy(named), pa.chunked_array([sources]))
+    source = names.find(named, pa.chunked_array([sources]))
     side = pc.index_in(pc.utf8_lower(sided), sides)
     rows: NDArray[np.int32] = table[source.fill_null(-1), side.fill_null(-1)]
     if not (rows >= 0).any():

@@ -18,7 +18,7 @@ from ocularshards.evaluation.results import grouped
 from ocularshards.evaluation.trials import Trials
 from ocularshards.files import StrPath, sha256
 from ocularshards.models.model import Card
-from ocularshards.models.storage import MODEL, load_model, model_path, read_card
+from ocularshards.models.storage import MODEL, check_trust, load_model, model_path, read_card
 from ocularshards.progress import Progress
 from ocularshards.shards.shardset import ShardSet
 
@@ -35,20 +35,31 @@ class Entrant:
         return trials.fold is None or self.card is None or self.card.fold in (None, trials.fold)
 
     def descriptors(
-        self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: torch.device
+        self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: torch.device, *, mirrored: bool
     ) -> tuple[NDArray[np.integer], Floats]:
-        """Rows that include `rows`, and their descriptors. A model's are kept in `cache`, and never computed twice."""
-        known, values = (
-            self._computed(shards, rows, cache, device) if self.card else read_descriptors(self.path, shards)
-        )
+        """Rows that include `rows`, and their descriptors. A built-in network's are kept in `cache`."""
+        known: NDArray[np.integer]
+        if self.card is None:
+            known, values = read_descriptors(self.path, shards)
+        elif self.card.factories:
+            # There is no telling whether their code, or any that it calls, has changed since.
+            known, values = rows, self._describe(shards, rows, device, mirrored)
+        else:
+            known, values = self._cached(shards, rows, cache, device, mirrored)
         if not np.isfinite(values).all():
             raise OcularshardsError(f"{self.path} gives descriptors that are not finite.")
         return known, values
 
-    def _computed(
-        self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: torch.device
+    def _describe(self, shards: ShardSet, rows: NDArray[np.integer], device: torch.device, mirrored: bool) -> Floats:
+        # `gather` has seen to it that any code that it names is trusted.
+        model = load_model(self.path, device, trust_code=bool(self.card and self.card.factories))
+        with Progress(f"Describing with {self.name}", len(rows), "crops") as progress:
+            return describe_rows(model, shards, rows, device, progress.advance, mirrored=mirrored)
+
+    def _cached(
+        self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: torch.device, mirrored: bool
     ) -> tuple[NDArray[np.integer], Floats]:
-        path = cache / f"{sha256(self.path)[:16]}-{shards.manifest.checksum[:16]}.parquet"
+        path = cache / f"{sha256(self.path)[:16]}-{shards.manifest.checksum[:16]}{'-mirrored' * mirrored}.parquet"
         earlier = None
         # What is absent or damaged is computed.
         with suppress(OcularshardsError):
@@ -56,8 +67,7 @@ class Entrant:
         missing = np.setdiff1d(rows, earlier[0]) if earlier else rows
         if earlier and not len(missing):
             return earlier
-        with Progress(f"Describing with {self.name}", len(missing), "crops") as progress:
-            values = describe_rows(load_model(self.path, device), shards, missing, device, progress.advance)
+        values = self._describe(shards, missing, device, mirrored)
         if earlier:
             order = np.argsort(missing := np.concatenate([earlier[0], missing]))
             missing, values = missing[order], np.concatenate([earlier[1], values])[order]
@@ -66,7 +76,7 @@ class Entrant:
         return missing, values
 
 
-def gather(runs: Sequence[StrPath], shards: ShardSet) -> list[Entrant]:
+def gather(runs: Sequence[StrPath], shards: ShardSet, *, trust_code: bool) -> list[Entrant]:
     """Each is named by the shortest end of its path that tells it from the others."""
     if not runs:
         raise OcularshardsError("Name at least one run to evaluate.")
@@ -75,6 +85,7 @@ def gather(runs: Sequence[StrPath], shards: ShardSet) -> list[Entrant]:
         path, card = Path(run), None
         if path.suffix.lower() != ".parquet" or not path.is_file():
             path, card = model_path(run), read_card(run)
+            check_trust(card, path, trust_code=trust_code)
             check_geometry(card, shards, run)
         found.append((Path(os.path.abspath(path)), card))  # noqa: PTH100 (a link keeps its own name)
     places = [path.parent if path.name == MODEL else path for path, _ in found]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ocularshards.evaluation import protocols
-from ocularshards.evaluation.cautions import cautions
+from ocularshards.evaluation.cautions import mirroring, mismatches, seen_before
 from ocularshards.evaluation.descriptors import describe_rows
 from ocularshards.evaluation.metrics import Roc, sorted_scores
 from ocularshards.evaluation.scoring import rows_needed, scorable, score_trials
@@ -24,11 +24,14 @@ def eer_monitor(model: Model, shards: ShardSet, device: torch.device) -> Callabl
     ]
     part = scorable(trials[0], np.ones(len(shards), bool), shards)
     rows = rows_needed([part], len(shards))
-    for caution in cautions("the model", model.card, shards, rows):
+    mirrored = mirroring(name := "the model", model.card, shards)
+    for caution in filter(
+        None, [*seen_before(name, model.card, shards, rows), *mismatches(name, model.card, shards), mirrored]
+    ):
         log.warning("%s", caution)
 
     def measure(alive: Callable[[], None]) -> float:
-        descriptors = describe_rows(model, shards, rows, device, lambda _: alive())
+        descriptors = describe_rows(model, shards, rows, device, lambda _: alive(), mirrored=mirrored is not None)
         return (
             100
             * Roc.of_sorted(*sorted_scores(score_trials(part, rows, descriptors, "cosine", device), part.genuine)).eer

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,20 +14,20 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation import fusion, protocols
 from ocularshards.evaluation.analysis import Analysis
 from ocularshards.evaluation.bootstrap import Bootstrap
-from ocularshards.evaluation.cautions import cautions
+from ocularshards.evaluation.cautions import mirroring, mismatches, seen_before
 from ocularshards.evaluation.descriptors import rows_of
 from ocularshards.evaluation.entrants import Entrant, fold_siblings, gather, seed_families
 from ocularshards.evaluation.report import write_report
 from ocularshards.evaluation.report.tables import Table, make_tables
 from ocularshards.evaluation.results import Findings, differences, seed_means, sweep_means, with_fold_means
-from ocularshards.evaluation.saved import SavedScores, replacing_scores
+from ocularshards.evaluation.saved import RESULTS, SavedScores, replacing_report
 from ocularshards.evaluation.scores import METRICS, metrics_for
 from ocularshards.evaluation.scoring import rows_needed, scorable, score_trials
-from ocularshards.evaluation.thresholds import save_thresholds
+from ocularshards.evaluation.thresholds import Thresholds, measure_thresholds, save_thresholds
 from ocularshards.evaluation.trials import Trials
 from ocularshards.files import StrPath, publish
 from ocularshards.options import EvaluateOptions
-from ocularshards.progress import Progress
+from ocularshards.progress import Progress, log
 from ocularshards.records import encode
 from ocularshards.shards.remote import fetch
 from ocularshards.shards.shardset import ShardSet
@@ -48,45 +48,66 @@ def evaluate(
     """Evaluate runs, model files or Parquet files of descriptors on a set, and write the report into `out`."""
     options, out, shards = options or EvaluateOptions(), Path(out), ShardSet(fetch(data))
     device = choose_device(options.device)
-    entrants = gather([runs] if isinstance(runs, str | os.PathLike) else runs, shards)
+    named = [runs] if isinstance(runs, str | os.PathLike) else runs
+    entrants = gather(named, shards, trust_code=options.trust_code)
     protocol = protocols.choose(shards, options)
     available = _available(entrants, shards)
     wanted = [part for part in protocol.trials if any(entrant.takes(part) for entrant in entrants)]
     lists = [scorable(part, available, shards) for part in wanted]
     notes, findings = [*_data_notes(shards, lists), *protocol.notes], Findings()
-    with replacing_scores(out) as staging:
+    with replacing_report(out) as staging:
         saved = [SavedScores(staging, trials) for trials in lists]
-        warnings = {
-            entrant.name: _score(entrant, number, saved, shards, out / "descriptors", device)
+        scored = [
+            _score(entrant, number, saved, shards, out / "descriptors", device)
             for number, entrant in enumerate(entrants)
-        }
+        ]
         with Progress("Measuring", len(saved), "lists") as progress:
             for each in saved:
                 each.write_pairs(shards)
                 bootstrap = Bootstrap(each.trials, shards.labels, options.resamples, options.seed)
                 _analyse(each, entrants, bootstrap, findings)
                 progress.advance(1)
+        warnings = {entrant.name: each.warnings for entrant, each in zip(entrants, scored, strict=True)}
+        evaluation = _write(staging, protocol.name, shards, entrants, findings, notes, warnings, options)
+    for entrant, (_, thresholds) in zip(entrants, scored, strict=True):
+        if thresholds and options.calibrate is not False:
+            save_thresholds(entrant.path, thresholds, regardless=bool(options.calibrate))
+        elif entrant.card and options.calibrate:
+            log.warning("These pairs are too few to measure a threshold for %s.", entrant.name)
+    return evaluation
+
+
+def _write(
+    out: Path,
+    protocol: str,
+    shards: ShardSet,
+    entrants: Sequence[Entrant],
+    findings: Findings,
+    notes: list[str],
+    warnings: dict[str, list[str]],
+    options: EvaluateOptions,
+) -> Evaluation:
     results = with_fold_means(findings.results, fold_siblings(entrants))
     findings.results = [*results, *seed_means(results, seed_families(entrants))]
     findings.sweeps = sweep_means(findings.sweeps)
     if len(entrants) > fusion.MOST_MODELS:
         notes.append(f"With over {fusion.MOST_MODELS} models, only pairs and all of them together are fused.")
 
-    common = {"protocol": protocol.name, "dataset": shards.manifest.dataset, "drawn": shards.manifest.drawn}
+    common = {"protocol": protocol, "dataset": shards.manifest.dataset, "drawn": shards.manifest.drawn}
     rows = [result.as_row() | common | {"notes": notes + warnings.get(result.model, [])} for result in findings.results]
     notes += [warning for each in warnings.values() for warning in each]
     paired = list(differences(results))
-    publish(out / "results.json", encode(rows))
+    publish(out / RESULTS, encode(rows))
     publish(
         out / "comparisons.json", encode({"differences": paired, "weights": fusion.WEIGHTS, "sweeps": findings.sweeps})
     )
     drawn = shards.manifest.drawn or any(
         entrant.card and entrant.card.people.startswith("drawn ") for entrant in entrants
     )
-    tables = make_tables(findings.results, paired, None if drawn else protocol.name)
+    tables = make_tables(findings.results, paired, None if drawn else protocol)
     write_report(
         out,
-        f"{protocol.name} on {shards.manifest.people}",
+        f"{protocol} on {shards.manifest.people}",
         notes,
         tables,
         findings,
@@ -111,7 +132,10 @@ def _data_notes(shards: ShardSet, lists: Sequence[Trials]) -> Iterator[str]:
     if counts.rejected and shards.manifest.options.split != "pose":
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.rejected.items())
         yield f"The set left out {sum(counts.rejected.values()):,} of its {counts.inputs:,} inputs: {reasons}."
+    checksums = shards.photo_checksums()
     for trials in lists:
+        if trials.headline and (copies := int((checksums[trials.first[0]] == checksums[trials.second[0]]).sum())):
+            yield f"In {copies:,} pairs of “{trials.name}”, both sides are the same photo, byte for byte."
         if trials.counts != trials.expected:
             (genuine, impostor), (all_genuine, all_impostor) = trials.counts, trials.expected
             yield (
@@ -121,30 +145,37 @@ def _data_notes(shards: ShardSet, lists: Sequence[Trials]) -> Iterator[str]:
             )
 
 
+class _Scored(NamedTuple):
+    # What an entrant's results must be read with.
+    warnings: list[str]
+    thresholds: Thresholds | None
+
+
 def _score(
     entrant: Entrant, number: int, saved: Sequence[SavedScores], shards: ShardSet, cache: Path, device: torch.device
-) -> list[str]:
-    """Save an entrant's scores, and a model's thresholds. Returns what its results must be read with."""
+) -> _Scored:
+    """Save an entrant's scores."""
     mine = [each for each in saved if entrant.takes(each.trials)]
     if not mine:
         raise OcularshardsError(f"{shards.folder} has no pairs for the fold that {entrant.name} was trained on.")
     needed = rows_needed([each.trials for each in mine], len(shards))
-    warnings = cautions(entrant.name, entrant.card, shards, needed) if entrant.card else []
-    rows, descriptors = entrant.descriptors(shards, needed, cache, device)
+    seen, warnings, mirrored, thresholds = [], [], None, None
+    if card := entrant.card:
+        seen, mirrored = seen_before(entrant.name, card, shards, needed), mirroring(entrant.name, card, shards)
+        warnings = [*seen, *mismatches(entrant.name, card, shards), *filter(None, [mirrored])]
+    rows, descriptors = entrant.descriptors(shards, needed, cache, device, mirrored=mirrored is not None)
     metrics = metrics_for(descriptors)
     # `compare` averages both eyes, so its thresholds come from a list that does.
     calibrating = max(reversed(mine), key=lambda each: len(each.trials.first))
     for each in mine:
         scores = {metric: score_trials(each.trials, rows, descriptors, metric, device) for metric in metrics}
         each.write(each.name(number, entrant.name), scores)
-        if each is calibrating and entrant.card:
-            where = f"{each.trials.counts[1]:,} impostor pairs of {shards.manifest.people}."
-            save_thresholds(entrant.path, scores["cosine"], each.trials.genuine, " ".join([where, *warnings]))
-    return (
-        warnings
-        if "chi2" in metrics
-        else [*warnings, f"{entrant.name} has signed descriptors, on which χ² means nothing."]
-    )
+        if each is calibrating and card:
+            where = " ".join([f"{each.trials.counts[1]:,} impostor pairs of {shards.manifest.people}.", *warnings])
+            thresholds = measure_thresholds(entrant.path, scores["cosine"], each.trials.genuine, where, unseen=not seen)
+    if "chi2" not in metrics:
+        warnings.append(f"{entrant.name} has signed descriptors, on which χ² means nothing.")
+    return _Scored(warnings, thresholds)
 
 
 def _analyse(saved: SavedScores, entrants: Sequence[Entrant], bootstrap: Bootstrap, findings: Findings) -> None:

@@ -1,4 +1,4 @@
-"""The scores of an evaluation on disk: for each list of trials a table of its pairs, and one for each model."""
+"""An evaluation on disk: a table of pairs and one of each model's scores for each list, and replacing it whole."""
 
 import json
 import re
@@ -19,6 +19,7 @@ from ocularshards.files import publishing
 from ocularshards.locks import locked
 from ocularshards.shards.shardset import ShardSet
 
+RESULTS = "results.json"
 _FIGURES = [f"figures/{name}-{metric}.pdf" for name in ("det", "scores", "sweeps", "fusion") for metric in METRICS]
 _DOCUMENTS = ["comparisons.json", "results.md", "results.tex", "report.html"]
 
@@ -55,25 +56,29 @@ class SavedScores:
 
 
 @contextmanager
-def replacing_scores(folder: Path) -> Iterator[Path]:
-    """Yield a place for new scores. Once all are there, they replace the scores and figures of an earlier report."""
-    earlier, staging = _earlier_files(folder), folder / ".unfinished-scores"
-    with locked(staging / "lock", f"Another evaluation is writing to {folder}."):
-        shutil.rmtree(staging / "scores", ignore_errors=True)  # What a killed one left.
+def replacing_report(folder: Path) -> Iterator[Path]:
+    """Hold the folder, and yield a place for a new report. Only once that is whole does it replace the earlier one."""
+    staging = folder / ".unfinished-report"
+    with locked(folder / ".lock", f"Another evaluation is writing to {folder}."):
+        earlier = _earlier_files(folder)
+        shutil.rmtree(staging, ignore_errors=True)  # What a killed one left.
         try:
             yield staging
+            new = sorted(path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
+            for name in new:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            # From here on nothing takes space. A kill can leave part of one report, and never a mix of two.
             for path in earlier:
                 path.unlink(missing_ok=True)
-            for path in list(staging.glob("scores/*/*")):
-                (target := folder / path.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
-                path.replace(target)
+            for name in sorted(new, key=lambda name: name != Path(RESULTS)):
+                (staging / name).replace(folder / name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
 
 def _earlier_files(folder: Path) -> set[Path]:
     """A report's first file is results.json. Without it, a file with the name of another is the user's own."""
-    if not (results := folder / "results.json").exists():
+    if not (results := folder / RESULTS).exists():
         if taken := [folder / name for name in _DOCUMENTS + _FIGURES if (folder / name).exists()]:
             raise OcularshardsError(f"The report would replace {taken[0]}. Choose another --out.")
         return set()
@@ -82,4 +87,6 @@ def _earlier_files(folder: Path) -> set[Path]:
     except (ValueError, KeyError, TypeError):
         raise OcularshardsError(f"{results} was not written by ocularshards. Choose another --out.") from None
     files &= {*folder.glob("scores/*/*.parquet")}
-    return files | {path.with_name("pairs.parquet") for path in files} | {folder / name for name in _FIGURES}
+    return (
+        files | {path.with_name("pairs.parquet") for path in files} | {folder / name for name in _FIGURES + _DOCUMENTS}
+    )

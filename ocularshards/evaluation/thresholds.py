@@ -1,8 +1,10 @@
 """Decision thresholds, measured by an evaluation and kept beside the model for `compare`."""
 
+import re
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ocularshards.errors import OcularshardsError
@@ -11,7 +13,7 @@ from ocularshards.files import publish, sha256
 from ocularshards.progress import log
 from ocularshards.records import Record, decode, encode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Threshold(Record, frozen=True):
@@ -27,30 +29,47 @@ class Thresholds(Record, frozen=True):
     measured_on: str
     # At the EER, then at each FMR that the pairs sufficed for.
     points: dict[str, Threshold]
+    impostors: int = 0
+    # Whether none of the test's people or photos were in the model's training.
+    unseen: bool = True
     format_version: int = FORMAT_VERSION
+
+    @property
+    def standing(self) -> tuple[bool, int]:
+        """Thresholds are not replaced by ones of less."""
+        return self.unseen, self.impostors
 
 
 def _path(model: Path) -> Path:
     return model.with_suffix(".thresholds.json")
 
 
-def save_thresholds(model: Path, scores: NDArray[np.float32], genuine: NDArray[np.bool_], measured_on: str) -> None:
-    """Too few pairs for any FMR do not replace what an earlier evaluation measured."""
+def measure_thresholds(
+    model: Path, scores: NDArray[np.float32], genuine: NDArray[np.bool_], measured_on: str, *, unseen: bool
+) -> Thresholds | None:
+    """None where the pairs are too few for an FMR of 1%."""
     same, other = sorted_scores(scores, genuine)
-    if not measurable(len(other)) and load_thresholds(model):
-        return
-    targets = {"eer": min(Roc.of_sorted(same, other).eer, 1 - 1 / len(other))} | {
-        f"{fmr:g}": fmr for fmr in measurable(len(other))
-    }
+    if not measurable(len(other)):
+        return None
+    targets = {"eer": min(Roc.of_sorted(same, other).eer, 1 - 1 / len(other))}
+    targets |= {f"{fmr:g}": fmr for fmr in measurable(len(other))}
     levels = {name: threshold_at(other, fmr) for name, fmr in targets.items()}
     points = {
         name: Threshold(level, float((other >= level).mean()), float((same < level).mean()))
         for name, level in levels.items()
     }
+    return Thresholds(sha256(model), measured_on, points, len(other), unseen)
+
+
+def save_thresholds(model: Path, thresholds: Thresholds, *, regardless: bool) -> None:
+    """Unless the model has better ones. A failure here leaves the evaluation's results as they are."""
     try:
-        publish(_path(model), encode(Thresholds(sha256(model), measured_on, points)))
+        if not regardless and (earlier := load_thresholds(model)) and earlier.standing > thresholds.standing:
+            log.info("%s keeps its thresholds, from %s --calibrate replaces them.", model, earlier.measured_on)
+        else:
+            publish(_path(model), encode(thresholds))
     except OcularshardsError as error:
-        log.warning("%s. `compare` will have no threshold from this evaluation.", error)
+        log.warning("%s `compare` will have no threshold from this evaluation.", error)
 
 
 def load_thresholds(model: Path) -> Thresholds | None:
@@ -58,4 +77,8 @@ def load_thresholds(model: Path) -> Thresholds | None:
     if not _path(model).exists():
         return None
     thresholds = decode(_path(model).read_bytes(), Thresholds, FORMAT_VERSION, _path(model))
+    if thresholds.format_version == 1:
+        # It has these two only in its description.
+        impostors = int(re.sub(r"\D", "", thresholds.measured_on.partition(" ")[0]) or 0)
+        thresholds = replace(thresholds, impostors=impostors, unseen="training set" not in thresholds.measured_on)
     return thresholds if thresholds.model_checksum == sha256(model) else None

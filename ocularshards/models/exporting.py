@@ -16,13 +16,14 @@ from ocularshards.models.storage import load_model
 TOLERANCE = 1e-3
 
 
-def export(run: StrPath, out: StrPath) -> float:
+def export(run: StrPath, out: StrPath, *, trust_code: bool = False) -> float:
     """Write ONNX that takes `crops` (uint8 RGB, N × size × size × 3) to `descriptors`.
 
     It is written only if ONNX Runtime agrees with PyTorch. Returns their difference, relative to the descriptors.
+    `trust_code` lets a model of your own network import the module that it names.
     """
     check_output(out := Path(out), ".onnx")
-    model = load_model(run).to(memory_format=torch.contiguous_format)
+    model = load_model(run, trust_code=trust_code).to(memory_format=torch.contiguous_format)
     size = model.card.geometry.size
     crops = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

@@ -22,6 +22,10 @@ class HeadSpec(Record, frozen=True):
     embedding: Annotated[int, Meta(ge=0, le=8192)] = 0
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.0
 
+    @property
+    def has_margin(self) -> bool:
+        return self.kind in ("arcface", "cosface")
+
 
 class Softmax(nn.Module):
     def __init__(self, features: int, classes: int):
@@ -80,6 +84,6 @@ class Margin(nn.Module):
 def make_head(spec: HeadSpec, features: int, classes: int) -> nn.Module:
     if spec.kind == "softmax":
         return Softmax(features, classes)
-    if spec.kind in ("arcface", "cosface"):
+    if spec.has_margin:
         return Margin(features, classes, spec)
     return call_factory(spec.kind, features, classes)

@@ -1,6 +1,7 @@
 """The weights that training starts from: ImageNet's, or an earlier model's."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import safetensors.torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from ocularshards.errors import OcularshardsError, needs
 from ocularshards.locks import locked
 from ocularshards.models.model import Model
+from ocularshards.models.storage import read_card, read_weights
 from ocularshards.progress import log
 
 _ON_THE_HUB = {"mobilenetv2": "timm/mobilenetv2_100.ra_in1k", "resnet50": "timm/resnet50.tv_in1k"}
@@ -65,18 +67,26 @@ def start_from_imagenet(model: Model) -> None:
     model.backbone.load_state_dict(fresh | imagenet_weights(model.card.net))
 
 
-def start_from(model: Model, earlier: Model) -> None:
-    """Take the backbone, and the head too where it is of the same kind and already knows every identity."""
-    model.backbone.load_state_dict(earlier.backbone.state_dict())
-    now, before = model.card, earlier.card
+def start_from(model: Model, path: Path) -> None:
+    """Take the backbone, and the head too where it is of the same kind and already knows every identity.
+
+    The earlier model is not built, so no code that its file names is run.
+    """
+    weights, now, before = read_weights(path), model.card, read_card(path)
+
+    def load(part: str, choose: Callable[[str, Tensor], Tensor]) -> None:
+        state = {name.removeprefix(f"{part}."): value for name, value in weights.items() if name.startswith(f"{part}.")}
+        try:
+            model.get_submodule(part).load_state_dict({name: choose(name, value) for name, value in state.items()})
+        except RuntimeError as error:
+            raise OcularshardsError(f"The weights in {path} do not fit this run's {part}: {error}") from None
+
+    load("backbone", lambda _, value: value)
     places = {identity: place for place, identity in enumerate(before.identities)}
     alike = (now.head.kind, now.head.embedding, now.people) == (before.head.kind, before.head.embedding, before.people)
     # Only in the built-in heads do we know which tensors have a row for each identity.
     known = now.identities == before.identities if ":" in now.head.kind else {*now.identities} <= places.keys()
     if alike and known:
         rows = [places[identity] for identity in now.identities]
-        state = earlier.head.state_dict()
-        model.head.load_state_dict(
-            {name: value[rows] if name.startswith("classes.") else value for name, value in state.items()}
-        )
+        load("head", lambda name, value: value[rows] if name.startswith("classes.") else value)
     log.info("The head is %s.", "kept: the identities are the same" if alike and known else "new")

@@ -37,6 +37,10 @@ def save_model(path: Path, card: Card, state: Mapping[str, Tensor]) -> None:
 
 def read_card(run: StrPath) -> Card:
     path = model_path(run)
+    if path.suffix.lower() == ".onnx":
+        raise OcularshardsError(
+            f"{path} is an ONNX file, which cannot be used as a run yet. Name a run or its {MODEL}."
+        )
     try:
         with safetensors.safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(_KEY)
@@ -47,11 +51,28 @@ def read_card(run: StrPath) -> Card:
     return decode(text, Card, FORMAT_VERSION, path)
 
 
-def load_model(run: StrPath, device: torch.device | str = "cpu") -> Model:
-    """The model of a run or file, in evaluation mode."""
-    model, path = Model(read_card(run)), model_path(run)
+def check_trust(card: Card, path: Path, *, trust_code: bool) -> None:
+    if card.factories and not trust_code:
+        raise OcularshardsError(
+            f"Loading {path} would import and run {' and '.join(card.factories)}. If you trust that code, pass "
+            "--trust-code, or trust_code=True in Python."
+        )
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    return safetensors.torch.load_file(path)
+
+
+def load_model(run: StrPath, device: torch.device | str = "cpu", *, trust_code: bool = False) -> Model:
+    """The model of a run or file, in evaluation mode.
+
+    `trust_code` lets a model of your own network or head import and call the `module:factory` that its file names.
+    """
+    card, path = read_card(run), model_path(run)
+    check_trust(card, path, trust_code=trust_code)
+    model = Model(card)
     try:
-        model.load_state_dict(safetensors.torch.load_file(path))
+        model.load_state_dict(read_weights(path))
     except RuntimeError as error:
         raise OcularshardsError(f"The weights in {path} do not fit {model.card.net}: {error}") from None
     return model.to(device).eval()

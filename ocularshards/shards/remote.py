@@ -99,18 +99,31 @@ class _Remote:
             time.sleep(0.25 * (2**attempt - 1))
             try:
                 return action()
-            except FileNotFoundError:
-                reason = "there is no such file"
-                break
             except ChecksumMismatch:
                 reason = "its checksum is not the manifest's"
             except Exception as error:
-                status = getattr(error, "status", None)
-                if isinstance(error, PermissionError) or status in (401, 403):
+                if _is_denial(error):
                     reason = "access was denied. Check the credentials"
                     break
+                if isinstance(error, FileNotFoundError):
+                    # Hugging Face, for one, answers for a private repository as for none.
+                    reason = "there is no such file, or it is private and the credentials give no access"
+                    break
+                status = getattr(error, "status", None)
                 reason = f"the server answered {status}" if isinstance(status, int) else type(error).__name__
         raise OcularshardsError(f"Cannot fetch {self.name}/{name}: {reason}.")
+
+
+def _is_denial(error: BaseException) -> bool:
+    """Each storage library has its own way: gcsfs raises OSError("Forbidden: ..."), or an error with a `code`."""
+    response = getattr(error, "response", None)
+    code = getattr(error, "status", None) or getattr(response, "status_code", None) or vars(error).get("code")
+    return (
+        isinstance(error, PermissionError)
+        or code in (401, 403)
+        or str(error).startswith(("Forbidden", "Anonymous caller"))
+        or (error.__cause__ is not None and _is_denial(error.__cause__))
+    )
 
 
 class ChecksumMismatch(Exception):

@@ -1,8 +1,10 @@
 """Random access to a built set."""
 
-import mmap
+import os
 import sys
+import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ from xxhash import xxh3_64_intdigest
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath
 from ocularshards.shards.checks import check_file
-from ocularshards.shards.manifest import INDEX, read_manifest
+from ocularshards.shards.manifest import FACES, INDEX, read_manifest
 
 # Networks take (pixel − MEAN) / SPREAD.
 MEAN, SPREAD = 127.5, 128.0
@@ -42,7 +44,8 @@ class ShardSet:
         self.manifest = read_manifest(self.folder)
         for file in self.manifest.files:
             check_file(self.folder, file, content=file.name == INDEX)
-        self._maps: dict[int, mmap.mmap] = {}
+        # The descriptors of the shards that are kept open.
+        self._open: dict[int, int] = {}
 
     def __len__(self) -> int:
         return self.manifest.counts.crops
@@ -86,12 +89,19 @@ class ShardSet:
             names.update(zip(labels.tolist(), batch["identity"].take(firsts).to_pylist(), strict=True))
         return dict(sorted(names.items()))
 
+    def photo_checksums(self) -> NDArray[np.uint64]:
+        """For each crop, that of the photo that it was cut from."""
+        kept = self.table(FACES, columns=["photo_checksum"], filters=[("status", "=", "kept")])["photo_checksum"]
+        # Both tables are in the source's order, and each kept photo has the same number of crops.
+        return np.repeat(np.asarray(kept), len(self) // len(kept))
+
     def jpegs(self, rows: Iterable[int] | NDArray[np.integer]) -> list[bytes]:
         """The stored bytes of crops. Each is checked, so that no damaged JPEG reaches a decoder."""
         jpegs = []
         for shard, size, offset, checksum in self._places[np.asarray(rows, np.int64)].tolist():
-            jpeg = self._map(shard)[offset : offset + size]
+            jpeg = self._read(shard, offset, size)
             if xxh3_64_intdigest(jpeg) != checksum:
+                check_file(self.folder, self.manifest.shards[shard], content=False)
                 raise OcularshardsError(
                     f"{self.paths[shard]} is damaged: the crop at byte {offset} has changed since it was built."
                 )
@@ -100,10 +110,12 @@ class ShardSet:
 
     def announce(self, rows: NDArray[np.integer]) -> None:
         """Have the system start reading crops that are needed soon, so that a cold disk serves many at once."""
-        if sys.platform != "win32":
+        if sys.platform == "linux":
             for shard, size, offset, _ in self._places[rows].tolist():
-                slack = offset % mmap.PAGESIZE
-                self._map(shard).madvise(mmap.MADV_WILLNEED, offset - slack, size + slack)
+                # Reading says what is wrong with a shard.
+                with suppress(OSError):
+                    if (descriptor := self._descriptor(shard)) is not None:
+                        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 
     @cached_property
     def _places(self) -> NDArray[np.void]:
@@ -116,22 +128,35 @@ class ShardSet:
             part["shard"] = np.array([numbers[name] for name in names.dictionary.to_pylist()])[names.indices]
             for name in ("size", "offset", "checksum"):
                 part[name] = batch[name]
-        _allow_open_files(len(numbers))
         return places
 
-    def _map(self, shard: int) -> mmap.mmap:
-        if (mapped := self._maps.get(shard)) is None:
-            with (self.folder / self.manifest.shards[shard].name).open("rb") as file:
-                mapped = self._maps[shard] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return mapped
+    def _read(self, shard: int, offset: int, size: int) -> bytes:
+        """Not through a memory map, where a file that is cut short would end the process with a bus error."""
+        try:
+            if (descriptor := self._descriptor(shard)) is not None:
+                return os.pread(descriptor, size, offset)
+            with (self.folder / self.manifest.shards[shard].name).open("rb", buffering=0) as file:
+                file.seek(offset)
+                return file.read(size)
+        except OSError as error:
+            raise OcularshardsError(f"Cannot read {self.paths[shard]}: {error.strerror}.") from None
 
+    def _descriptor(self, shard: int) -> int | None:
+        """None once as many are open as the process may have."""
+        if (descriptor := self._open.get(shard)) is None and len(self._open) < self._most_open:
+            descriptor = self._open[shard] = os.open(self.folder / self.manifest.shards[shard].name, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+        return descriptor
 
-def _allow_open_files(count: int) -> None:
-    """Each map holds a file open, and MS1M has more shards than the usual limit of 1,024."""
-    if sys.platform != "win32":
+    @cached_property
+    def _most_open(self) -> int:
+        """A third of the process's files. MS1M has more shards than the usual limit of 1,024, so that is raised."""
+        if sys.platform == "win32":
+            return 0
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 2 * count + 256
+        wanted = 3 * len(self.manifest.shards) + 256
         if 0 <= soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft := wanted if hard < 0 else min(wanted, hard), hard))
+        return len(self.manifest.shards) if soft < 0 else max(0, soft - 128) // 3

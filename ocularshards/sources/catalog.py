@@ -62,6 +62,11 @@ class Catalog:
     tables: dict[str, pa.Table] = field(default_factory=dict)
 
     @property
+    def has_template(self) -> bool:
+        """Whether the landmarks are only those that all faces were aligned to."""
+        return self.aligned and self.landmark_file is None
+
+    @property
     def expected_table(self) -> Path:
         """Where a source that has no landmarks would keep them."""
         return self.landmark_file or self.root / "landmarks.csv"
@@ -90,9 +95,13 @@ class Face(NamedTuple):
                     raise Rejected(Status.too_large)
                 if self.offset:
                     file.seek(self.offset)
-                return file.read(size)
-        except OSError:
-            raise Rejected(Status.unreadable) from None
+                data = file.read(size)
+                # Network file systems may give less than was asked for.
+                while len(data) < size and (more := file.read(size - len(data))):
+                    data += more
+                return data
+        except OSError as error:
+            raise Rejected(Status.unreadable) from error
         except recordio.BadRecord:
             raise Rejected(Status.corrupt) from None
 

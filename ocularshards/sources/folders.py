@@ -1,5 +1,6 @@
 """A folder for each identity, with or without a landmark table."""
 
+import re
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,7 +17,17 @@ from ocularshards.sources.photos import list_photos
 _TABLES = ("landmarks.csv", "landmarks.tsv", "landmarks.txt")
 _SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation", "dev", "gallery", "probe", "query")
 _PARTS = (*_SPLITS, "images", "imgs", "photos", "data")
+_PACKINGS = ("faces", "aligned", "cropped", "dataset", "datasets", "folders", "records", "recordio", "tars", "shards")
+# More folders than this are not the groups or parts of a set, unless each holds still more folders.
 _MOST_GROUPS = 10
+_MOST_PHOTOS_OF_ONE = 100
+_LISTS = re.compile(r".*(identit|label|subject|person|people|anno|list|meta).*\.(txt|csv|tsv|json|xlsx|mat)", re.I)
+# Words for occasions, views and equipment, which one person's folders are named by.
+_OCCASION = re.compile(
+    r"(?i)((day|week|month|year|session|sess?|visit|take|trial|shoot|video|vid|clip|cam|camera|device|distance|pose)"
+    r"[ _-]?[\da-z]?\d*|left|right|l|r|front|frontal|profile|side|indoors?|outdoors?|(un)?masked|(no[ _-]?)?glasses"
+    r"|rgb|nir|vis|ir|enrol+(ment)?|verification|(19|20)\d\d([ _-]\d\d){1,2}.*|" + "|".join(_PARTS) + ")"
+)
 
 
 def own_table(folder: Path) -> Path | None:
@@ -33,14 +44,15 @@ def with_landmarks(photos: pa.Table, own: Path | None, options: LandmarkOptions)
     return (photos, None) if own is None else (attach(photos, read_landmarks(own), own, Status.missing_photo), own)
 
 
-def dataset_name(path: Path) -> str:
-    """The folder's name, or its parent's for the likes of cfp/train."""
+def dataset_name(path: Path, *, aligned: bool = False) -> str:
+    """The folder's name, or its parent's for the likes of cfp/train. Aligned sets have more names that say nothing."""
     names = [name.lower() for name in reversed(path.resolve().parts)]
-    return next((name for name in names if name not in _PARTS), names[0])
+    return next((name for name in names if name not in _PARTS and not (aligned and name in _PACKINGS)), names[0])
 
 
-def identity_folders(folder: Path) -> pa.Table:
-    """The photos of a folder that holds a folder for each identity."""
+def identity_folders(request: Request, format_name: str) -> pa.Table:
+    """The photos of a folder that holds a folder for each identity. Where that is in doubt, the user must say so."""
+    folder = request.path
     photos = list_photos(folder)
     tops = {name.lower() for name in pc.unique(photos["identity"]).to_pylist()} - {""}
     if not tops:
@@ -52,26 +64,38 @@ def identity_folders(folder: Path) -> pa.Table:
     # A cover picture or a contact sheet beside the folders belongs to nobody.
     if len(loose := photos["file"].filter(pc.equal(photos["identity"], ""))):
         log.warning("Left out %d photo(s) in no identity's folder, such as %s.", len(loose), loose[0])
-    return photos.filter(pc.not_equal(photos["identity"], ""))
+    photos = photos.filter(pc.not_equal(photos["identity"], ""))
+    if request.options.format is None and (doubt := _doubt(photos, folder)):
+        top = photos["identity"][0].as_py()
+        raise OcularshardsError(f"{doubt} If each folder like {top} is one person, pass --format {format_name}.")
+    return photos
 
 
-def _refuse_groups(photos: pa.Table, folder: Path) -> None:
-    """Folders like female/ann and male/bob. Those of sessions, as in ann/day1 and bob/day1, tend to share names."""
+def _doubt(photos: pa.Table, folder: Path) -> str | None:
+    """Why the top folders may be something other than people."""
     tops = pc.unique(photos["identity"]).to_pylist()
+    places = pc.struct_field(pc.extract_regex(photos["source"], "^(?P<place>[^/]+/[^/]+)/"), "place")
+    inner = pc.unique(places.drop_null()).to_pylist() if 2 * places.null_count < len(places) else []
+    names = {place.partition("/")[2] for place in inner}
+    occasions = 2 * sum(bool(_OCCASION.fullmatch(name)) for name in names) > len(names)
+    # Folders like female/ann and male/bob, or masked/ann and unmasked/ann, as against ann/day1 and bob/day1.
+    if len(inner) > len(tops) and not occasions and len(tops) <= max(_MOST_GROUPS, len(inner) / len(tops)):
+        where = f"name {folder / tops[0]}" if len(tops) == 1 else "put them in one folder and name that"
+        return f"The photos of {folder} lie in folders like {inner[0]}. If the inner folders are the people, {where}."
     if len(tops) > _MOST_GROUPS:
-        return
-    places = pc.extract_regex(photos["source"], "^(?P<place>[^/]+/[^/]+)/")
-    inner = [] if places.null_count else pc.unique(pc.struct_field(places, "place")).to_pylist()
-    if len({place.partition("/")[2] for place in inner}) == len(inner) >= 2 * len(tops):
-        raise OcularshardsError(
-            f"All photos of {folder} lie in folders like {inner[0]}. If those are the people, put them in one folder "
-            f"and name that. If {tops[0]} is one person, pass --format folders."
-        )
+        return None
+    if splits := [top for top in tops if top.lower() in _SPLITS]:
+        return f"{folder / splits[0]} looks like a part of a set, and not like a person. Name the folder of the people."
+    lists = sorted(path.name for path in folder.iterdir() if _LISTS.fullmatch(path.name))
+    if len(tops) == 1 and (lists or len(photos) > _MOST_PHOTOS_OF_ONE):
+        listed = f" {lists[0]} may say who is who, but such a list cannot be read yet." if lists else ""
+        return f"All photos of {folder} lie in {tops[0]}.{listed} Put each person's photos in a folder."
+    if listed_identities := [name for name in lists if "identit" in name.lower()]:
+        return f"{folder / listed_identities[0]} may say who is who, but such a list cannot be read yet."
+    return None
 
 
 def read(request: Request) -> Catalog:
-    photos = identity_folders(request.path)
-    if request.options.format is None:
-        _refuse_groups(photos, request.path)
+    photos = identity_folders(request, "folders")
     faces, table = with_landmarks(photos, own_table(request.path), request.options)
     return Catalog("folders", dataset_name(request.path), request.path, faces, landmark_file=table)

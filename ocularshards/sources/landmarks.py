@@ -17,6 +17,7 @@ from ocularshards.sources.photos import identity_of
 from ocularshards.tables import TextTable
 
 _NAME_HEADERS = ("nameid", "source", "name", "file", "filename", "image", "path")
+_NUMBER = re.compile(r"[-+−]?\d+([.,]\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def read_landmarks(path: Path) -> pa.Table:
@@ -54,15 +55,24 @@ def _read_columns(path: Path, wanted: tuple[str, ...], required: int) -> pa.Tabl
     def begins(cells: list[str]) -> bool:
         return {*wanted[:required]} <= {*headers(cells)} and any(name in headers(cells) for name in _NAME_HEADERS)
 
-    text = TextTable(path, begins, "the header NAME_ID," + ",".join(wanted).upper())
-    header = headers(text.first)
+    expected = "the header NAME_ID," + ",".join(wanted).upper()
+    try:
+        text = TextTable(path, begins, expected)
+        header, heading = headers(text.first), text.first
+    except OcularshardsError:
+        # Without a header, the columns are taken to be in the usual order.
+        text = TextTable(path, lambda cells: _is_row(cells, required, len(wanted)), expected)
+        if text.header:
+            raise
+        text.refuse_above(lambda cells: any(map(_NUMBER.fullmatch, cells)))
+        header, heading = ["name", *wanted[: len(text.first) - 1]], ["NAME", *map(str.upper, wanted)]
     columns = [next(name for name in _NAME_HEADERS if name in header), *(name for name in wanted if name in header)]
     if twice := [name for name in columns if header.count(name) > 1]:
         raise OcularshardsError(f"{path} has two columns named {twice[0].upper()}.")
     batches = []
     for cells in text.batches([header.index(name) for name in columns]):
         # The header comes again where tables were joined.
-        data = pc.not_equal(cells[1], text.first[header.index(columns[1])])
+        data = pc.not_equal(cells[1], heading[header.index(columns[1])])
         sources, *numbers = (column.filter(data) for column in cells)
         values = [
             text.numbers(part, pa.float32(), name.upper()) for name, part in zip(columns[1:], numbers, strict=True)
@@ -74,6 +84,11 @@ def _read_columns(path: Path, wanted: tuple[str, ...], required: int) -> pa.Tabl
     if not sum(map(len, batches)):
         raise OcularshardsError(f"{path} has a header and no rows.")
     return pa.concat_tables(batches)
+
+
+def _is_row(cells: list[str], least: int, most: int) -> bool:
+    """A name, and then the eyes, the eyes and the nose, or all five points."""
+    return len(cells) - 1 in (least, min(6, most), most) and all(map(_NUMBER.fullmatch, cells[1:]))
 
 
 def attach(photos: pa.Table, table: pa.Table, path: Path, absent: Status | None) -> pa.Table:

@@ -1,7 +1,6 @@
-"""MS1M as RecordIO or as a folder for each identity: 112×112 faces, aligned to one template."""
+"""MS1M and sets like it, as RecordIO, tars or a folder for each identity: 112×112 faces, aligned to one template."""
 
 import io
-import re
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -15,14 +14,17 @@ from ocularshards.cropping.geometry import LANDMARKS
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected
 from ocularshards.errors import OcularshardsError
-from ocularshards.progress import log
+from ocularshards.progress import Progress
 from ocularshards.sources import recordio, tars
-from ocularshards.sources.catalog import Catalog, Face, Request, constant, faces_of
-from ocularshards.sources.folders import identity_folders, own_table, with_landmarks
+from ocularshards.sources.catalog import Catalog, Face, Request, Workers, constant, faces_of
+from ocularshards.sources.folders import dataset_name, identity_folders, own_table, with_landmarks
 from ocularshards.sources.photos import subfolders, walk
 from ocularshards.tables import TextTable
 
 SIDE = 112
+# Those of the RetinaFace-cleaned MS1M.
+IDENTITIES = 93_431
+_RECORDS_PER_TASK = 1 << 15
 TEMPLATE = (38.2946, 51.6963, 73.5318, 51.5014, 56.0252, 71.7366, 41.5493, 92.3655, 70.7299, 92.2041)
 
 
@@ -32,19 +34,21 @@ def recognises(path: Path) -> bool:
     if not path.is_dir() or own_table(path):
         return False
     folders = list(islice(subfolders(path), 8))
-    if not all(re.fullmatch(r"\d+|m\.[\w-]+", folder.name) for folder in folders):
-        return False
     sample = [Face(f"{folder.name}/{name}") for folder in folders for name in islice(walk(folder), 2)]
     return _sizes(sample, path) == {(SIDE, SIDE)}
 
 
+def is_packed(path: Path) -> bool:
+    return _record_file(path) is not None
+
+
 def read(request: Request) -> Catalog:
     if records := _record_file(request.path):
-        catalog = Catalog("ms1m", "ms1m", records.parent, _list_records(records))
+        catalog = Catalog("ms1m", "", records.parent, _list_records(records, request.workers))
     elif tars.recognises(request.path):
         catalog = replace(tars.list_samples(request), format="ms1m")
     else:
-        catalog = Catalog("ms1m", "ms1m", request.path, identity_folders(request.path))
+        catalog = Catalog("ms1m", "", request.path, identity_folders(request, "ms1m"))
     if (sizes := _sample_sizes(catalog)) - {(SIDE, SIDE)} and request.options.detect != "always":
         width, height = max(sizes - {(SIDE, SIDE)})
         raise OcularshardsError(
@@ -55,7 +59,7 @@ def read(request: Request) -> Catalog:
 
 
 def read_webdataset(request: Request) -> Catalog:
-    """Tars of any faces. Where those are 112×112, this is MS1M in another wrapping."""
+    """Tars of any faces. Where those are 112×112, they are taken to be aligned as MS1M's are."""
     catalog = tars.list_samples(request)
     return _located(catalog, request, _sample_sizes(catalog))
 
@@ -63,17 +67,23 @@ def read_webdataset(request: Request) -> Catalog:
 def _located(catalog: Catalog, request: Request, sizes: set[tuple[int, int]]) -> Catalog:
     faces, table = with_landmarks(catalog.faces, None, request.options)
     if sizes != {(SIDE, SIDE)}:
-        return replace(catalog, faces=faces, landmark_file=table)
+        return replace(catalog, dataset=catalog.dataset or _name(catalog, request), faces=faces, landmark_file=table)
     if table is None:
-        if request.options.crop == "eyes" and request.options.detect != "always":
-            log.warning(
-                "Taking the eyes from MS1M's template, which fits frontal faces only. For training, "
-                "use --detect always."
-            )
         for name, value in zip(LANDMARKS, TEMPLATE, strict=True):
             faces = faces.append_column(name, pa.array(np.full(len(faces), value, np.float32)))
         faces = faces.append_column("origin", constant("template", len(faces)))
-    return replace(catalog, dataset="ms1m", faces=faces, landmark_file=table, aligned=True)
+    return replace(catalog, dataset=_name(catalog, request), faces=faces, landmark_file=table, aligned=True)
+
+
+def _name(catalog: Catalog, request: Request) -> str:
+    """Such sets all number their identities from 0, so only the very set may share MS1M's name."""
+    if pc.count_distinct(catalog.faces["identity"]).as_py() == IDENTITIES:
+        return "ms1m"
+    if request.path.is_dir():
+        return dataset_name(request.path, aligned=True)
+    # A file that is not train.rec may be one of several sets in its folder.
+    stem = request.path.name.partition(".")[0].lower()
+    return dataset_name(request.path.absolute().parent / ("" if stem.isdigit() else stem), aligned=True)
 
 
 def _sample_sizes(catalog: Catalog) -> set[tuple[int, int]]:
@@ -99,14 +109,14 @@ def _record_file(path: Path) -> Path | None:
     return path / "train.rec" if path / "train.rec" in files else files[0] if len(files) == 1 else None
 
 
-def _list_records(path: Path) -> pa.Table:
+def _list_records(path: Path, workers: Workers) -> pa.Table:
     keys, offsets = _read_index(path.with_suffix(".idx"))
     if offsets.max() >= path.stat().st_size:
         raise OcularshardsError(f"{path} is cut off: its index goes on to byte {offsets.max():,}. Copy it again.")
     with path.open("rb", buffering=0) as file:
         labels = _labels_from_books(file, keys, offsets)
-        if labels is None:
-            labels = np.array([_label(file, offset, path) for offset in offsets.tolist()], np.int64)
+    if labels is None:
+        labels = _labels_from_records(path, offsets, workers)
     images = labels >= 0
     if not images.any():
         raise OcularshardsError(f"There are no photos in {path}.")
@@ -129,6 +139,23 @@ def _read_index(path: Path) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     if min(keys[0], offsets.min()) < 0 or (keys[1:] == keys[:-1]).any():
         raise OcularshardsError(f"{path} is damaged: each line must have a key of its own and an offset.")
     return keys, offsets
+
+
+def _labels_from_records(path: Path, offsets: NDArray[np.int64], workers: Workers) -> NDArray[np.int64]:
+    """Every record is read. Past 2²⁴ keys the books are no use, because their ranges are rounded to float32."""
+    labels, starts = np.empty(len(offsets), np.int64), range(0, len(offsets), _RECORDS_PER_TASK)
+    tasks = ((path.absolute(), start, offsets[start : start + _RECORDS_PER_TASK]) for start in starts)
+    with Progress(f"Reading the labels of {path.name}", len(offsets), "records") as progress:
+        for start, found in workers.map(_read_labels, tasks):
+            labels[start : start + len(found)] = found
+            progress.advance(len(found))
+    return labels
+
+
+def _read_labels(task: tuple[Path, int, NDArray[np.int64]]) -> tuple[int, NDArray[np.int64]]:
+    path, start, offsets = task
+    with path.open("rb", buffering=0) as file:
+        return start, np.array([_label(file, offset, path) for offset in offsets.tolist()], np.int64)
 
 
 def _label(file: io.RawIOBase, offset: int, path: Path) -> int:

@@ -1,6 +1,7 @@
 """Files of pairs: two names a line, and perhaps whether they are one person."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,8 +10,8 @@ import pyarrow.compute as pc
 from ocularshards.errors import OcularshardsError
 from ocularshards.tables import TextTable
 
-_GENUINE = ("1", "1.0", "1,0", "true", "yes", "same", "match", "genuine")
-_IMPOSTOR = ("0", "0.0", "0,0", "-1", "false", "no", "different", "mismatch", "impostor")
+_GENUINE = ("1", "true", "yes", "same", "match", "genuine")
+_IMPOSTOR = ("0", "-1", "false", "no", "different", "mismatch", "impostor")
 # What tells a name from a word of a header or a title: a folder, an extension, or the make-up of UFPR's names.
 _NAME = re.compile(r"[^\t;,|]*([/\\]|\.[a-z]{3,4}$|\d{3}S\d)[^\t;,|]*", re.IGNORECASE)
 _MARK_HEADER = re.compile(r"(is[_ ]?)?(same|genuine|match)([_ ]?person)?|label|target|mark|y", re.IGNORECASE)
@@ -35,6 +36,18 @@ def _mark_column(text: TextTable, names_at: int) -> list[int]:
     return marks
 
 
+def _words(marks: pa.ChunkedArray) -> pa.Array:
+    """In lower case, and with numbers like 1,0 and 1E+00 as whole ones."""
+
+    def word(mark: str) -> str:
+        with suppress(ValueError):
+            return f"{float(mark.replace(',', '.')) + 0:.17g}"
+        return mark.lower()
+
+    encoded = marks.combine_chunks()
+    return pa.array(map(word, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
+
+
 def read_pairs(path: Path) -> pa.Table:
     """`first` and `second` as written, dictionary-encoded, and `genuine` where the file marks its pairs."""
     expected = "lines of two names and, if you like, 1 for one person or 0 for two"
@@ -45,7 +58,7 @@ def read_pairs(path: Path) -> pa.Table:
     parts = [[pc.dictionary_encode(column) for column in cells] for cells in text.batches([at, at + 1, *mark])]
     table = pa.concat_tables(pa.table(part, ["first", "second", "mark"][: len(part)]) for part in parts)
     table = table.unify_dictionaries()
-    words = pc.utf8_lower(table["mark"].cast(pa.string())) if mark else None
+    words = _words(table["mark"]) if mark else None
     if words is None or pc.all(pc.equal(words, "")).as_py():
         return table.select(["first", "second"])
     if (row := pc.index(pc.is_in(words, pa.array(_GENUINE + _IMPOSTOR)), False).as_py()) >= 0:

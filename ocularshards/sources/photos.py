@@ -15,6 +15,8 @@ _EXTENSIONS = ("jpg", "jpeg", "jpe", "jfif", "png", "bmp", "tif", "tiff", "webp"
 _SUFFIXES = tuple(f".{extension}" for extension in _EXTENSIONS)
 EXTENSION = rf"(?i)\.({'|'.join(_EXTENSIONS)})$"
 _UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+PACKED = (".zip", ".7z", ".rar")
+_CONTAINERS = (".rec", ".tar", ".tar.gz", ".tgz")
 _LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -59,9 +61,18 @@ def list_photos(folder: Path) -> pa.Table:
     if unread:
         log.warning("Left out %d photo(s) such as %s. Convert those to JPEG or PNG.", len(unread), folder / min(unread))
     if not chunks:
-        raise OcularshardsError(f"There are no photos in {folder}.")
+        raise OcularshardsError(f"There are no photos in {folder}.{_where_else(folder)}")
     files_column = pa.chunked_array(chunks)
     return named(files_column, {"file": files_column}, folder)
+
+
+def _where_else(folder: Path) -> str:
+    """The files near the top of a folder that may hold its photos."""
+    files = sorted(path for depth in range(3) for path in islice(folder.glob("*/" * depth + "[!.]*.*"), 10_000))
+    for suffixes, advice in ((_CONTAINERS, "Name the one to read, or its folder"), (PACKED, "Unpack that first")):
+        if found := [str(path) for path in files if path.name.lower().endswith(suffixes)]:
+            return f" It has {', '.join(found[:3])}{' and more' if len(found) > 3 else ''}. {advice}."
+    return ""
 
 
 def named(paths: pa.ChunkedArray, places: dict[str, pa.Array], where: Path) -> pa.Table:

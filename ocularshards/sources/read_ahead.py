@@ -1,7 +1,9 @@
 """Reading photos ahead of their use, so that a cold disk works while others are cropped."""
 
+import errno
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,11 +12,16 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from ocularshards.cropping.status import Rejected, Status
+from ocularshards.errors import OcularshardsError
 from ocularshards.sources.catalog import Face
 
 _AHEAD = 16
 # How much to ask for where a photo's size is not known.
 _FILE_BYTES, _RECORD_BYTES = 4 << 20, 8 << 10
+# The seconds that one run of photos waits for storage that fails, about a minute in all.
+_PAUSES = (0.1, 0.5, 1, 2, 4, 8, 15, 15, 15)
+# Waiting does not mend these, while the folder itself is there.
+_LASTING = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
 
 
 class Read(NamedTuple):
@@ -27,10 +34,10 @@ class Read(NamedTuple):
 
 def read_photos(faces: list[Face], root: Path) -> Iterator[Read]:
     """In order. Several are read in a row, which keeps the kernel's code and libjpeg's from evicting each other."""
-    run, held = [], 0
+    run, held, pauses = [], 0, iter(_PAUSES)
     for face in _announced(faces, root):
         try:
-            data = face.read(root)
+            data = _read_patiently(face, root, pauses)
         except Rejected as rejection:
             run.append(Read(face, rejection.status, b"", 0))
         else:
@@ -40,6 +47,35 @@ def read_photos(faces: list[Face], root: Path) -> Iterator[Read]:
             yield from run
             run, held = [], 0
     yield from run
+
+
+def _read_patiently(face: Face, root: Path, pauses: Iterator[float]) -> bytes:
+    """A read that fails is tried again at once, and after pauses for as long as the fault may pass."""
+    with suppress(Rejected):
+        return face.read(root)
+    while True:
+        try:
+            return face.read(root)
+        except Rejected as rejection:
+            if not isinstance(error := rejection.__cause__, OSError):
+                raise
+            gone = not _has_files(root)
+            if gone or error.errno not in _LASTING:
+                if (pause := next(pauses, None)) is not None:
+                    time.sleep(pause)
+                    continue
+                if gone:
+                    raise OcularshardsError(
+                        f"{root} has gone away ({error.strerror}). Once it is back, run the same command again."
+                    ) from None
+            raise
+
+
+def _has_files(folder: Path) -> bool:
+    """A dropped mount leaves an empty folder, or none."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        return any(entries)
+    return False
 
 
 def _announced(faces: list[Face], root: Path) -> Iterator[Face]:

@@ -18,7 +18,7 @@ from ocularshards.records import Record, decode, encode
 from ocularshards.training.schedule import Position
 from ocularshards.training.setup import Setup
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINT = "checkpoint.pt"
 
 

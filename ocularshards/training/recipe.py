@@ -1,15 +1,17 @@
 """Recipes: how to train, as validated TOML."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath
 from ocularshards.loading.augmentation import Augmentation
 from ocularshards.models.heads import HeadSpec
+from ocularshards.progress import log
 from ocularshards.records import Record
 
 BUILT_IN = Path(__file__).with_name("recipes")
@@ -62,7 +64,8 @@ class Recipe(Record, frozen=True):
             raise ValueError("a plateau schedule needs a validation share above 0")
 
 
-def read_recipe(name: StrPath) -> Recipe:
+def read_recipe(name: StrPath, head: str | None = None) -> Recipe:
+    """With `head` in place of the recipe's kind of head, if it is given."""
     built_in = {path.stem: path for path in BUILT_IN.glob("*.toml")}
     path = built_in.get(str(name).lower(), Path(name))
     if not path.is_file():
@@ -70,6 +73,33 @@ def read_recipe(name: StrPath) -> Recipe:
             f"The recipe must be one of {', '.join(sorted(built_in))}, or a TOML file, not {str(name)!r}."
         )
     try:
-        return msgspec.toml.decode(path.read_text(encoding="utf-8-sig"), type=Recipe)
+        written = msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))
+        recipe = msgspec.convert(written, Recipe)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise OcularshardsError(f"{path} is not a valid recipe: {error}.") from None
+    if not any(value != {} for value in written.values()):
+        raise OcularshardsError(f"{path} is empty. Start from a copy of {BUILT_IN / 'paper.toml'}.")
+    if head is not None:
+        try:
+            recipe = replace(recipe, head=msgspec.convert(written.get("head", {}) | {"kind": head}, HeadSpec))
+        except msgspec.ValidationError:
+            raise OcularshardsError(
+                f"--head must be softmax, arcface, cosface or module:factory, not {head!r}."
+            ) from None
+    if unused := _unused_keys(recipe, written):
+        kinds = f"the head {recipe.head.kind} and a {recipe.schedule.kind} schedule"
+        problem = f"{', '.join(unused)} would have no effect with {kinds}"
+        if path not in built_in.values():
+            raise OcularshardsError(f"{path}: {problem}. Remove what is not used.")
+        log.warning("--head replaces the whole head of the recipe %s: %s.", path.stem, problem)
+    return recipe
+
+
+def _unused_keys(recipe: Recipe, written: dict[str, Any]) -> list[str]:
+    unused = []
+    if not recipe.head.has_margin:
+        unused += [f"head.{key}" for key in written.get("head", {}) if key != "kind"]
+        unused += ["margin_warmup_epochs"] if recipe.margin_warmup_epochs else []
+    if recipe.schedule.kind != "plateau" and "patience" in written["schedule"]:
+        unused.append("schedule.patience")
+    return unused

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from msgspec.structs import replace
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.cautions import check_geometry
@@ -12,7 +11,6 @@ from ocularshards.files import StrPath, remove_partials
 from ocularshards.loading.loader import Loader, empty_batch
 from ocularshards.loading.order import Order
 from ocularshards.locks import locked
-from ocularshards.models.model import Model
 from ocularshards.models.storage import MODEL
 from ocularshards.options import TrainOptions
 from ocularshards.progress import log
@@ -25,10 +23,10 @@ from ocularshards.training.provenance import earlier_starts, record_start
 from ocularshards.training.ranks import Ranks, join
 from ocularshards.training.routes import RouteNotes
 from ocularshards.training.schedule import Position, Schedule
-from ocularshards.training.setup import make_setup, refuse_changes, starting_model
+from ocularshards.training.setup import make_setup, refuse_changes, starting_model, with_batch
 from ocularshards.training.speedups import candidate_routes, choose_decoder, speed_up
 from ocularshards.training.split import split
-from ocularshards.training.starting import new_model
+from ocularshards.training.starting import new_model, resumed_model
 from ocularshards.training.step import Step
 from ocularshards.training.supervision import Supervisor
 from ocularshards.training.validation import Validation
@@ -59,20 +57,23 @@ def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cle
     shards = ShardSet(fetch(data, options.cache))
     watched = None if options.eval_data is None else ShardSet(fetch(options.eval_data, options.cache))
     header, state = _resume_point(folder, ranks)
-    setup = make_setup(
-        options, shards, ranks.size if ranks.device.type == "cuda" else 0, header.setup if header else None
-    )
-    if header is not None:
-        refuse_changes(header.setup, setup, folder)
+    earlier = header.setup if header else None
+    setup = make_setup(options, shards)
+    if earlier is not None:
+        refuse_changes(earlier, with_batch(setup, options, 0, 0, earlier), folder)
     parts = split(shards, setup)
+    setup = with_batch(setup, options, len(parts.train.rows), ranks.size if ranks.device.type == "cuda" else 0, earlier)
     order = Order(len(parts.train.rows), setup.batch_size, setup.seed)
     if not 2 * ranks.size <= order.batch_size <= order.size:
         raise OcularshardsError(
             f"A batch of {order.batch_size} must give each of {ranks.size} rank(s) two crops, and cannot be more than "
             f"the {order.size:,} training crops of {shards.folder}. Choose another --batch-size."
         )
-    model = Model(header.card) if header else new_model(setup, shards, parts.identities, starting_model(options))
-    header = replace(header, setup=setup) if header else Header(setup, model.card, Position())
+    if header is None:
+        model = new_model(setup, shards, parts, starting_model(options))
+    else:
+        model = resumed_model(header.card, setup, shards, parts, folder / CHECKPOINT)
+    header = Header(setup, model.card, header.position if header else Position())
     schedule = Schedule(setup.recipe, setup.batch_size, order.steps_per_epoch)
     if watched is not None:
         check_geometry(model.card, watched, folder)

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import sha256
-from ocularshards.models.heads import HeadSpec
 from ocularshards.models.storage import model_path, read_card
 from ocularshards.options import TrainOptions
 from ocularshards.records import Record, differences
@@ -41,26 +40,17 @@ def starting_model(options: TrainOptions) -> Path | None:
     return path
 
 
-def make_setup(options: TrainOptions, shards: ShardSet, gpus: int, earlier: Setup | None) -> Setup:
-    recipe = read_recipe(options.recipe)
+def make_setup(options: TrainOptions, shards: ShardSet) -> Setup:
+    """With the recipe's own batch, until `with_batch` knows how many crops are trained on."""
+    recipe = read_recipe(options.recipe, options.head)
     recipe = replace(recipe, epochs=options.epochs or recipe.epochs)
-    while recipe.max_steps_per_epoch and len(shards) > recipe.batch_size * recipe.max_steps_per_epoch:
-        recipe = replace(recipe, batch_size=2 * recipe.batch_size)
-    if options.head is not None:
-        try:
-            head = msgspec.convert(msgspec.to_builtins(recipe.head) | {"kind": options.head}, HeadSpec)
-        except msgspec.ValidationError:
-            raise OcularshardsError(
-                f"--head must be softmax, arcface, cosface or module:factory, not {options.head!r}."
-            ) from None
-        recipe = replace(recipe, head=head)
     start = starting_model(options)
     return Setup(
         data_checksum=shards.manifest.checksum,
         net=options.net,
         init=str(options.init).lower() if start is None else sha256(start),
         recipe=recipe,
-        batch_size=options.batch_size or (earlier.batch_size if earlier else recipe.batch_size * max(1, gpus)),
+        batch_size=recipe.batch_size,
         seed=options.seed,
         fold=options.fold,
         min_faces=options.min_faces or (recipe.ms1m_min_faces if shards.manifest.dataset == "ms1m" else 1),
@@ -69,7 +59,20 @@ def make_setup(options: TrainOptions, shards: ShardSet, gpus: int, earlier: Setu
     )
 
 
+def with_batch(setup: Setup, options: TrainOptions, crops: int, gpus: int, earlier: Setup | None) -> Setup:
+    """The batch for so many training crops and GPUs. A run that goes on keeps the one that it began with."""
+    batch, most_steps = setup.recipe.batch_size, setup.recipe.max_steps_per_epoch
+    while most_steps and (batch < earlier.recipe.batch_size if earlier else crops > batch * most_steps):
+        batch *= 2
+    total = options.batch_size or (earlier.batch_size if earlier else batch * max(1, gpus))
+    return replace(setup, recipe=replace(setup.recipe, batch_size=batch), batch_size=total)
+
+
 def refuse_changes(earlier: Setup, setup: Setup, folder: Path) -> None:
+    if not setup.recipe.head.has_margin and earlier.recipe.head.kind == setup.recipe.head.kind:
+        # Settings that this head never used.
+        unused = {"head": setup.recipe.head, "margin_warmup_epochs": setup.recipe.margin_warmup_epochs}
+        earlier = replace(earlier, recipe=replace(earlier.recipe, **unused))
     if setup.recipe.schedule.kind == "plateau":
         # There the epochs are only a cap, which may be raised.
         earlier = replace(earlier, recipe=replace(earlier.recipe, epochs=setup.recipe.epochs))

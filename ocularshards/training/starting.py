@@ -2,21 +2,25 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
+from msgspec.structs import replace
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.models.initial import start_from, start_from_imagenet
-from ocularshards.models.model import Card, Model
-from ocularshards.models.storage import load_model
+from ocularshards.models.model import FORMAT_VERSION, Card, Model
+from ocularshards.models.storage import read_card
 from ocularshards.shards.looks import asymmetry
+from ocularshards.shards.photo_sample import sample_of
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.training.setup import Setup, family
+from ocularshards.training.split import Split
 
 
-def new_model(setup: Setup, shards: ShardSet, identities: list[str], start: Path | None) -> Model:
+def new_model(setup: Setup, shards: ShardSet, parts: Split, start: Path | None) -> Model:
     """The same on every rank. It inherits from the model at `start` the record of whom that one has seen."""
-    earlier = None if start is None else load_model(start)
-    inherited = earlier.card.fold if earlier else None
+    earlier = None if start is None else read_card(start)
+    inherited = earlier.fold if earlier else None
     if inherited and setup.fold not in (None, inherited):
         raise OcularshardsError(
             f"{start} was trained on fold {inherited}, which holds the test subjects of fold {setup.fold}."
@@ -26,17 +30,30 @@ def new_model(setup: Setup, shards: ShardSet, identities: list[str], start: Path
         head=setup.recipe.head,
         geometry=shards.manifest.options.geometry,
         people=shards.manifest.people,
-        identities=identities,
+        identities=parts.identities,
         asymmetry=asymmetry(shards),
-        earlier=earlier.card.seen if earlier else {},
+        earlier=earlier.seen if earlier else {},
         fold=setup.fold or inherited,
-        family=family(setup, earlier.card.family if earlier else None),
+        family=family(setup, earlier.family if earlier else None),
         seed=setup.seed,
+        photos=photos_seen(shards, parts, earlier.photos if earlier else None),
     )
     torch.manual_seed(setup.seed)
     model = Model(card)
-    if earlier is not None:
-        start_from(model, earlier)
+    if start is not None:
+        start_from(model, start)
     elif setup.init == "imagenet":
         start_from_imagenet(model)
     return model
+
+
+def resumed_model(card: Card, setup: Setup, shards: ShardSet, parts: Split, checkpoint: Path) -> Model:
+    """Without its weights, and with its card in today's format."""
+    # Only what the user has named for this run may be imported.
+    if (card.net, card.head.kind) != (setup.net, setup.recipe.head.kind):
+        raise OcularshardsError(f"{checkpoint} is damaged: its model is not the one that its run describes.")
+    return Model(replace(card, photos=card.photos or photos_seen(shards, parts, None), format_version=FORMAT_VERSION))
+
+
+def photos_seen(shards: ShardSet, parts: Split, earlier: bytes | None) -> bytes:
+    return sample_of(shards.photo_checksums()[np.append(parts.train.rows, parts.validation.rows)], earlier or b"")

@@ -12,7 +12,7 @@ Numbers = NDArray[np.int64]
 def protocol(shards: ShardSet, max_pairs: int, seed: int) -> Protocol:
     faces, rng = Faces.of(shards), np.random.default_rng(seed)
     # In the order of identities, a face's later partners are a run of genuine ones and then a run of impostors.
-    order = np.argsort(faces.labels, kind="stable")
+    order = _distinct_photos(faces, shards)
     after, ends = np.arange(1, len(order) + 1), np.searchsorted(faces.labels[order], faces.labels[order], "right")
     genuine, impostor = int((ends - after).sum()), int((len(order) - ends).sum())
     # Genuine pairs are the scarce ones, so a sample keeps as many as half of it will hold.
@@ -22,12 +22,23 @@ def protocol(shards: ShardSet, max_pairs: int, seed: int) -> Protocol:
     first, second = order.astype(np.int32)[np.concatenate(runs, axis=1)]
     trials = faces.trials("all", first, second, np.arange(len(first)) < some_genuine)
     notes = []
+    if copies := len(faces.labels) - len(order):
+        notes.append(f"{copies:,} photos are left out as copies of another photo of the same identity, byte for byte.")
     if len(first) < genuine + impostor:
         notes.append(
             f"A sample (seed {seed}): {some_genuine:,} of {genuine:,} genuine pairs and {some_impostor:,} of "
             f"{impostor:,} impostor pairs."
         )
     return Protocol("all-pairs", [trials], notes)
+
+
+def _distinct_photos(faces: Faces, shards: ShardSet) -> Numbers:
+    """The faces by identity, without the later copies of a photo."""
+    checksums = shards.photo_checksums()[faces.crops[:, :-1].max(axis=0)]
+    order = np.lexsort((checksums, faces.labels))
+    labels, checksums = faces.labels[order], checksums[order]
+    firsts = np.sort(order[np.append(True, (labels[1:] != labels[:-1]) | (checksums[1:] != checksums[:-1]))])
+    return firsts[np.argsort(faces.labels[firsts], kind="stable")]
 
 
 def _pairs(starts: Numbers, lengths: Numbers, count: int, rng: np.random.Generator) -> NDArray[np.int32]:

@@ -38,11 +38,20 @@ def protocol(shards: ShardSet, path: Path) -> Protocol:
 
 
 def _find(written: pa.DictionaryArray, sources: pa.ChunkedArray, path: Path, shards: ShardSet) -> np.ndarray:
-    found = names.find(pa.chunked_array([names.tidy(written.dictionary)]), sources)
+    found = names.find(pa.chunked_array([written.dictionary]), sources)
     if found.null_count:
         example = written.dictionary.filter(found.is_null().combine_chunks())[0].as_py()
         raise OcularshardsError(
             f"{path} has {found.null_count:,} name(s) that {shards.folder} was not built from, such as {example!r}. "
             f"The set's names look like {sources[0].as_py()!r}."
         )
+    # Such as train/ann/1 and test/ann/1, which are two photos.
+    spellings = pa.table({"place": found, "name": pc.utf8_lower(names.tidy(written.dictionary))})
+    spellings = spellings.group_by("place").aggregate([("name", "min"), ("name", "max")])
+    for row in spellings.filter(pc.not_equal(spellings["name_min"], spellings["name_max"])).to_pylist():
+        shorter, longer = sorted((row["name_min"], row["name_max"]), key=len)
+        if not longer.endswith(shorter):
+            raise OcularshardsError(
+                f"{path} names both {shorter!r} and {longer!r}, and {shards.folder} has one photo that ends so."
+            )
     return np.asarray(found.take(written.indices))

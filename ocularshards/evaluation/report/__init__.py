@@ -11,6 +11,7 @@ import jinja2
 import matplotlib
 
 from ocularshards.evaluation.report import figures, markup
+from ocularshards.evaluation.report.latex import latex
 from ocularshards.evaluation.report.tables import METRIC_NAMES, Table
 from ocularshards.evaluation.results import Findings, Mistake
 from ocularshards.files import publish
@@ -21,7 +22,7 @@ def write_report(
     out: Path, title: str, notes: Sequence[str], tables: Sequence[Table], findings: Findings, pictures: ShardSet | None
 ) -> None:
     publish(out / "results.md", markup.markdown(title, notes, tables).encode())
-    publish(out / "results.tex", markup.latex(title, notes, tables).encode())
+    publish(out / "results.tex", latex(title, notes, tables).encode())
     shown = []
     # A name in a script that the font lacks gets boxes in the figures, and is right in the tables.
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
