@@ -12,25 +12,40 @@ import torch
 from support import cli, load_model
 
 from ocularshards import ShardSet, TrainOptions, train, verify
+from ocularshards.training.checkpoints import read_checkpoint
 
 STORED = Path(__file__).parent / "formats" / "1"
+# Models and checkpoints of each format. Sets have had only the first.
+RUNS = pytest.mark.parametrize("stored", [STORED, STORED.with_name("2")], ids=["1", "2"])
 
 
-def test_the_set_and_the_model_of_format_1_give_what_they_gave():
-    shards, expected = ShardSet(STORED / "set"), json.loads((STORED / "expected.json").read_text())
-    assert verify(STORED / "set").checksum == expected["checksum"]
-    assert shards.labels.tolist() == expected["labels"]
+def expected(stored):
+    return json.loads((stored / "expected.json").read_text())
+
+
+def test_the_set_of_format_1_gives_what_it_gave():
+    assert verify(STORED / "set").checksum == expected(STORED)["checksum"]
+    assert ShardSet(STORED / "set").labels.tolist() == expected(STORED)["labels"]
+
+
+@RUNS
+def test_a_model_gives_what_it_gave(stored, tmp_path):
+    shards = ShardSet(STORED / "set")
     with torch.no_grad():
-        descriptors = load_model(STORED / "run")(torch.from_numpy(np.stack([pixels for pixels, _ in shards])))
-    np.testing.assert_allclose(descriptors.sum(1), expected["descriptor_sums"], rtol=1e-3)
+        descriptors = load_model(stored / "run")(torch.from_numpy(np.stack([pixels for pixels, _ in shards])))
+    np.testing.assert_allclose(descriptors.sum(1), expected(stored)["descriptor_sums"], rtol=1e-3)
+    output = cli("evaluate", stored / "run", "--data", STORED / "set", "--out", tmp_path, "--no-calibrate")
+    assert ("kept no record of its photos" if stored == STORED else "test photos were in the training set") in output
 
 
-def test_the_checkpoint_of_format_1_goes_on_to_the_weights_that_it_went_on_to(tmp_path):
-    shutil.copytree(STORED / "run", tmp_path / "run")
+@RUNS
+def test_a_checkpoint_goes_on_to_the_weights_that_it_went_on_to(stored, tmp_path):
+    shutil.copytree(stored / "run", tmp_path / "run")
     train(STORED / "set", tmp_path / "run", TrainOptions(net="tiny:net", batch_size=4, max_steps=4, device="cpu"))
-    state = torch.load(tmp_path / "run/checkpoint.pt", weights_only=True)["state"]["tensors"]
-    expected = json.loads((STORED / "expected.json").read_text())["bias_at_step_4"]
-    np.testing.assert_allclose(state["model.head.classes.bias"], expected, rtol=1e-2)
+    header, state = read_checkpoint(tmp_path / "run")
+    bias = state["tensors"]["model.head.classes.bias"]
+    np.testing.assert_allclose(bias, expected(stored)["bias_at_step_4"], rtol=1e-2)
+    assert (header.format_version, header.card.format_version) == (2, 2) and header.card.photos
 
 
 @pytest.mark.parametrize("name", ["set/manifest.json", "run/model.safetensors", "run/checkpoint.pt"])

@@ -27,7 +27,7 @@ from ocularshards.sources.catalog import Face, Workers, are_rough, faces_of, has
 
 # A table that fits is believed after the first so many. Any other gets the whole sample.
 _FIRST, _SAMPLE = 96, 400
-_WITHOUT_LANDMARKS, _TASK = 32, 16
+_WITHOUT_LANDMARKS, _TASK = 24, 12
 # A figure of the whole sample counts from this many photos.
 _ENOUGH = 16
 # The median offset in eye distances. It is 0.03 to 0.05 for tables that fit.

@@ -3,8 +3,9 @@
 import cmath
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,11 +32,10 @@ _CONFIRMED = 0.76
 _QUARTER_TURNS = (1j, -1, -1j)
 _DIAGONALS = tuple(cmath.rect(1, math.radians(degrees)) for degrees in (45, -45, 135, -135))
 # Past this lean, in radians, a face is looked at again upright: detectors pull its eyes towards the level.
-_MOST_LEAN = 0.35
+_MOST_LEAN = 0.4
 
 
-@dataclass(frozen=True, slots=True)
-class Detection:
+class Detection(NamedTuple):
     landmarks: tuple[float, ...]
     score: float
     centre: complex
@@ -101,10 +101,16 @@ class _Search:
     def near(self, hint: Sequence[float]) -> Detection | None:
         hinted = Detection(tuple(hint), 0, *_box_of(hint))
         if abs(lean := cmath.phase(hinted.eye_line)) > 2 * _MOST_LEAN:
-            hinted = replace(hinted, turn=cmath.rect(1, lean))
+            hinted = hinted._replace(turn=cmath.rect(1, lean))
         if self._tiny(hinted) and (face := self._around(hinted, GLANCE)) and self._tiny(face):
-            return replace(face, glance=face.score)
-        return self._around(hinted, CLOSE_UP)
+            return face._replace(glance=face.score)
+        if (face := self._around(hinted, CLOSE_UP)) is None:
+            return None
+        if max(math.dist(hint[at : at + 2], face.landmarks[at : at + 2]) for at in (0, 2)) < 0.12 * face.height:
+            # Landmarks from elsewhere that agree are as good as a glance.
+            return face._replace(glance=1)
+        # The view was framed by wrong landmarks.
+        return self._around(face, CLOSE_UP) or face
 
     def anywhere(self, target: complex, turn: complex) -> Detection | None:
         best = None
@@ -123,10 +129,12 @@ class _Search:
 
     def closer(self, face: Detection) -> Detection | None:
         close = self._around(face, CLOSE_UP)
-        return close and replace(close, glance=face.glance)
+        return close and close._replace(glance=face.glance)
 
     def is_clear(self, face: Detection) -> bool:
-        if self._tiny(face) and face.glance >= _CLEAR_AND_TINY:
+        # The eyes of a face this low are too close together whichever way up it is.
+        low = face.glance and 0.4 * face.height < self.least_eye_distance
+        if self._tiny(face) and (low or face.glance >= _CLEAR_AND_TINY):
             return True
         missing = _CLEAR - max((face.score + face.glance) / 2, face.score - 0.12)
         # A mouth has some of the pattern too, so that makes up for only so much.
@@ -135,10 +143,10 @@ class _Search:
     def from_each_side(self, face: Detection) -> Detection | None:
         """The face from the side where it is clearest, or None where it is no face from any."""
         own = self._glance(face)
-        if own >= _CLEAR_GLANCE:
+        if own >= _CLEAR_GLANCE or (own >= _CLEAR_AND_TINY and (self._tiny(face) or self._pattern(face) >= 0.08)):
             return self.levelled(face)
         for turns in (_QUARTER_TURNS, _DIAGONALS):
-            sides = [(self._glance(side), side) for side in (replace(face, turn=face.turn * turn) for turn in turns)]
+            sides = [(self._glance(side), side) for side in (face._replace(turn=face.turn * turn) for turn in turns)]
             best_glance = max(own, *(glance for glance, _ in sides))
             seen = [
                 (close.score + self._pattern(close) + glance / 2, close)
@@ -156,7 +164,7 @@ class _Search:
         return face if side is face and not self._tiny(face) else self._around(side, CLOSE_UP)
 
     def _glance(self, face: Detection) -> float:
-        seen = self._around(replace(face, height=1.3 * face.height), GLANCE, threshold=0)
+        seen = self._around(face._replace(height=1.3 * face.height), GLANCE, threshold=0)
         return seen.score if seen else 0
 
     def _pattern(self, face: Detection) -> float:
@@ -166,7 +174,7 @@ class _Search:
         for _ in range(2):
             if self._tiny(face) or abs(cmath.phase(face.eye_line / face.turn)) < _MOST_LEAN:
                 break
-            upright = self._around(replace(face, turn=face.eye_line / abs(face.eye_line)), CLOSE_UP)
+            upright = self._around(face._replace(turn=face.eye_line / abs(face.eye_line)), CLOSE_UP)
             if upright is None or upright.score < face.score:
                 break
             face = upright
@@ -178,7 +186,7 @@ class _Search:
     def _whole_views(self, target: complex, turn: complex) -> Iterator[Detection]:
         photo, longest = self.photo, max(self.photo.width, self.photo.height)
         if face := _look(self.network, photo, _middle(photo), longest, GLANCE, target, turn=turn):
-            yield replace(face, glance=face.score)
+            yield face._replace(glance=face.score)
         for side, cover in _FURTHER_VIEWS:
             if side > SIDE and side > 3 * longest:
                 return

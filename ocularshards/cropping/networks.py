@@ -95,7 +95,13 @@ class Network:
 
 def _scrfd(outputs: list[Any], height: int, width: int, levels: Levels) -> Candidates:
     count = len(levels)
-    scores, sides, points = (np.concatenate(outputs[at : at + count], axis=None) for at in (0, count, 2 * count))
+    # The usual inputs have one level.
+    parts = (
+        outputs
+        if count == 1
+        else [np.concatenate(outputs[at : at + count], axis=None) for at in range(0, 3 * count, count)]
+    )
+    scores, sides, points = (part.ravel() for part in parts)
     found, origins, units = _confident(scores, *_anchors(height, width, levels, 0))
     # The distances to the left and top, and to the right and bottom.
     before, after = sides.view(np.complex64).reshape(-1, 2)[found].T * units
