@@ -1,6 +1,7 @@
 """Both errors of the checks on landmarks, on sample photos of real people: wrong crops kept, and good faces lost."""
 
 import shutil
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -9,6 +10,7 @@ from PIL import Image
 from support import cli, compare
 
 from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, ShardSet, build
+from ocularshards.cropping import crops
 from ocularshards.cropping.geometry import LANDMARKS
 from ocularshards.sources.landmarks import read_landmarks
 
@@ -127,10 +129,18 @@ def test_compare_detects_a_resized_photo_again(real, scrfd, model, tmp_path):
     bare = copy_of(real / "london", tmp_path / "bare", names, lambda at, image: image.resize((800 + 60 * at,) * 2))
     shutil.copytree(bare, beside := tmp_path / "beside")
     shutil.copy(real / "london/landmarks.csv", beside)
+
+    def offset(pair, **options):
+        """Between the eyes that the two copies of a photo are cut by, in eye distances."""
+        with mock.patch.object(crops, "cut_eyes", wraps=crops.cut_eyes) as cut_eyes:
+            compare(model, *pair, LandmarkOptions(detector=scrfd, **options))
+        first, second = (np.reshape(call.args[1][:4], (2, 2)) for call in cut_eyes.call_args_list)
+        return np.linalg.norm(first - second, axis=1).mean() / np.linalg.norm(second[1] - second[0])
+
     for name in names:
         pair = beside / f"{name}.jpg", bare / f"{name}.jpg"
-        stale = compare(model, *pair, LandmarkOptions(detector=scrfd, check_landmarks=False)).score
-        assert stale < 0.97 < compare(model, *pair, LandmarkOptions(detector=scrfd)).score
+        assert offset(pair, check_landmarks=False) > 0.25
+        assert offset(pair) < 0.05
         with pytest.raises(OcularshardsError, match="the eyes are not where the table says"):
             compare(model, *pair)
 
