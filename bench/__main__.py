@@ -10,7 +10,7 @@ import click
 
 from bench import build, evaluate, host, load, report, train
 from bench.timing import Race, Settings
-from ocularshards.cli.plumbing import command
+from ocularshards.cli.common import command
 from ocularshards.devices import choose_device
 from ocularshards.models.backbones import BACKBONES
 from ocularshards.training.provenance import environment

@@ -6,7 +6,7 @@ import numpy as np
 
 from bench.timing import OURS, Race, Settings, race
 from ocularshards.devices import choose_device
-from ocularshards.evaluation.scores import Floats, Rows, score_pairs
+from ocularshards.inference.similarity import Floats, Rows, score_pairs
 
 _EYES, _IMAGES, _VALUES = 748, 15, 2048
 # The fastest here: a chunk's temporaries stay in the cache.

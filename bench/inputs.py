@@ -8,9 +8,9 @@ from pathlib import Path
 from bench.timing import Settings
 from ocularshards import BuildOptions, ShardSet, build
 from ocularshards.cropping.geometry import box_around
-from ocularshards.drawing import ms1m, ufpr
-from ocularshards.drawing.vggface2 import draw_split, names_for
 from ocularshards.shards.writing import Sample, write_shard
+from ocularshards.synthetic import ms1m, ufpr
+from ocularshards.synthetic.vggface2 import draw_split, names_for
 
 TABLE = Path("bb_landmark/loose_landmark_train.csv")
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from bench.timing import OURS, Race
 from bench.train import RESIDENT
-from ocularshards.evaluation.report.markup import markdown
+from ocularshards.evaluation.report.markdown import markdown
 from ocularshards.evaluation.report.tables import Table
 from ocularshards.evaluation.results import grouped
 

@@ -19,12 +19,12 @@ import pyarrow.parquet as pq
 
 from bench import inputs
 from ocularshards import BuildOptions, ShardSet, build
-from ocularshards.drawing import ms1m, ufpr
-from ocularshards.drawing.vggface2 import names_for
-from ocularshards.evaluation.descriptors import write_descriptors
 from ocularshards.files import sha256
+from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.shards.manifest import FACES, INDEX, MANIFEST, File
 from ocularshards.sources.catalog import constant
+from ocularshards.synthetic import ms1m, ufpr
+from ocularshards.synthetic.vggface2 import names_for
 
 # The build is stopped where its plan is whole and its first task would start.
 _PLAN = (

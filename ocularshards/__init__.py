@@ -12,21 +12,21 @@ from ocularshards.errors import OcularshardsError, needs
 if TYPE_CHECKING:
     from ocularshards.building.run import build
     from ocularshards.demonstration import demo
-    from ocularshards.evaluation.comparing import compare
-    from ocularshards.evaluation.embedding import embed
     from ocularshards.evaluation.run import evaluate
+    from ocularshards.inference.compare import compare
+    from ocularshards.inference.embed import embed
+    from ocularshards.inference.export import export
     from ocularshards.loading.augmentation import Augmentation
     from ocularshards.loading.loader import Loader
-    from ocularshards.models.exporting import export
-    from ocularshards.models.fused.tuning.run import tune
     from ocularshards.models.storage import load_model
     from ocularshards.options import BuildOptions, EvaluateOptions, LandmarkOptions, TrainOptions, TuneOptions
-    from ocularshards.shards.checks import info, verify
-    from ocularshards.shards.looks import preview
+    from ocularshards.shards.preview import preview
     from ocularshards.shards.shardset import ShardSet
     from ocularshards.shards.streaming import stream
-    from ocularshards.training.prefetching import prefetch
+    from ocularshards.shards.verification import info, verify
+    from ocularshards.training.prefetch import prefetch
     from ocularshards.training.run import train
+    from ocularshards.training.tune import tune
 
 # ONNX Runtime reads this when it is imported, and otherwise reports its use to its maker.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -69,19 +69,19 @@ _HOMES = {
     "TrainOptions": ("options", None),
     "TuneOptions": ("options", None),
     "build": ("building.run", None),
-    "compare": ("evaluation.comparing", "eval"),
+    "compare": ("inference.compare", "eval"),
     "demo": ("demonstration", "train"),
-    "embed": ("evaluation.embedding", "eval"),
+    "embed": ("inference.embed", "eval"),
     "evaluate": ("evaluation.run", "eval"),
-    "export": ("models.exporting", "export"),
-    "info": ("shards.checks", None),
+    "export": ("inference.export", "export"),
+    "info": ("shards.verification", None),
     "load_model": ("models.storage", "eval"),
-    "prefetch": ("training.prefetching", "train"),
-    "preview": ("shards.looks", None),
+    "prefetch": ("training.prefetch", "train"),
+    "preview": ("shards.preview", None),
     "stream": ("shards.streaming", None),
     "train": ("training.run", "train"),
-    "tune": ("models.fused.tuning.run", "train"),
-    "verify": ("shards.checks", None),
+    "tune": ("training.tune", "train"),
+    "verify": ("shards.verification", None),
 }
 
 if not TYPE_CHECKING:

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ocularshards.building.run import build
-from ocularshards.drawing.vggface2 import draw_split, names_for
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.run import evaluate
 from ocularshards.files import StrPath
 from ocularshards.options import BuildOptions, TrainOptions
 from ocularshards.progress import log
-from ocularshards.shards.looks import preview
+from ocularshards.shards.preview import preview
+from ocularshards.synthetic.vggface2 import draw_split, names_for
 from ocularshards.training.run import train
 
 _MARKER = "DRAWN.txt"

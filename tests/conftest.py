@@ -6,7 +6,7 @@ from hypothesis import settings
 
 import ocularshards
 from ocularshards import BuildOptions
-from ocularshards.drawing.vggface2 import draw_split, names_for
+from ocularshards.synthetic.vggface2 import draw_split, names_for
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -12,8 +12,8 @@ from torch import nn
 from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import Bottleneck
 
-from ocularshards.models import backbones
-from ocularshards.models.fused import dense, networks
+from ocularshards.kernels import dense, networks
+from ocularshards.models.backbones import make_backbone
 
 
 def normed(inputs, outputs, size, *rest, **options):
@@ -21,7 +21,7 @@ def normed(inputs, outputs, size, *rest, **options):
 
 
 def small_squeezenet():
-    network = backbones.squeezenet()
+    network = make_backbone("squeezenet")
     # The stem, a pool, a fire module, a pool of an even side, and a fire module.
     network.features = nn.Sequential(*(network.features[at] for at in (0, 1, 2, 3, 5, 6)))
     network.classifier[0], network.classifier[1] = nn.Identity(), normed(256, 40, 1)
@@ -29,7 +29,7 @@ def small_squeezenet():
 
 
 def small_mobilenetv2():
-    network = backbones.mobilenetv2()
+    network = make_backbone("mobilenetv2")
     blocks = [(16, 24, 2, 6), (24, 24, 1, 6), (24, 24, 1, 2), (24, 32, 2, 2)]
     last = normed(32, 40, 1, nn.ReLU6())
     network.features = nn.Sequential(*network.features[:2], *(InvertedResidual(*block) for block in blocks), last)
@@ -37,7 +37,7 @@ def small_mobilenetv2():
 
 
 def small_resnet50():
-    network = backbones.resnet50()
+    network = make_backbone("resnet50")
     network.layer1 = nn.Sequential(Bottleneck(64, 16, 1, normed(64, 64, 1)), Bottleneck(64, 16))
     network.layer2 = nn.Sequential(Bottleneck(64, 32, 2, normed(64, 128, 1, stride=2)))
     network.layer3 = network.layer4 = nn.Sequential()

@@ -21,7 +21,7 @@ from torch._dynamo.utils import counters
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 from ocularshards import OcularshardsError, TrainOptions, train
-from ocularshards.models.fused import networks
+from ocularshards.kernels import networks
 from ocularshards.training import run, speedups, step
 from ocularshards.training.ranks import join
 from ocularshards.training.routes import allowed_routes

@@ -20,10 +20,9 @@ from support import COMMAND, cli, contents, descendants, free_port, run, started
 
 from bench import inputs
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, build
-from ocularshards.building import ledger
 from ocularshards.building.plan import deal
-from ocularshards.sources import read_ahead
 from ocularshards.sources.catalog import Face
+from ocularshards.sources.readers import read_ahead
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +80,7 @@ def test_files_that_a_loss_of_power_left_without_their_bytes_are_made_again(phot
     options = BuildOptions(shard_size=32, workers=1)
     build(photos, tmp_path / "unbroken", options)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(ledger, "write_tables", None)
+        patch.setattr("ocularshards.building.run.write_tables", None)
         build(photos, out := tmp_path / "set", options)
     for name in ("shard-00000.tar", "shard-00001.idx", ".unfinished/00002.outcomes", ".unfinished/00003.receipt"):
         (out / name).write_bytes(bytes((out / name).stat().st_size))

@@ -9,8 +9,8 @@ import pytest
 from support import ROOT, cli
 
 from ocularshards.cli import main
-from ocularshards.drawing import ms1m, ufpr
-from ocularshards.drawing.vggface2 import draw_split, names_for
+from ocularshards.synthetic import ms1m, ufpr
+from ocularshards.synthetic.vggface2 import draw_split, names_for
 
 PAGES = ["README.md", *(f"docs/{name}.md" for name in ("datasets", "reproducing", "training", "gpus", "evaluation"))]
 

@@ -13,14 +13,14 @@ from sklearn.metrics import roc_auc_score
 from support import COMMAND, cli, contents, embed, evaluate, run, started, wait_for
 
 from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, TrainOptions, build, train
-from ocularshards.drawing import ufpr
-from ocularshards.drawing.vggface2 import draw_split, names_for
-from ocularshards.evaluation import entrants, protocols
+from ocularshards.evaluation import protocols
 from ocularshards.evaluation import run as evaluating
 from ocularshards.evaluation.report import paper
 from ocularshards.evaluation.report.latex import latex
 from ocularshards.evaluation.report.tables import make_tables
 from ocularshards.evaluation.results import Difference, Result
+from ocularshards.synthetic import ufpr
+from ocularshards.synthetic.vggface2 import draw_split, names_for
 
 QUICK = EvaluateOptions(resamples=50)
 
@@ -85,7 +85,7 @@ def test_descriptors_are_not_computed_twice_and_a_report_leaves_nothing_stale(
     other = descriptors_for(test_set, tmp_path / "other.parquet")
     first = evaluate([model, other], test_set, tmp_path / "report", QUICK)
     (tmp_path / "report/figures/mine.pdf").write_text("mine")
-    monkeypatch.setattr(entrants, "describe_rows", None)
+    monkeypatch.setattr("ocularshards.evaluation.candidates.describe_rows", None)
     assert evaluate(model, test_set, tmp_path / "report", QUICK).results[0] == first.results[0]
     assert not [*tmp_path.glob("report/figures/sweeps*"), *tmp_path.glob("report/scores/*/2-*")]
     assert (tmp_path / "report/figures/mine.pdf").exists()
@@ -104,7 +104,7 @@ def test_a_failed_evaluation_leaves_the_earlier_report_and_a_damaged_cache_is_ma
 def test_evaluations_take_turns_at_a_folder_and_clear_what_a_killed_one_left(test_set, tmp_path):
     descriptors, out = descriptors_for(test_set, tmp_path / "d.parquet"), tmp_path / "report"
     script = (
-        "import pathlib, sys, time\nfrom ocularshards.evaluation.saved import publishing, replacing_report\n"
+        "import pathlib, sys, time\nfrom ocularshards.evaluation.score_store import publishing, replacing_report\n"
         "with replacing_report(pathlib.Path(sys.argv[1])) as staging:\n"
         "    with publishing(staging / 'scores/all/stale.parquet') as partial: partial.touch()\n"
         "    time.sleep(600)"

@@ -14,11 +14,11 @@ from torch import distributed
 import ocularshards
 from bench.steps import untrained
 from ocularshards import Augmentation, Loader, OcularshardsError, ShardSet, TrainOptions
-from ocularshards.evaluation.descriptors import describe_rows
-from ocularshards.evaluation.scores import score_pairs
+from ocularshards.inference.descriptors import describe_rows
+from ocularshards.inference.similarity import score_pairs
+from ocularshards.kernels import networks
 from ocularshards.loading.loader import empty_batch
 from ocularshards.models.backbones import BACKBONES
-from ocularshards.models.fused import networks
 from ocularshards.training import step as step_module
 from ocularshards.training.ranks import Ranks, pin_near
 from ocularshards.training.recipe import read_recipe

@@ -12,11 +12,12 @@ from support import ROOT, cli, run
 
 from bench.no_gpu import stand_in_driver
 from ocularshards import TuneOptions
+from ocularshards.kernels import elementwise, launching, networks, tiles
+from ocularshards.kernels.maps import Map
+from ocularshards.kernels.tuning import run as tuning
+from ocularshards.kernels.tuning import timing
 from ocularshards.models.backbones import make_backbone
-from ocularshards.models.fused import elementwise, launching, networks, tiles
-from ocularshards.models.fused.maps import Map
-from ocularshards.models.fused.tuning import run as tuning
-from ocularshards.models.fused.tuning import timing
+from ocularshards.training import tune
 
 CPU = torch.device("cpu")
 
@@ -75,7 +76,7 @@ def test_a_planned_launch_gives_the_driver_what_tritons_own_dispatch_gives_it():
 
 
 def test_the_packaged_table_names_every_launch_and_algorithm_of_the_three_networks_and_no_other():
-    recordings = [tuning.record(net, 2, 113, CPU) for net in networks.NETWORKS]
+    recordings = [tune.record(net, 2, 113, CPU) for net in networks.NETWORKS]
     keys = {key for each in recordings for key in (*each.launches, *each.alternatives)}
     assert keys == tiles.read_table(tiles.HOPPER_TABLE).keys()
 
@@ -107,13 +108,14 @@ def check_tuning(home):
     with (
         mock.patch.multiple(torch.cuda, **card),
         mock.patch.multiple(timing, microseconds=microseconds, captured_microseconds=microseconds),
-        mock.patch.multiple(tuning, choose_device=lambda _: CPU, _try_all=compile_here),
+        mock.patch.object(tune, "choose_device", lambda _: CPU),
+        mock.patch.object(tuning, "_try_all", compile_here),
         # No kernel runs, so none has results.
         mock.patch.object(tuning.Launch, "results", lambda *_: []),
     ):
         with stand_in_driver(launched):
             before = microseconds(one_pass("squeezenet"))
-            path = tuning.tune(TuneOptions(net="squeezenet", batch_size=2, size=33, minutes=0.1))
+            path = tune.tune(TuneOptions(net="squeezenet", batch_size=2, size=33, minutes=0.1))
         assert path == Path(home, ".cache/ocularshards/tiles/nvidia-l40s.json")
         tiles.measured.cache_clear()
         with mock.patch.object(torch.cuda, "is_available", lambda: True):

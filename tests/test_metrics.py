@@ -8,8 +8,8 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from ocularshards.evaluation.bootstrap import Bootstrap, interval
 from ocularshards.evaluation.fusion import Fusion, groups
 from ocularshards.evaluation.metrics import Roc, rates, sorted_scores, threshold_at
-from ocularshards.evaluation.scores import metrics_for, score_pairs
 from ocularshards.evaluation.trials import make_trials
+from ocularshards.inference.similarity import metrics_for, score_pairs
 
 tied_scores = st.lists(st.integers(0, 12), min_size=1, max_size=40)
 

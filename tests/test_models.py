@@ -1,10 +1,7 @@
 import os
-import sys
 
-import kernel_cases
 import pytest
 import torch
-from support import run
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from bench.steps import untrained
@@ -12,7 +9,7 @@ from ocularshards import OcularshardsError
 from ocularshards.loading.loader import empty_batch
 from ocularshards.models.backbones import make_backbone
 from ocularshards.models.heads import HeadSpec, make_head
-from ocularshards.models.initial import start_from_imagenet
+from ocularshards.models.pretrained import start_from_imagenet
 from ocularshards.training.routes import Route
 from ocularshards.training.step import Objective
 
@@ -91,19 +88,6 @@ def test_the_loss_and_its_gradient_never_ask_the_host_for_a_value(kind):
 def test_a_network_that_cannot_be_made_is_explained(name, message):
     with pytest.raises(OcularshardsError, match=message):
         make_backbone(name)
-
-
-@pytest.mark.parametrize(
-    ("net", "algorithm"), [("squeezenet", "together"), ("mobilenetv2", "apart"), ("resnet50", "cublas")]
-)
-def test_fused_kernels_match_the_plain_layers_in_tritons_interpreter(net, algorithm):
-    run(
-        sys.executable,
-        kernel_cases.__file__,
-        net,
-        algorithm,
-        env=os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
-    )
 
 
 @pytest.mark.parametrize("net", ["squeezenet", "mobilenetv2", "resnet50"])

@@ -15,11 +15,11 @@ from support import COMMAND, cli, compare, run, statuses
 
 from bench.quality import median_psnr
 from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, OcularshardsError, ShardSet, build
-from ocularshards.drawing.vggface2 import draw_split
 from ocularshards.evaluation import protocols
-from ocularshards.sources import recordio
-from ocularshards.sources.landmarks import read_landmarks
 from ocularshards.sources.ms1m import TEMPLATE
+from ocularshards.sources.readers import recordio
+from ocularshards.sources.readers.landmarks import read_landmarks
+from ocularshards.synthetic.vggface2 import draw_split
 
 EYES = ("p1x", "p1y", "p2x", "p2y")
 

@@ -14,9 +14,9 @@ from support import HEADER, cli, contents, smooth_picture, statuses
 
 from bench import inputs
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, build, info
-from ocularshards.drawing import ms1m, ufpr
-from ocularshards.drawing.vggface2 import draw_split, names_for
 from ocularshards.sources.ms1m import TEMPLATE
+from ocularshards.synthetic import ms1m, ufpr
+from ocularshards.synthetic.vggface2 import draw_split, names_for
 
 
 def quickly(source, out, **options):

@@ -15,7 +15,7 @@ from support import COMMAND, ROOT, TORCHRUN, descendants, free_port, metrics, ru
 from ocularshards import ShardSet, TrainOptions
 from ocularshards.loading.order import Order
 from ocularshards.training.checkpoints import read_checkpoint
-from ocularshards.training.setup import make_setup
+from ocularshards.training.run_config import make_setup
 from ocularshards.training.split import split
 
 BATCH = 16

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from support import HEADER
 
 from ocularshards import OcularshardsError
-from ocularshards.drawing.ms1m import record
-from ocularshards.sources import names, pose, recordio
-from ocularshards.sources.landmarks import read_landmarks
-from ocularshards.sources.pairs import read_pairs
+from ocularshards.sources import pose
+from ocularshards.sources.readers import names, recordio
+from ocularshards.sources.readers.landmarks import read_landmarks
+from ocularshards.sources.readers.pairs import read_pairs
+from ocularshards.synthetic.ms1m import record
 
 styles = st.fixed_dictionaries(
     {

@@ -13,11 +13,11 @@ from support import cli, contents, evaluate, load_model, metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, TrainOptions, build, train
-from ocularshards.drawing import ms1m
 from ocularshards.locks import locked
+from ocularshards.synthetic import ms1m
 from ocularshards.training.recipe import read_recipe
+from ocularshards.training.run_config import make_setup, with_batch
 from ocularshards.training.schedule import Position, Schedule
-from ocularshards.training.setup import make_setup, with_batch
 from ocularshards.training.split import held_out, split
 
 TINY = TrainOptions(net="tiny:net", batch_size=32)

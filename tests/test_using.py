@@ -19,7 +19,7 @@ import ocularshards
 from bench import inputs
 from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, ShardSet, TrainOptions, build, export, train
 from ocularshards.files import check_output
-from ocularshards.sources import loose
+from ocularshards.sources import unlabelled
 
 
 def described(path):
@@ -85,7 +85,7 @@ def test_a_row_without_a_folder_is_not_taken_for_a_photo_of_that_name_elsewhere(
     (table := tmp_path / "landmarks.csv").write_text(f"{HEADER}\n01,1,2,3,4,5,6")
 
     def located(photo, **options):
-        return loose.read(tmp_path / photo, LandmarkOptions(detect="missing", **options)).landmark_file == table
+        return unlabelled.read(tmp_path / photo, LandmarkOptions(detect="missing", **options)).landmark_file == table
 
     assert located("01.jpg") and not located("bob/01.jpg") and not located("bob/01.jpg", landmarks=table)
     (tmp_path / "01.jpg").unlink()

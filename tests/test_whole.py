@@ -7,8 +7,8 @@ import sys
 
 from support import COMMAND, ROOT, cli, run, torchrun
 
-from ocularshards.drawing import ms1m, ufpr
-from ocularshards.drawing.vggface2 import draw_split, names_for
+from ocularshards.synthetic import ms1m, ufpr
+from ocularshards.synthetic.vggface2 import draw_split, names_for
 
 
 def test_the_demo_learns_to_tell_unseen_people_apart_and_the_python_examples_run_on_it(tmp_path):

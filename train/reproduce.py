@@ -15,7 +15,7 @@ from typing import Any
 
 import click
 
-from ocularshards.cli.plumbing import command
+from ocularshards.cli.common import command
 from ocularshards.errors import OcularshardsError
 from ocularshards.shards.remote import without_secrets
 from ocularshards.training.routes import RouteNotes

@@ -5,7 +5,7 @@ import io
 from importlib.util import find_spec
 from pathlib import Path
 
-from ocularshards.building.faces import Detector
+from ocularshards.building.cropper import Detector
 from ocularshards.errors import OcularshardsError, needs
 from ocularshards.gpus import count_gpus
 from ocularshards.locks import locked
@@ -47,7 +47,7 @@ def _gpus(device: Device) -> tuple[int, int]:
     if device == "cpu" or not (gpus := count_gpus()):
         return 0, 0
     with needs("detect"):
-        from ocularshards.cropping.graphs import cuda_is_installed
+        from ocularshards.cropping.detector.onnx_graph import cuda_is_installed
 
     return gpus, gpus * cuda_is_installed()
 

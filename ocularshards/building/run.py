@@ -9,18 +9,18 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from ocularshards import sources
-from ocularshards.building import ledger
-from ocularshards.building.losses import advice_on_drops, check_losses
 from ocularshards.building.plan import Plan, digests
-from ocularshards.building.preparing import checked_plan, cropper_for, dropped_unseen
+from ocularshards.building.prepare import checked_plan, cropper_for, dropped_unseen
+from ocularshards.building.rejections import advice_on_drops, check_losses
+from ocularshards.building.tables import count, final_statuses, reopen, write_tables
 from ocularshards.building.task import Task, make_shard, photo_checksums
 from ocularshards.building.workers import Pool, workers
 from ocularshards.building.workspace import Fingerprint, Workspace
 from ocularshards.files import StrPath, publish
 from ocularshards.options import BuildOptions
 from ocularshards.progress import Progress, log
-from ocularshards.shards.checks import verify
 from ocularshards.shards.manifest import FACES, FORMAT_VERSION, MANIFEST, Manifest
+from ocularshards.shards.verification import verify
 from ocularshards.sources.catalog import Request
 
 # Each that detects on a GPU keeps some hundreds of megabytes there.
@@ -56,7 +56,7 @@ def build(source: StrPath, out: StrPath, options: BuildOptions | None = None) ->
             if not again:
                 log.info("%s is built already.", out)
                 return manifest
-            ledger.reopen(plan, workspace, manifest, fingerprint)
+            reopen(plan, workspace, manifest, fingerprint)
         if again:
             log.info("Making %d shard(s) again, whose photos could not all be read before.", len(again))
             done = sorted({*done} - {*again})
@@ -89,13 +89,13 @@ def _shards_with_mended_photos(pool: Pool, tasks: Iterator[Task], plan: Plan, wo
 
 
 def _finish(plan: Plan, fingerprint: Fingerprint, workspace: Workspace, max_loss: float, source: Path) -> Manifest:
-    statuses, drawn = ledger.final_statuses(plan, workspace)
+    statuses, drawn = final_statuses(plan, workspace)
     check_losses(plan, statuses, max_loss, source, workspace)
     if advice := advice_on_drops(plan, statuses, workspace):
         log.warning("%s", advice)
     shards = [shard for number in range(len(plan.shards)) if (shard := workspace.shard(number))]
-    counts = ledger.count(plan, statuses, sum(shard.crops for shard in shards))
-    tables = ledger.write_tables(plan, workspace)
+    counts = count(plan, statuses, sum(shard.crops for shard in shards))
+    tables = write_tables(plan, workspace)
     manifest = Manifest(
         FORMAT_VERSION, fingerprint.dataset, drawn, plan.options, fingerprint.input, counts, shards, tables
     )

@@ -9,12 +9,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from ocularshards.building.faces import Cropper, Outcome
+from ocularshards.building.cropper import Cropper, Outcome
 from ocularshards.building.workspace import OUTCOME, Workspace
 from ocularshards.errors import OcularshardsError
 from ocularshards.shards.writing import Sample, sample_key, shard_name, write_shard
 from ocularshards.sources.catalog import faces_of
-from ocularshards.sources.read_ahead import read_photos
+from ocularshards.sources.readers.read_ahead import read_photos
 
 # Drawn faces say so in a JPEG comment, which survives any copying and packing.
 DRAWN_MARK = b"drawn by ocularshards"

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import ocularshards
-from ocularshards.cli.plumbing import command, options_of
+from ocularshards.cli.common import command, options_of
 from ocularshards.options import TRUST_CODE, EvaluateOptions, LandmarkOptions
 
 _trust_code = click.option("--trust-code", is_flag=True, help=TRUST_CODE)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import ocularshards
-from ocularshards.cli.plumbing import command, options_of
+from ocularshards.cli.common import command, options_of
 from ocularshards.options import TrainOptions, TuneOptions
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import ocularshards
-from ocularshards.cli.plumbing import command, options_of
+from ocularshards.cli.common import command, options_of
 from ocularshards.cropping.status import MEANINGS, Status
 from ocularshards.machine import NO_IDLE_THREADS
 from ocularshards.options import BuildOptions

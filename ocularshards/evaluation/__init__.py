@@ -1,1 +1,1 @@
-"""Descriptors, scores, protocols, fusion and the report."""
+"""Protocols, error rates, fusion and the report."""

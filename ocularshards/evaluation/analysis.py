@@ -12,8 +12,8 @@ from ocularshards.evaluation import fusion
 from ocularshards.evaluation.bootstrap import Bootstrap
 from ocularshards.evaluation.metrics import Roc, rates, sorted_scores
 from ocularshards.evaluation.results import Curves, Findings, Mistake, Result, Sweep
-from ocularshards.evaluation.scores import Floats, Metric, as_reported
 from ocularshards.evaluation.trials import Trials
+from ocularshards.inference.similarity import Floats, Metric, as_reported
 from ocularshards.machine import usable_cores
 
 # Fusions of up to this many models get intervals, which take twenty times as long as the rates.

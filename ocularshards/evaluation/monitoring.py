@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from ocularshards.evaluation import protocols
-from ocularshards.evaluation.cautions import mirroring, mismatches, seen_before
-from ocularshards.evaluation.descriptors import describe_rows
 from ocularshards.evaluation.metrics import Roc, sorted_scores
-from ocularshards.evaluation.scoring import rows_needed, scorable, score_trials
+from ocularshards.evaluation.trials import rows_needed, scorable, score_trials
+from ocularshards.evaluation.warnings import mismatches, seen_before
+from ocularshards.inference.compatibility import mirroring
+from ocularshards.inference.descriptors import describe_rows
 from ocularshards.models.model import Model
 from ocularshards.options import EvaluateOptions
 from ocularshards.progress import log

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocularshards.evaluation.bootstrap import Resampled, interval
-from ocularshards.evaluation.scores import Metric
+from ocularshards.inference.similarity import Metric
 
 T = TypeVar("T")
 

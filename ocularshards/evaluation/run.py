@@ -14,18 +14,19 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation import fusion, protocols
 from ocularshards.evaluation.analysis import Analysis
 from ocularshards.evaluation.bootstrap import Bootstrap
-from ocularshards.evaluation.cautions import mirroring, mismatches, seen_before
-from ocularshards.evaluation.descriptors import rows_of
-from ocularshards.evaluation.entrants import Entrant, fold_siblings, gather, seed_families
+from ocularshards.evaluation.calibration import measure_thresholds
+from ocularshards.evaluation.candidates import Entrant, fold_siblings, gather, seed_families
 from ocularshards.evaluation.report import write_report
 from ocularshards.evaluation.report.tables import Table, make_tables
 from ocularshards.evaluation.results import Findings, differences, seed_means, sweep_means, with_fold_means
-from ocularshards.evaluation.saved import RESULTS, SavedScores, replacing_report
-from ocularshards.evaluation.scores import METRICS, metrics_for
-from ocularshards.evaluation.scoring import rows_needed, scorable, score_trials
-from ocularshards.evaluation.thresholds import Thresholds, measure_thresholds, save_thresholds
-from ocularshards.evaluation.trials import Trials
+from ocularshards.evaluation.score_store import RESULTS, SavedScores, replacing_report
+from ocularshards.evaluation.trials import Trials, rows_needed, scorable, score_trials
+from ocularshards.evaluation.warnings import mismatches, seen_before
 from ocularshards.files import StrPath, publish
+from ocularshards.inference.compatibility import mirroring
+from ocularshards.inference.descriptors import rows_of
+from ocularshards.inference.similarity import METRICS, metrics_for
+from ocularshards.inference.thresholds import Thresholds, save_thresholds
 from ocularshards.options import EvaluateOptions
 from ocularshards.progress import Progress, log
 from ocularshards.records import encode

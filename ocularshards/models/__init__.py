@@ -1,1 +1,1 @@
-"""The networks, their heads, their files, and fused kernels for training them."""
+"""The backbones, the heads, and model files."""

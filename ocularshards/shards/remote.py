@@ -12,8 +12,8 @@ from ocularshards.errors import OcularshardsError, needs
 from ocularshards.files import StrPath, publish, publishing, remove_partials, sha256
 from ocularshards.locks import locked
 from ocularshards.progress import Progress, log
-from ocularshards.shards.checks import problem_with
 from ocularshards.shards.manifest import MANIFEST, File, parse_manifest
+from ocularshards.shards.verification import problem_with
 
 T = TypeVar("T")
 _ATTEMPTS = 5

@@ -18,8 +18,8 @@ from xxhash import xxh3_64_intdigest
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath
-from ocularshards.shards.checks import check_file
 from ocularshards.shards.manifest import FACES, INDEX, read_manifest
+from ocularshards.shards.verification import check_file
 
 # Networks take (pixel − MEAN) / SPREAD.
 MEAN, SPREAD = 127.5, 128.0

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ocularshards.files import StrPath
-from ocularshards.shards.checks import check_file
 from ocularshards.shards.manifest import Shard
 from ocularshards.shards.shardset import ShardSet, decode_crop
+from ocularshards.shards.verification import check_file
 
 
 def stream(folder: StrPath, *, shuffle: int = 0, seed: int = 0) -> Any:

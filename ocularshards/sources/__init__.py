@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.shards.manifest import MANIFEST
-from ocularshards.sources import folders, ms1m, tars, ufpr, vggface2
+from ocularshards.sources import folders, ms1m, ufpr, vggface2, webdataset
 from ocularshards.sources.catalog import Catalog, Request
-from ocularshards.sources.photos import PACKED
+from ocularshards.sources.readers.photos import PACKED
 
 ONE_EYE = "Those need --format eyes, which this version does not have yet: it reads cut-out eyes only in UFPR's layout."
 # Asked in this order whether a path is theirs.
@@ -15,7 +15,7 @@ FORMATS: dict[str, tuple[Callable[[Path], bool], Callable[[Request], Catalog]]] 
     "ufpr": (ufpr.recognises, ufpr.read),
     "vggface2": (vggface2.recognises, vggface2.read),
     "ms1m": (ms1m.recognises, ms1m.read),
-    "webdataset": (tars.recognises, ms1m.read_webdataset),
+    "webdataset": (webdataset.recognises, ms1m.read_webdataset),
     "folders": (Path.is_dir, folders.read),
 }
 

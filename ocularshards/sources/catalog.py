@@ -16,7 +16,7 @@ from ocularshards.cropping.geometry import BOX, LANDMARKS
 from ocularshards.cropping.photo import MAX_BYTES
 from ocularshards.cropping.status import Rejected, Status
 from ocularshards.options import BuildOptions
-from ocularshards.sources import recordio
+from ocularshards.sources.readers import recordio
 
 # The `origin` of landmarks that only showed a face to be far too small. No crop is cut by them.
 ROUGH = "glance"

@@ -11,8 +11,8 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.options import LandmarkOptions
 from ocularshards.progress import log
 from ocularshards.sources.catalog import Catalog, Request
-from ocularshards.sources.landmarks import attach, read_landmarks
-from ocularshards.sources.photos import list_photos
+from ocularshards.sources.readers.landmarks import attach, read_landmarks
+from ocularshards.sources.readers.photos import list_photos
 
 _TABLES = ("landmarks.csv", "landmarks.tsv", "landmarks.txt")
 _SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation", "dev", "gallery", "probe", "query")

@@ -15,11 +15,12 @@ from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected
 from ocularshards.errors import OcularshardsError
 from ocularshards.progress import Progress
-from ocularshards.sources import recordio, tars
+from ocularshards.sources import webdataset
 from ocularshards.sources.catalog import Catalog, Face, Request, Workers, constant, faces_of
 from ocularshards.sources.folders import dataset_name, identity_folders, own_table, with_landmarks
-from ocularshards.sources.photos import subfolders, walk
-from ocularshards.tables import TextTable
+from ocularshards.sources.readers import recordio
+from ocularshards.sources.readers.photos import subfolders, walk
+from ocularshards.sources.readers.text_tables import TextTable
 
 SIDE = 112
 # Those of the RetinaFace-cleaned MS1M.
@@ -45,8 +46,8 @@ def is_packed(path: Path) -> bool:
 def read(request: Request) -> Catalog:
     if records := _record_file(request.path):
         catalog = Catalog("ms1m", "", records.parent, _list_records(records, request.workers))
-    elif tars.recognises(request.path):
-        catalog = replace(tars.list_samples(request), format="ms1m")
+    elif webdataset.recognises(request.path):
+        catalog = replace(webdataset.list_samples(request), format="ms1m")
     else:
         catalog = Catalog("ms1m", "", request.path, identity_folders(request, "ms1m"))
     if (sizes := _sample_sizes(catalog)) - {(SIDE, SIDE)} and request.options.detect != "always":
@@ -60,7 +61,7 @@ def read(request: Request) -> Catalog:
 
 def read_webdataset(request: Request) -> Catalog:
     """Tars of any faces. Where those are 112×112, they are taken to be aligned as MS1M's are."""
-    catalog = tars.list_samples(request)
+    catalog = webdataset.list_samples(request)
     return _located(catalog, request, _sample_sizes(catalog))
 
 

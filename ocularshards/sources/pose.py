@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
-from ocularshards.sources import names
-from ocularshards.tables import TextTable
+from ocularshards.sources.readers import names
+from ocularshards.sources.readers.text_tables import TextTable
 
 LIST = "test_posetemp_imglist.txt"
 POSES = ("frontal", "three-quarter", "profile")

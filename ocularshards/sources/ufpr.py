@@ -14,9 +14,9 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.progress import log
 from ocularshards.shards.manifest import FOLDS, PAIRS
 from ocularshards.sources.catalog import Catalog, Request, constant
-from ocularshards.sources.pairs import read_pairs
-from ocularshards.sources.photos import list_photos, subfolders
-from ocularshards.tables import TextTable
+from ocularshards.sources.readers.pairs import read_pairs
+from ocularshards.sources.readers.photos import list_photos, subfolders
+from ocularshards.sources.readers.text_tables import TextTable
 
 _EYE = r"(?P<name>(?P<face>(?P<identity>C\d{4})S\dI\d\d)(?P<letter>[LR]))(?:\.\w+)?$"
 _PHOTOS, _LISTS = "periocularcropped", "experimentalprotocol"

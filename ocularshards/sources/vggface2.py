@@ -9,11 +9,12 @@ from pathlib import Path
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
 from ocularshards.progress import log
-from ocularshards.sources import archives, pose
+from ocularshards.sources import pose
 from ocularshards.sources.catalog import Catalog, Request
 from ocularshards.sources.folders import own_table
-from ocularshards.sources.landmarks import attach, read_boxes, read_landmarks
-from ocularshards.sources.photos import list_photos, subfolders
+from ocularshards.sources.readers import archives
+from ocularshards.sources.readers.landmarks import attach, read_boxes, read_landmarks
+from ocularshards.sources.readers.photos import list_photos, subfolders
 
 _IDENTITY = re.compile(r"n\d{6}")
 _PART = re.compile(r"(?:vgg-?face2?[_-])?(train|test|val)(?:\.tar\.gz|\.tgz|\.tar)?", re.IGNORECASE)

@@ -15,8 +15,8 @@ from ocularshards.files import publish
 from ocularshards.models.model import Card
 from ocularshards.models.storage import MODEL, save_model
 from ocularshards.records import Record, decode, encode
+from ocularshards.training.run_config import Setup
 from ocularshards.training.schedule import Position
-from ocularshards.training.setup import Setup
 
 FORMAT_VERSION = 2
 CHECKPOINT = "checkpoint.pt"

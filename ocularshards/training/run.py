@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.evaluation.cautions import check_geometry
 from ocularshards.files import StrPath, remove_partials
+from ocularshards.inference.compatibility import check_geometry
 from ocularshards.loading.loader import Loader, empty_batch
 from ocularshards.loading.order import Order
 from ocularshards.locks import locked
@@ -17,16 +17,16 @@ from ocularshards.progress import log
 from ocularshards.shards.remote import fetch
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.training.checkpoints import CHECKPOINT, Header, Saver, read_checkpoint
+from ocularshards.training.init_model import new_model, resumed_model
 from ocularshards.training.loop import Loop
 from ocularshards.training.metrics import CURVES, METRICS, Metrics
 from ocularshards.training.provenance import earlier_starts, record_start
 from ocularshards.training.ranks import Ranks, join
 from ocularshards.training.routes import RouteNotes
+from ocularshards.training.run_config import make_setup, refuse_changes, starting_model, with_batch
 from ocularshards.training.schedule import Position, Schedule
-from ocularshards.training.setup import make_setup, refuse_changes, starting_model, with_batch
 from ocularshards.training.speedups import candidate_routes, choose_decoder, speed_up
 from ocularshards.training.split import split
-from ocularshards.training.starting import new_model, resumed_model
 from ocularshards.training.step import Step
 from ocularshards.training.supervision import Supervisor
 from ocularshards.training.validation import Validation

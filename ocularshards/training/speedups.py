@@ -57,7 +57,7 @@ def candidate_routes(options: TrainOptions, step: Step, ranks: Ranks) -> list[Ro
 
 
 def _obstacles(step: Step, ranks: Ranks) -> dict[str, str]:
-    from ocularshards.models.fused.networks import fits
+    from ocularshards.kernels.networks import fits
 
     obstacles = {}
     if step.dtype != torch.bfloat16:

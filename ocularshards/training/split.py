@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ocularshards.errors import OcularshardsError
 from ocularshards.shards.manifest import FOLDS
 from ocularshards.shards.shardset import ShardSet
-from ocularshards.training.setup import Setup
+from ocularshards.training.run_config import Setup
 
 Indices = NDArray[np.int32]
 

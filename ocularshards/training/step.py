@@ -4,6 +4,7 @@ import gc
 import inspect
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ocularshards.models.heads import Margin
 from ocularshards.models.model import Model
-from ocularshards.training.capture import capture
 from ocularshards.training.recipe import OptimizerSpec, Recipe
 from ocularshards.training.routes import Route
 
@@ -33,7 +33,7 @@ class Objective(nn.Module):
         self.model, self._smoothing, self._dtype = model, smoothing, dtype
         self._fused: Callable[..., Tensor] | None = None
         if route.fused:
-            from ocularshards.models.fused.networks import FusedBackbone
+            from ocularshards.kernels.networks import FusedBackbone
 
             self._fused = FusedBackbone(model.card.net, model.backbone, dtype)
         self._rest: Callable[[Tensor, Tensor], Tensor] = self._loss
@@ -177,3 +177,19 @@ def _optimizer(model: Model, spec: OptimizerSpec, rate: Tensor) -> torch.optim.O
         for tensor in state.values():
             tensor.zero_()
     return optimizer
+
+
+def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """On the current stream, which must not be the default one. Other threads, such as NCCL's, may use the GPU."""
+    graph, pool, stream = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), torch.cuda.current_stream()
+    try:
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            work()
+    except Exception:
+        # Where a capture cannot end, torch's allocator and its random generator both take it to be going on.
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(stream.device_index, pool)
+        with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            torch.zeros(1, device=stream.device)
+        raise
+    return graph

@@ -10,8 +10,8 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.trials import Faces, Protocol, make_trials
 from ocularshards.shards.manifest import FACES
 from ocularshards.shards.shardset import ShardSet
-from ocularshards.sources import names
-from ocularshards.sources.pairs import read_pairs
+from ocularshards.sources.readers import names
+from ocularshards.sources.readers.pairs import read_pairs
 
 
 def protocol(shards: ShardSet, path: Path) -> Protocol:

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 import matplotlib
 
-from ocularshards.evaluation.report import figures, markup
+from ocularshards.evaluation.report import figures, markdown
 from ocularshards.evaluation.report.latex import latex
 from ocularshards.evaluation.report.tables import METRIC_NAMES, Table
 from ocularshards.evaluation.results import Findings, Mistake
@@ -21,7 +21,7 @@ from ocularshards.shards.shardset import ShardSet
 def write_report(
     out: Path, title: str, notes: Sequence[str], tables: Sequence[Table], findings: Findings, pictures: ShardSet | None
 ) -> None:
-    publish(out / "results.md", markup.markdown(title, notes, tables).encode())
+    publish(out / "results.md", markdown.markdown(title, notes, tables).encode())
     publish(out / "results.tex", latex(title, notes, tables).encode())
     shown = []
     # A name in a script that the font lacks gets boxes in the figures, and is right in the tables.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ocularshards.evaluation.metrics import FMRS, fnmr_name
 from ocularshards.evaluation.report import paper
 from ocularshards.evaluation.results import Difference, Result, grouped
-from ocularshards.evaluation.scores import METRICS
+from ocularshards.inference.similarity import METRICS
 
 METRIC_NAMES = {"cosine": "cosine", "chi2": "χ²"}
 _BEST_FUSIONS = 12

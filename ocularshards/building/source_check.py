@@ -1,0 +1,167 @@
+"""A look at a sample of the photos before any work: whether they show faces, in true colours, where the table says.
+
+Resized and re-cropped copies of a data set keep its names, and so match its table row for row.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+
+import cv2
+import msgspec
+import numpy as np
+
+from ocularshards.building.cropper import Cropper
+from ocularshards.building.detectors import detector_at_hand
+from ocularshards.building.plan import Plan
+from ocularshards.cropping.geometry import LANDMARKS, Affine
+from ocularshards.cropping.landmark_check import Fit, judge
+from ocularshards.cropping.photo import Photo
+from ocularshards.cropping.status import Rejected
+from ocularshards.errors import OcularshardsError
+from ocularshards.options import BuildOptions
+from ocularshards.progress import log
+from ocularshards.sources import ONE_EYE
+from ocularshards.sources.catalog import Face, Workers, are_rough, faces_of, has
+
+# A table that fits is believed after the first so many. Any other gets the whole sample.
+_FIRST, _SAMPLE = 96, 400
+_WITHOUT_LANDMARKS, _TASK = 24, 12
+# A figure of the whole sample counts from this many photos.
+_ENOUGH = 16
+# The median offset in eye distances. It is 0.03 to 0.05 for tables that fit.
+_MOST_MEDIAN_OFFSET = 0.078
+# The median pattern of eyes. It is 0.6 where they are, and 0 elsewhere.
+_LEAST_MEDIAN_PATTERN = 0.15
+
+
+@dataclass(frozen=True, slots=True)
+class _Limits:
+    """On the sample's misfits. Above the first share every face is judged, and at the second the table is refused."""
+
+    wary: float
+    refused: float
+    least_refused: int
+
+
+# A detector mends what it finds. Without one, about 0.5% of good faces seem not to fit, and would be lost.
+_WITH_DETECTOR, _WITHOUT = _Limits(0.01, 0.2, 12), _Limits(0.03, 0.08, 5)
+
+
+@dataclass(frozen=True, slots=True)
+class _Sighting:
+    # Red minus blue, where the skin is.
+    redness: float | None
+    # One of these two: how the given landmarks fit, or whether the detector found a face.
+    fit: Fit | None
+    found: bool | None
+
+
+def survey(plan: Plan, cropper: Cropper, options: BuildOptions, workers: Workers) -> Cropper:
+    """Refuse a source that would give wrong crops. Returns the cropper, made wary where some landmarks do not fit."""
+    faces, rng = plan.catalog.faces, np.random.default_rng(0)
+    given = has(faces, LANDMARKS[0]) & ~are_rough(faces) & (cropper.options.detect != "always")
+    wanted = plan.statuses == 0
+    tabled, others = (np.flatnonzero(wanted & mask) for mask in (given, ~given))
+    tabled = rng.choice(tabled, min(len(tabled), _SAMPLE), replace=False)
+    others = rng.choice(others, min(len(others), _WITHOUT_LANDMARKS), replace=False)
+    # A template is known to be a little off, and is used only where the user has asked for it.
+    table = plan.catalog.landmark_file
+    detector = cropper.detector
+    if len(tabled):
+        detector = (detector or detector_at_hand(options)) if table else None
+    checker = replace(cropper, detector=detector)
+
+    def look(rows: np.ndarray) -> list[_Sighting]:
+        sample = faces_of(faces.take(rows))
+        tasks = ((checker, plan.catalog.root, sample[at : at + _TASK]) for at in range(0, len(sample), _TASK))
+        return [sighting for part in workers.map(_look, tasks) for sighting in part]
+
+    seen = look(np.concatenate([tabled[:_FIRST], others]))
+    if any(each.fit and not each.fit.fits for each in seen):
+        seen += look(tabled[_FIRST:])
+    _check_faces(seen, plan.catalog.root)
+    if options.colours is None:
+        _check_colours(seen, plan.catalog.root)
+    fits, limits = [each.fit for each in seen if each.fit], _WITH_DETECTOR if detector else _WITHOUT
+    if table is None:
+        fits = [Fit(True, fit.pattern) for fit in fits]
+    if problem := _problem(fits, limits):
+        raise OcularshardsError(
+            f"The landmarks in {table or 'the template of MS1M'} do not fit the photos: {problem}. Were the photos "
+            "resized, aligned or turned after the table was made? Use the originals, or --detect always. "
+            "--no-check-landmarks uses them regardless."
+        )
+    if (misfits := sum(not fit.fits for fit in fits)) <= limits.wary * len(fits):
+        return cropper
+    fate = "detected again" if detector else "left out"
+    log.warning("%s does not fit %d of %d photo(s) tried. Such faces are %s.", table, misfits, len(fits), fate)
+    recorded = msgspec.structs.replace(cropper.options, detector=detector.name if detector else None)
+    return replace(checker, options=recorded, wary=True)
+
+
+def _look(task: tuple[Cropper, Path, list[Face]]) -> list[_Sighting]:
+    cropper, root, faces = task
+    cv2.setNumThreads(0)
+
+    def sightings() -> Iterator[_Sighting]:
+        for face in faces:
+            try:
+                photo = Photo(face.read(root), swapped=cropper.swapped)
+                if cropper.detects(face):
+                    found = cropper.detect(photo, face)
+                    yield _Sighting(_redness(photo, found.landmarks) if found else None, None, found is not None)
+                else:
+                    fit = judge(photo, face.landmarks, cropper.network) if face.landmarks else None
+                    # A picture without any pattern there, such as a test card, shows no skin.
+                    skin = fit is None or fit.pattern is not None
+                    yield _Sighting(_redness(photo, face.landmarks) if skin else None, fit, None)
+            except Rejected:
+                continue
+
+    return list(sightings())
+
+
+def _redness(photo: Photo, landmarks: tuple[float, ...] | list[float] | None) -> float:
+    """Of the cheeks and the nose, or without landmarks of the whole picture."""
+    view = Affine(photo.width / 16, 0, 0, 0, photo.height / 8, 0)
+    if landmarks:
+        left, right = complex(*landmarks[:2]), complex(*landmarks[2:4])
+        view = Affine.similarity((right - left) / 15, left + 0.2j * (right - left))
+    red, _, blue, _ = photo.warp(view, 16, 8, exact=False).mean(axis=(0, 1))
+    return float(red - blue)
+
+
+def _check_faces(seen: list[_Sighting], root: Path) -> None:
+    found = [each.found for each in seen if each.found is not None]
+    if len(found) >= 4 and sum(found) < len(found) / 4:
+        raise OcularshardsError(
+            f"The detector finds a face in {sum(found)} of {len(found)} photos of {root}. Are they images of one eye? "
+            f"{ONE_EYE} If most are meant to have no face, pass --no-check-landmarks."
+        )
+
+
+def _check_colours(seen: list[_Sighting], root: Path) -> None:
+    """Skin of every tone is redder than it is blue, in all but coloured light."""
+    redness = [each.redness for each in seen if each.redness is not None]
+    blue = sum(value < -10 for value in redness)
+    if len(redness) >= 8 and blue >= 0.8 * len(redness):
+        raise OcularshardsError(
+            f"The skin is blue in {blue} of {len(redness)} photos of {root}. Some unpackers swap red and blue: "
+            "--colours bgr swaps them back. If the colours are true, pass --colours rgb."
+        )
+
+
+def _problem(fits: list[Fit], limits: _Limits) -> str | None:
+    misfits = sum(not fit.fits for fit in fits)
+    if misfits >= max(limits.least_refused, limits.refused * len(fits)):
+        return f"in {misfits} of {len(fits)} that were tried, the eyes are elsewhere"
+    offsets = [fit.offset for fit in fits if fit.offset is not None]
+    if len(offsets) >= max(_ENOUGH, len(fits) / 2):
+        off = median(offsets)
+        return f"the eyes are off by a median {off:.0%} of their distance" if off > _MOST_MEDIAN_OFFSET else None
+    patterns = [fit.pattern for fit in fits if fit.pattern is not None]
+    if len(patterns) >= max(_ENOUGH, len(fits) / 2) and median(patterns) < _LEAST_MEDIAN_PATTERN:
+        return f"in most of {len(fits)} that were tried, there are no eyes at those places"
+    return None

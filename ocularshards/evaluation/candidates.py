@@ -1,0 +1,117 @@
+"""What is evaluated: runs, and files of descriptors made elsewhere."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.evaluation.results import grouped
+from ocularshards.evaluation.trials import Trials
+from ocularshards.files import StrPath, sha256
+from ocularshards.inference.compatibility import check_geometry
+from ocularshards.inference.descriptors import Floats, describe_rows, read_descriptors, write_descriptors
+from ocularshards.models.model import Card
+from ocularshards.models.storage import MODEL, check_trust, load_model, model_path, read_card
+from ocularshards.progress import Progress
+from ocularshards.shards.shardset import ShardSet
+
+
+@dataclass(frozen=True, slots=True)
+class Entrant:
+    name: str
+    path: Path
+    # None for a file of descriptors.
+    card: Card | None
+
+    def takes(self, trials: Trials) -> bool:
+        """A model trained on one of UFPR's folds has seen the test subjects of the others."""
+        return trials.fold is None or self.card is None or self.card.fold in (None, trials.fold)
+
+    def descriptors(
+        self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: torch.device, *, mirrored: bool
+    ) -> tuple[NDArray[np.integer], Floats]:
+        """Rows that include `rows`, and their descriptors. A built-in network's are kept in `cache`."""
+        known: NDArray[np.integer]
+        if self.card is None:
+            known, values = read_descriptors(self.path, shards)
+        elif self.card.factories:
+            # There is no telling whether their code, or any that it calls, has changed since.
+            known, values = rows, self._describe(shards, rows, device, mirrored)
+        else:
+            known, values = self._cached(shards, rows, cache, device, mirrored)
+        if not np.isfinite(values).all():
+            raise OcularshardsError(f"{self.path} gives descriptors that are not finite.")
+        return known, values
+
+    def _describe(self, shards: ShardSet, rows: NDArray[np.integer], device: torch.device, mirrored: bool) -> Floats:
+        # `gather` has seen to it that any code that it names is trusted.
+        model = load_model(self.path, device, trust_code=bool(self.card and self.card.factories))
+        with Progress(f"Describing with {self.name}", len(rows), "crops") as progress:
+            return describe_rows(model, shards, rows, device, progress.advance, mirrored=mirrored)
+
+    def _cached(
+        self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: torch.device, mirrored: bool
+    ) -> tuple[NDArray[np.integer], Floats]:
+        path = cache / f"{sha256(self.path)[:16]}-{shards.manifest.checksum[:16]}{'-mirrored' * mirrored}.parquet"
+        earlier = None
+        # What is absent or damaged is computed.
+        with suppress(OcularshardsError):
+            earlier = read_descriptors(path, shards)
+        missing = np.setdiff1d(rows, earlier[0]) if earlier else rows
+        if earlier and not len(missing):
+            return earlier
+        values = self._describe(shards, missing, device, mirrored)
+        if earlier:
+            order = np.argsort(missing := np.concatenate([earlier[0], missing]))
+            missing, values = missing[order], np.concatenate([earlier[1], values])[order]
+        keys = shards.index("source", "side").take(missing)
+        write_descriptors(path, ((keys.slice(at, 8192), values[at : at + 8192]) for at in range(0, len(missing), 8192)))
+        return missing, values
+
+
+def gather(runs: Sequence[StrPath], shards: ShardSet, *, trust_code: bool) -> list[Entrant]:
+    """Each is named by the shortest end of its path that tells it from the others."""
+    if not runs:
+        raise OcularshardsError("Name at least one run to evaluate.")
+    found = []
+    for run in runs:
+        path, card = Path(run), None
+        if path.suffix.lower() != ".parquet" or not path.is_file():
+            path, card = model_path(run), read_card(run)
+            check_trust(card, path, trust_code=trust_code)
+            check_geometry(card, shards, run)
+        found.append((Path(os.path.abspath(path)), card))  # noqa: PTH100 (a link keeps its own name)
+    places = [path.parent if path.name == MODEL else path for path, _ in found]
+    if len(set(places)) < len(places):
+        raise OcularshardsError(f"{max(places, key=places.count)} is named twice.")
+    depth = next(depth for depth in range(1, 4096) if len({place.parts[-depth:] for place in places}) == len(places))
+    names = ["/".join(place.parts[-depth:]) for place in places]
+    plain = [name.removesuffix(".parquet").removesuffix(".safetensors") for name in names]
+    return [
+        Entrant(name, *entry)
+        for name, entry in zip(plain if len({*plain}) == len(names) else names, found, strict=True)
+    ]
+
+
+def _distinct_runs(entrants: Sequence[Entrant]) -> dict[str, Card]:
+    """Two models of one seed and fold are two moments of one run, or copies, and make no sample of anything."""
+    cards = {entrant.name: entrant.card for entrant in entrants if entrant.card}
+    runs = Counter((card.family, card.seed, card.fold) for card in cards.values())
+    return {name: card for name, card in cards.items() if runs[card.family, card.seed, card.fold] == 1}
+
+
+def seed_families(entrants: Sequence[Entrant]) -> dict[str, str]:
+    return {name: f"{card.family} {card.fold}" for name, card in _distinct_runs(entrants).items()}
+
+
+def fold_siblings(entrants: Sequence[Entrant]) -> dict[str, str]:
+    cards = {name: card for name, card in _distinct_runs(entrants).items() if card.fold}
+    groups = grouped(cards, lambda name: (cards[name].family, cards[name].seed))
+    return {name: ", ".join(names) for names in groups for name in names}

@@ -1,0 +1,92 @@
+"""An evaluation on disk: a table of pairs and one of each model's scores for each list, and replacing it whole."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.evaluation.trials import Trials
+from ocularshards.files import publishing
+from ocularshards.inference.similarity import METRICS, Floats, Metric, as_reported
+from ocularshards.locks import locked
+from ocularshards.shards.shardset import ShardSet
+
+RESULTS = "results.json"
+_FIGURES = [f"figures/{name}-{metric}.pdf" for name in ("det", "scores", "sweeps", "fusion") for metric in METRICS]
+_DOCUMENTS = ["comparisons.json", "results.md", "results.tex", "report.html"]
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:60]
+
+
+@dataclass(frozen=True, slots=True)
+class SavedScores:
+    folder: Path
+    trials: Trials
+
+    def name(self, number: int, model: str) -> str:
+        return f"scores/{slug(self.trials.name)}/{number + 1}-{slug(model)}.parquet"
+
+    def write_pairs(self, shards: ShardSet) -> None:
+        sources = shards.index("source")["source"].combine_chunks().dictionary_encode()
+        columns = {"first": sources.take(self.trials.first[0]), "second": sources.take(self.trials.second[0])}
+        self._write(
+            f"scores/{slug(self.trials.name)}/pairs.parquet", pa.table(columns | {"genuine": self.trials.genuine})
+        )
+
+    def write(self, name: str, scores: dict[Metric, Floats]) -> None:
+        self._write(name, pa.table({metric: as_reported(values, metric) for metric, values in scores.items()}))
+
+    def read(self, name: str, metric: Metric) -> Floats | None:
+        file = pq.ParquetFile(self.folder / name)
+        return as_reported(np.asarray(file.read([metric])[0]), metric) if metric in file.schema.names else None
+
+    def _write(self, name: str, table: pa.Table) -> None:
+        with publishing(self.folder / name) as partial:
+            pq.write_table(table, partial, use_dictionary=["first", "second"], write_statistics=False)
+
+
+@contextmanager
+def replacing_report(folder: Path) -> Iterator[Path]:
+    """Hold the folder, and yield a place for a new report. Only once that is whole does it replace the earlier one."""
+    staging = folder / ".unfinished-report"
+    with locked(folder / ".lock", f"Another evaluation is writing to {folder}."):
+        earlier = _earlier_files(folder)
+        shutil.rmtree(staging, ignore_errors=True)  # What a killed one left.
+        try:
+            yield staging
+            new = sorted(path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
+            for name in new:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            # From here on nothing takes space. A kill can leave part of one report, and never a mix of two.
+            for path in earlier:
+                path.unlink(missing_ok=True)
+            for name in sorted(new, key=lambda name: name != Path(RESULTS)):
+                (staging / name).replace(folder / name)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _earlier_files(folder: Path) -> set[Path]:
+    """A report's first file is results.json. Without it, a file with the name of another is the user's own."""
+    if not (results := folder / RESULTS).exists():
+        if taken := [folder / name for name in _DOCUMENTS + _FIGURES if (folder / name).exists()]:
+            raise OcularshardsError(f"The report would replace {taken[0]}. Choose another --out.")
+        return set()
+    try:
+        files = {folder / row["scores"] for row in json.loads(results.read_bytes()) if row["scores"]}
+    except (ValueError, KeyError, TypeError):
+        raise OcularshardsError(f"{results} was not written by ocularshards. Choose another --out.") from None
+    files &= {*folder.glob("scores/*/*.parquet")}
+    return (
+        files | {path.with_name("pairs.parquet") for path in files} | {folder / name for name in _FIGURES + _DOCUMENTS}
+    )

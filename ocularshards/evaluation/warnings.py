@@ -1,0 +1,39 @@
+"""What would make a result mean less than it seems to."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ocularshards.models.model import Card
+from ocularshards.shards.photo_sample import overlap
+from ocularshards.shards.shardset import ShardSet
+
+
+def seen_before(name: str, card: Card, shards: ShardSet, rows: NDArray[np.integer]) -> list[str]:
+    """What a model's training shares with `rows` of a set: identities by their names, and photos by their bytes."""
+    found = []
+    tested = {shards.identities[label] for label in np.unique(shards.labels[rows]).tolist()}
+    if seen := tested & {*card.seen.get(shards.manifest.people, [])}:
+        found.append(
+            f"{len(seen):,} of the {len(tested):,} test identities, such as {min(seen)}, "
+            f"were in the training set of {name}."
+        )
+    photos = np.unique(shards.photo_checksums()[rows])
+    if (shared := overlap(card.photos or b"", photos)).photos:
+        found.append(
+            f"{'' if shared.exact else 'About '}{shared.photos:,} of the {len(photos):,} test photos were in the "
+            f"training set of {name}, byte for byte."
+        )
+    return [" ".join([*found, "Its results are not those for unseen people."])] if found else []
+
+
+def mismatches(name: str, card: Card, shards: ShardSet) -> list[str]:
+    """Between a model and any part of a set."""
+    found, options = [], shards.manifest.options
+    if card.photos is None:
+        found.append(f"{name} is from a version that kept no record of its photos, so overlap is found only by name.")
+    if options.crop == "eyes" and options.format != "ufpr" and options.eye_spacing != card.geometry.eye_spacing:
+        found.append(
+            f"{name} was trained with the eyes {card.geometry.eye_spacing} px apart, "
+            f"and here they are {options.eye_spacing}."
+        )
+    return found

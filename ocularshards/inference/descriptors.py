@@ -1,0 +1,139 @@
+"""Computing descriptors, and the Parquet file that holds them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+from numpy.typing import NDArray
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.files import SIGNATURE, publishing
+from ocularshards.machine import keep_freed_memory, usable_cores
+from ocularshards.models.model import Model
+from ocularshards.shards.shardset import ShardSet, decode_crop
+from ocularshards.sources.readers import names
+
+Floats = NDArray[np.float32]
+
+
+def describe(model: Model, jpegs: Iterable[bytes], device: torch.device, *, mirrored: bool = False) -> Iterator[Floats]:
+    """Descriptors in batches, in float32 on any device: χ² on rounded values is another number."""
+    size, jpegs = model.card.geometry.size, iter(jpegs)
+    # On a CPU, small batches stay in the cache.
+    batch, decoders = (
+        (512, min(8, usable_cores())) if device.type == "cuda" else (4 * max(2, torch.get_num_threads()), 1)
+    )
+    if device.type == "cpu":
+        keep_freed_memory()
+    running = None
+
+    def decode(part: Sequence[bytes]) -> NDArray[np.uint8]:
+        return np.stack([decode_crop(jpeg, size)[:, :: -1 if mirrored else 1] for jpeg in part])
+
+    with ThreadPoolExecutor(decoders) as threads:
+        while chunk := list(islice(jpegs, batch)):
+            crops = np.concatenate(list(threads.map(decode, (chunk[at : at + 64] for at in range(0, len(chunk), 64)))))
+            # The last batch is fetched only now, so that the GPU works while this one is decoded.
+            if running is not None:
+                yield running.cpu().numpy()
+            with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                running = model(torch.from_numpy(crops).to(device)).float()
+    if running is not None:
+        yield running.cpu().numpy()
+
+
+def stored_jpegs(shards: ShardSet, rows: NDArray[np.integer]) -> Iterator[bytes]:
+    for start in range(0, len(rows), 1024):
+        shards.announce(rows[start + 1024 : start + 2048])
+        yield from shards.jpegs(rows[start : start + 1024])
+
+
+def describe_rows(
+    model: Model,
+    shards: ShardSet,
+    rows: NDArray[np.integer],
+    device: torch.device,
+    advance: Callable[[int], None],
+    *,
+    mirrored: bool = False,
+) -> Floats:
+    found, done = None, 0
+    model = model.folded() if device.type == "cpu" else model
+    for batch in describe(model, stored_jpegs(shards, rows), device, mirrored=mirrored):
+        found = np.empty((len(rows), batch.shape[1]), np.float32) if found is None else found
+        found[done : done + len(batch)], done = batch, done + len(batch)
+        advance(len(batch))
+    assert found is not None
+    return found
+
+
+def write_descriptors(path: Path, parts: Iterable[tuple[pa.Table, Floats]]) -> int:
+    """Each part is a table of `source` and `side`, and their descriptors. Returns the number of rows."""
+    rows = 0
+    with publishing(path) as partial:
+        writer = None
+        for table, values in parts:
+            table = table.append_column(
+                "descriptor", pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+            )
+            writer = writer or pq.ParquetWriter(partial, table.schema, use_dictionary=["side"], compression="none")
+            writer.write_table(table)
+            rows += len(table)
+        assert writer is not None
+        writer.add_key_value_metadata({"comment": SIGNATURE})
+        writer.close()
+    return rows
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        yield pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
+    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+        raise OcularshardsError(f"{path} is not a Parquet table of source, side and descriptor: {error}") from None
+
+
+def read_descriptors(path: Path, shards: ShardSet) -> tuple[NDArray[np.int32], Floats]:
+    """The rows of the set that the file describes, in ascending order, and their descriptors."""
+    rows = rows_of(path, shards)
+    with _reading(path) as file:
+        order = np.argsort(rows, kind="stable")[np.count_nonzero(rows < 0) :]
+        places = np.full(len(rows), -1)
+        places[order] = np.arange(len(order))
+        values, start = None, 0
+        for batch in file.iter_batches(512, columns=["descriptor"]):
+            column, part, start = batch["descriptor"], places[start : start + len(batch)], start + len(batch)
+            values = np.empty((len(order), len(column[0])), np.float32) if values is None else values
+            if column.null_count or pc.any(pc.not_equal(pc.list_value_length(column), values.shape[1])).as_py():
+                raise OcularshardsError(f"The descriptors in {path} differ in length.")
+            values[part[part >= 0]] = np.asarray(column.flatten()).reshape(len(batch), -1)[part >= 0]
+    pa.default_memory_pool().release_unused()
+    assert values is not None
+    return rows[order], values
+
+
+def rows_of(path: Path, shards: ShardSet) -> NDArray[np.int32]:
+    """For each row of a file of descriptors, its row in the set, or -1."""
+    with _reading(path) as file:
+        keys = file.read(["source", "side"])
+        named, sided = (keys[name].cast(pa.string()) for name in ("source", "side"))
+    index, sides = shards.index("source", "side"), pa.array(["left", "right", "face"])
+    sources = pc.unique(index["source"])
+    table = np.full((len(sources) + 1, len(sides) + 1), -1, np.int32)
+    table[pc.index_in(index["source"], sources), pc.index_in(index["side"], sides)] = np.arange(len(index))
+    source = names.find(named, pa.chunked_array([sources]))
+    side = pc.index_in(pc.utf8_lower(sided), sides)
+    rows: NDArray[np.int32] = table[source.fill_null(-1), side.fill_null(-1)]
+    if not (rows >= 0).any():
+        first = index.slice(0, 1).to_pylist()[0]
+        raise OcularshardsError(f"No row of {path} is a crop of {shards.folder}, whose first is {first}.")
+    if (twice := np.bincount(rows[rows >= 0]) > 1).any():
+        raise OcularshardsError(f"{path} has two rows for {index.slice(int(twice.argmax()), 1).to_pylist()[0]}.")
+    return rows

@@ -1,0 +1,89 @@
+"""Descriptors of a set, or of photos."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ocularshards import sources
+from ocularshards.building.in_memory import Crop, as_trained, crops_of
+from ocularshards.building.prepare import checked_plan, cropper_for, dropped_unseen
+from ocularshards.building.workers import InProcess, workers
+from ocularshards.devices import choose_device
+from ocularshards.files import StrPath, check_output
+from ocularshards.inference.compatibility import check_geometry, mirroring
+from ocularshards.inference.descriptors import Floats, describe, describe_rows, write_descriptors
+from ocularshards.models.model import Model
+from ocularshards.models.storage import load_model
+from ocularshards.options import LandmarkOptions
+from ocularshards.progress import Progress, log
+from ocularshards.shards.manifest import MANIFEST, UNFINISHED
+from ocularshards.shards.shardset import ShardSet
+from ocularshards.sources import unlabelled
+from ocularshards.sources.catalog import Request
+from ocularshards.sources.readers.photos import is_photo, walk
+
+_PART = 8192
+# Up to this many photos take less time than starting the workers.
+_FEW_PHOTOS = 200
+
+
+def embed(
+    run: StrPath, data: StrPath, out: StrPath, options: LandmarkOptions | None = None, *, trust_code: bool = False
+) -> int:
+    """Write `source`, `side` and `descriptor` for each crop of a set, a folder of photos or one photo.
+
+    Returns how many. `trust_code` lets a model of your own network import the module that it names.
+    """
+    options, data, out = options or LandmarkOptions(), Path(data), Path(out)
+    check_output(out, ".parquet")
+    model = load_model(run, choose_device(options.device), trust_code=trust_code)
+    if (data / MANIFEST).exists() or (data / UNFINISHED).exists():
+        shards = ShardSet(data)
+        check_geometry(model.card, shards, run)
+        if note := mirroring(str(run), model.card, shards):
+            log.warning("%s", note)
+        return write_descriptors(out, _of_set(model, shards, mirrored=note is not None))
+
+    layout = "folders" if data.is_file() and is_photo(data.name) else sources.recognise(data, None)
+    unpacked = layout == "folders" or (layout == "ms1m" and not sources.ms1m.is_packed(data))
+    few = unpacked and (data.is_file() or len(list(islice(walk(data), _FEW_PHOTOS))) < _FEW_PHOTOS)
+    cropping = as_trained(model.card.geometry, options)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        nullcontext(InProcess()) if few else workers(None, None) as pool,
+        # For the photos of an archive, which can be read only in order.
+        nullcontext(out.parent)
+        if unpacked
+        else tempfile.TemporaryDirectory(prefix=".photos-", dir=out.parent) as spool,
+    ):
+        if layout == "folders" or (unpacked and model.card.geometry.crop == "eyes" and options.detect != "never"):
+            # Identities do not matter here, so folders may be arranged in any way.
+            catalog = unlabelled.read(data, cropping)
+        else:
+            request = Request(data, cropping, Path(spool), pool, partial(dropped_unseen, cropping))
+            catalog = sources.FORMATS[layout][1](request)
+        plan, cropper = checked_plan(catalog, cropper_for(catalog, cropping, pool), cropping, pool)
+        return write_descriptors(out, _of_crops(model, crops_of(plan, cropper, pool, data)))
+
+
+def _of_set(model: Model, shards: ShardSet, *, mirrored: bool) -> Iterator[tuple[pa.Table, Floats]]:
+    keys, device = shards.index("source", "side"), next(model.parameters()).device
+    with Progress("Describing", len(shards), "crops") as progress:
+        for start in range(0, len(shards), _PART):
+            rows = np.arange(start, min(start + _PART, len(shards)))
+            descriptors = describe_rows(model, shards, rows, device, progress.advance, mirrored=mirrored)
+            yield keys.slice(start, _PART), descriptors
+
+
+def _of_crops(model: Model, crops: Iterator[Crop]) -> Iterator[tuple[pa.Table, Floats]]:
+    device = next(model.parameters()).device
+    model = model.folded() if device.type == "cpu" else model
+    while part := list(islice(crops, 2048)):
+        names, sides, jpegs = zip(*part, strict=True)
+        yield pa.table({"source": names, "side": sides}), np.concatenate(list(describe(model, jpegs, device)))

@@ -1,0 +1,106 @@
+"""The rounds of a tuning: compile candidates, time them, and save the best."""
+
+import importlib
+import time
+from concurrent.futures import BrokenExecutor, as_completed
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import loky
+import torch
+import triton
+from triton.runtime.jit import MockTensor
+
+from ocularshards.kernels import launching, tiles
+from ocularshards.kernels.tuning import timing
+from ocularshards.kernels.tuning.search import Launch, Recording, proposals
+from ocularshards.machine import usable_cores
+from ocularshards.progress import log
+
+Trial = tuple[Launch, dict[str, int]]
+# How often the table is saved, and how long one lot of candidates may take to compile.
+_ROUND_SECONDS, _LOT_SECONDS = 45, 16
+
+
+def tune_network(net: str, recording: Recording, seconds: float, kept: dict[str, Any], out: Path) -> None:
+    """Add what is found to `kept`, and write that to `out` after each round."""
+    launches, end = recording.launches.values(), time.monotonic() + seconds
+    try:
+        _try_all([(launch, launch.best) for launch in launches], 600)
+        for launch in launches:
+            if launch.microseconds == float("inf"):
+                launch.shrink_to_fit()
+                launch.attempt(launch.best)
+        while True:
+            kept |= _choose_algorithms(recording)
+            tiles.write_table(out, kept)
+            tries = sum(len(launch.tried) for launch in launches)
+            log.info("%s: %.2f ms in the tuned kernels, after %d tries.", net, recording.microseconds() / 1000, tries)
+            if (until := min(end, time.monotonic() + _ROUND_SECONDS)) - time.monotonic() < 2:
+                return
+            shares = recording.shares()
+            while (left := until - time.monotonic()) > 1:
+                _try_all(list(islice(proposals(recording.launches, shares), 16 * _workers())), min(left, _LOT_SECONDS))
+    finally:
+        # A compiler that is stuck on a setting would keep its worker for minutes.
+        _compilers().shutdown(kill_workers=True)
+
+
+def _choose_algorithms(recording: Recording) -> dict[str, Any]:
+    """Time each algorithm whole, with the best sizes so far. Returns the table, which the kernels now use."""
+    table: dict[str, Any] = {key: launch.best for key, launch in recording.launches.items()}
+    tiles.measured().update(table)
+    launching.forget_plans()
+    for key, each in recording.alternatives.items():
+        each.microseconds = {name: timing.captured_microseconds(run) for name, run in each.algorithms.items()}
+        table[key] = min(each.microseconds, key=each.microseconds.__getitem__)
+    tiles.measured().update(table)
+    torch.cuda.empty_cache()
+    return table
+
+
+def _workers() -> int:
+    """Each opens the GPU, which takes some hundreds of megabytes there."""
+    gigabytes = torch.cuda.get_device_properties().total_memory >> 30 if torch.cuda.is_available() else 0
+    return max(1, min(usable_cores() - 1, gigabytes // 4))
+
+
+def _compilers() -> Any:
+    """The same pool each time, or a new one where a compiler has crashed."""
+    return loky.get_reusable_executor(_workers(), timeout=600)
+
+
+def _try_all(trials: list[Trial], seconds: float) -> None:
+    """Compile on other cores, and time each candidate here as it arrives."""
+    futures = {}
+    with suppress(TimeoutError, BrokenExecutor):
+        pool = _compilers()
+        for launch, sizes in trials:
+            kinds = {
+                key: value.dtype if isinstance(value, torch.Tensor) else value
+                for key, value in launch.arguments.items()
+            }
+            future = pool.submit(_compile, launch.kernel.fn.__module__, launch.kernel.__name__, kinds, sizes)
+            futures[future] = launch, sizes
+        for future in as_completed(futures, seconds):
+            launch, sizes = futures[future]
+            with suppress(triton.OutOfResources):
+                if future.result():
+                    launch.attempt(sizes)
+    for future in futures:
+        future.cancel()
+
+
+def _compile(module: str, name: str, arguments: dict[str, Any], sizes: dict[str, int]) -> bool:
+    """In a worker, into Triton's cache on the disk."""
+    stand_ins = {
+        key: MockTensor(value) if isinstance(value, torch.dtype) else value for key, value in arguments.items()
+    }
+    try:
+        kernel = getattr(importlib.import_module(module), name)
+        kernel.run(grid=(1,), warmup=True, **stand_ins, **{key: size for key, size in sizes.items() if key != "WAVES"})
+    except Exception:  # Some settings are beyond the compiler.
+        return False
+    return True

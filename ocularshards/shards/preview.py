@@ -1,0 +1,34 @@
+"""A contact sheet of a set."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from ocularshards.files import SIGNATURE, StrPath, check_output, publishing
+from ocularshards.shards.shardset import ShardSet
+from ocularshards.shards.statistics import mean_crop, sample_rows
+
+_COLUMNS, _ROWS, _GAP = 12, 6, 2
+
+
+def preview(folder: StrPath, sheet: StrPath) -> None:
+    """Write a contact sheet: the mean crop at double size with the place of the eye marked, then a sample of crops."""
+    shards, sheet = ShardSet(folder), Path(sheet)
+    check_output(sheet, ".png", ".jpg", ".jpeg")
+    size = shards.manifest.options.size
+    cell, double = size + _GAP, 2 * size + _GAP
+    canvas = np.full((_ROWS * cell - _GAP, _COLUMNS * cell - _GAP, 3), 255, np.uint8)
+    mean = cv2.resize(mean_crop(shards).round().astype(np.uint8), (double, double), interpolation=cv2.INTER_CUBIC)
+    if shards.manifest.options.crop == "eyes":
+        cv2.drawMarker(mean, (double // 2, double // 2), (0, 255, 0), cv2.MARKER_CROSS, 12)
+    cv2.putText(mean, "mean", (6, double - 8), cv2.FONT_HERSHEY_SIMPLEX, 0.5, (255, 255, 255), 1, cv2.LINE_AA)
+    canvas[:double, :double] = mean
+    cells = [(row, column) for row in range(_ROWS) for column in range(_COLUMNS) if max(row, column) > 1]
+    for (row, column), crop in zip(cells, sample_rows(len(shards), len(cells)), strict=False):
+        canvas[row * cell : row * cell + size, column * cell : column * cell + size] = shards[crop][0]
+    (text := PngImagePlugin.PngInfo()).add_text("Comment", SIGNATURE)
+    kind = "PNG" if sheet.suffix.lower() == ".png" else "JPEG"
+    with publishing(sheet) as partial:
+        Image.fromarray(canvas).save(partial, kind, pnginfo=text, compress_level=1, comment=SIGNATURE, quality=95)

@@ -1,0 +1,1 @@
+"""Readers of containers and tables. They know file formats, and no data set."""

@@ -1,0 +1,48 @@
+"""Photos of anyone, for a model in use: one file, or a folder in any arrangement."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.options import LandmarkOptions
+from ocularshards.progress import log
+from ocularshards.sources.catalog import Catalog
+from ocularshards.sources.folders import own_table
+from ocularshards.sources.readers import names
+from ocularshards.sources.readers.landmarks import attach, read_landmarks
+from ocularshards.sources.readers.photos import is_photo, list_photos, named
+
+
+def read(path: Path, options: LandmarkOptions) -> Catalog:
+    """Without --landmarks, a landmarks.csv beside the photos or one folder up is used for those that it names."""
+    if not path.exists():
+        raise OcularshardsError(f"{path} does not exist.")
+    folder = path.absolute() if path.is_dir() else path.absolute().parent
+    files = pa.chunked_array([[path.name]])
+    faces = list_photos(path) if path.is_dir() else named(files, {"file": files}, folder)
+    given = [Path(options.landmarks)] if options.landmarks else filter(None, map(own_table, (folder, folder.parent)))
+    for file in given:
+        table = read_landmarks(file)
+        # The table may name the photos with their folder in front. A row with another folder is another person's.
+        prefixed = faces.set_column(0, "source", pc.binary_join_element_wise(folder.name, faces["source"], "/"))
+        bare = table.filter(pc.invert(pc.match_substring(table["source"], "/")))
+        flat = not pc.all(pc.match_substring(faces["source"], "/")).as_py()
+        readings = [(prefixed, table)]
+        if file.parent.samefile(folder) or (options.landmarks and not _names_its_neighbours(file, bare)):
+            readings.append((faces, bare if flat else table))
+        for photos, rows in readings:
+            if names.find(rows["source"], photos["source"]).drop_null():
+                log.info("The landmarks of %s are from %s.", path, file)
+                located = attach(photos, rows, file, None).set_column(0, "source", faces["source"])
+                return Catalog("folders", "photos", folder, located, landmark_file=file)
+    if options.landmarks and options.detect in (None, "never"):
+        raise OcularshardsError(f"{options.landmarks} has no row for {path}. Add one, or pass --detect missing.")
+    return Catalog("folders", "photos", folder, faces)
+
+
+def _names_its_neighbours(file: Path, rows: pa.Table) -> bool:
+    """Then its names without a folder mean those, and not photos of the same names elsewhere."""
+    neighbours = {path.stem.lower() for path in file.parent.iterdir() if is_photo(path.name)}
+    return not neighbours.isdisjoint(pc.utf8_lower(rows["source"]).to_pylist())

@@ -1,0 +1,46 @@
+"""Tuning the fused kernels for the built-in backbones on this GPU."""
+
+from pathlib import Path
+
+import torch
+
+from ocularshards.devices import choose_device, compile_on_node
+from ocularshards.errors import OcularshardsError
+from ocularshards.kernels import launching, networks, tiles
+from ocularshards.kernels.tuning.run import tune_network
+from ocularshards.kernels.tuning.search import Recording
+from ocularshards.models.backbones import make_backbone
+from ocularshards.options import TuneOptions
+
+
+def tune(options: TuneOptions | None = None) -> Path:
+    """Measure the fused kernels' tile sizes on this GPU. Returns the table, which later runs on such a card use.
+
+    It goes on from what is in the table, and saves as it goes.
+    """
+    options = options or TuneOptions()
+    compile_on_node()
+    device = choose_device("auto")
+    if not torch.cuda.device_count():
+        raise OcularshardsError("Tuning needs a GPU, and torch sees none.")
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise OcularshardsError("The fused kernels need a card from Ampere on, so there is nothing to tune here.")
+    out, nets = Path(options.out or tiles.own_table()), [options.net] if options.net else list(networks.NETWORKS)
+    kept = tiles.read_table(out) if out.exists() else {}
+    tiles.measured().update(kept)
+    try:
+        for net in nets:
+            tune_network(net, record(net, options.batch_size, options.size, device), 60 * options.minutes, kept, out)
+    except torch.OutOfMemoryError:
+        raise OcularshardsError("The GPU is out of memory. Tune with a smaller --batch-size.") from None
+    return out
+
+
+def record(net: str, batch_size: int, size: int, device: torch.device) -> Recording:
+    backbone = make_backbone(net).to(device).to(memory_format=torch.channels_last)
+    images = torch.randn(batch_size, size, size, 3, device=device).half().permute(0, 3, 1, 2)
+    if not networks.fits(net, images):
+        raise OcularshardsError(f"The fused kernels cannot take {batch_size} crops of {size} px at once.")
+    with launching.recording(recording := Recording()):
+        networks.FusedBackbone(net, backbone)(images).sum().backward()
+    return recording
