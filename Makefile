@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint bench bench-gpu
+.PHONY: demo test test-slow test-gpu lint bench bench-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/ocularshards demo
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/installed
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest -q -n 4 -m gpu

@@ -12,7 +12,7 @@ from bench import build, evaluate, host, load, report, train
 from bench.timing import Race, Settings
 from ocularshards.cli.common import command
 from ocularshards.devices import choose_device
-from ocularshards.models.backbones import BACKBONES
+from ocularshards.models.backbones import FUSED
 from ocularshards.training.provenance import environment
 from ocularshards.training.ranks import join
 
@@ -35,13 +35,15 @@ def _races(settings: Settings, stages: tuple[str, ...]) -> Iterator[Race]:
 @command("python -m bench step train --net resnet50")
 @click.argument("stages", nargs=-1, type=click.Choice(STAGES))
 @click.option("--out", default="bench-results", show_default=True, type=click.Path(path_type=Path))
-@click.option("--photos", type=_EXISTING, help="An unpacked VGGFace2 to build from. Default: drawn faces.")
-@click.option("--data", type=_EXISTING, help="A set to load and train from. Default: a drawn one.")
+@click.option("--photos", type=_EXISTING, help="An unpacked VGGFace2 to build from. Default: synthetic faces.")
+@click.option("--data", type=_EXISTING, help="A set to load and train from. Default: a synthetic one.")
 @click.option("--detector", type=_EXISTING, help="A SCRFD ONNX file, for the build that detects.")
 @click.option("--simd-python", type=_EXISTING, help="The Python of an environment with Pillow-SIMD and ocularshards.")
 @click.option("--count", default=30_000, show_default=True, type=click.IntRange(150), help="Photos in a build.")
 @click.option("--case", "cases", multiple=True, help="Only the builds whose name holds this.")
-@click.option("--net", "nets", multiple=True, default=tuple(BACKBONES), type=click.Choice(list(BACKBONES)))
+@click.option(
+    "--net", "nets", multiple=True, default=FUSED, help="As `train` takes it. Default: those with fused kernels."
+)
 @click.option(
     "--batch-size", "batch_sizes", multiple=True, type=click.IntRange(2), help="Default: 128 and 512 on a GPU."
 )
@@ -50,8 +52,8 @@ def main(stages: tuple[str, ...], out: Path, **options: Any) -> None:
     """Time stages beside their baselines, all by default. Under torchrun, it measures scaling instead."""
     leads, races, text = os.environ.get("RANK", "0") == "0", [], ""
     given = {
-        "photos": str(options["photos"] or "drawn"),
-        "set": str(options["data"] or "drawn"),
+        "photos": str(options["photos"] or "synthetic"),
+        "set": str(options["data"] or "synthetic"),
         "rounds": options["repeats"],
     }
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:

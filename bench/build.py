@@ -110,12 +110,14 @@ def races(settings: Settings) -> Iterator[Race]:
     @cache
     def vggface2(total: int) -> Path:
         return inputs.repeated(
-            settings.photos or inputs.drawn_photos(scratch / "drawn", 50, 20, 44), scratch / f"vggface2-{total}", total
+            settings.photos or inputs.synthetic_photos(scratch / "synthetic", 50, 20, 44),
+            scratch / f"vggface2-{total}",
+            total,
         )
 
     def large() -> Path:
         return inputs.repeated(
-            inputs.drawn_photos(scratch / "drawn-large", 10, 10, 220), scratch / "large", count // 15
+            inputs.synthetic_photos(scratch / "synthetic-large", 10, 10, 220), scratch / "large", count // 15
         )
 
     def against(kind: str, *options: str) -> Callable[[_Builds], dict[str, Contender]]:
@@ -123,14 +125,14 @@ def races(settings: Settings) -> Iterator[Race]:
 
     cases: dict[str, tuple[Callable[[], Path], Callable[[_Builds], dict[str, Contender]]]] = {
         "VGGFace2 folder": (lambda: vggface2(count), _Builds.eyes),
-        "large drawn photos": (large, _Builds.eyes),
+        "large synthetic photos": (large, _Builds.eyes),
         "VGGFace2 .tar.gz": (lambda: inputs.as_downloads(vggface2(count), scratch / "downloads"), against("archive")),
         "face crops": (lambda: inputs.with_boxes(vggface2(count // 2)), against("face", "--crop", "face")),
         "detecting": (lambda: vggface2(count // 5), partial(_Builds.detecting, hinted=False)),
         "detecting near given landmarks": (lambda: vggface2(count // 5), partial(_Builds.detecting, hinted=True)),
-        "drawn MS1M RecordIO": (lambda: inputs.ms1m_records(scratch / "ms1m", count), against("ms1m", *_TEMPLATE)),
-        "drawn MS1M tars": (lambda: inputs.ms1m_tars(scratch / "tars", count), against("tars", *_TEMPLATE)),
-        "drawn UFPR": (lambda: inputs.ufpr_eyes(scratch / "ufpr", count // 30), _Builds.eyes_cut_out),
+        "synthetic MS1M RecordIO": (lambda: inputs.ms1m_records(scratch / "ms1m", count), against("ms1m", *_TEMPLATE)),
+        "synthetic MS1M tars": (lambda: inputs.ms1m_tars(scratch / "tars", count), against("tars", *_TEMPLATE)),
+        "synthetic UFPR": (lambda: inputs.ufpr_eyes(scratch / "ufpr", count // 30), _Builds.eyes_cut_out),
     }
     for case, (make_source, contenders) in cases.items():
         if settings.wants(case):

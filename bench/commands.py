@@ -35,12 +35,13 @@ FUNCTIONS = {
 
 
 @click.command(help=__doc__)
-@click.option("--count", default=600, show_default=True, help="Drawn photos in the small input.")
+@click.option("--count", default=600, show_default=True, help="Synthetic photos in the small input.")
 def main(count: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        drawn = inputs.drawn_photos(Path(scratch, "drawn"), 30, 20, 70)
+        synthetic = inputs.synthetic_photos(Path(scratch, "synthetic"), 30, 20, 70)
         folders = [
-            inputs.repeated(drawn, Path(scratch, str(total), "photos"), total).parent for total in (count, 10 * count)
+            inputs.repeated(synthetic, Path(scratch, str(total), "photos"), total).parent
+            for total in (count, 10 * count)
         ]
         click.echo(f"| | {count:,} photos | {10 * count:,} photos |\n|---|--:|--:|")
         for name, line in COMMANDS.items():

@@ -17,12 +17,11 @@ import torch
 from torch import Tensor
 
 from bench.no_gpu import stand_in_driver
-from bench.steps import RATE, untrained
+from bench.steps import RATE, paper_step, untrained
 from bench.timing import OURS, Race, Settings
 from ocularshards.loading.loader import empty_batch
-from ocularshards.training.recipe import read_recipe
+from ocularshards.models.backbones import FUSED
 from ocularshards.training.routes import Route
-from ocularshards.training.step import Step
 
 _STEPS = 40
 
@@ -43,7 +42,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 
 
 def races(settings: Settings) -> Iterator[Race]:
-    for net in settings.nets:
+    for net in (net for net in settings.nets if net in FUSED):
         # The stand-ins last as long as their process.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             rates, launches = process.submit(measure, net, settings.repeats).result()
@@ -55,7 +54,7 @@ def measure(net: str, rounds: int) -> tuple[list[float], int]:
     """Steps a second in each round, and Triton's launches in a step."""
     torch.set_num_threads(1)
     images, labels = empty_batch(2, 33, torch.device("cpu"))
-    step = Step(untrained(net, 8, 33), read_recipe("paper"), images.zero_(), labels.zero_())
+    step = paper_step(untrained(net, 8, 33), images.zero_(), labels.zero_())
     step.take(Route(fused=True))
     operators = torch.library.Library("aten", "IMPL")
     launches: list[None] = []

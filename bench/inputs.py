@@ -1,4 +1,4 @@
-"""What the benchmarks run on: the user's own photos and set, or drawn ones."""
+"""What the benchmarks run on: the user's own photos and set, or synthetic ones."""
 
 import shutil
 import tarfile
@@ -15,7 +15,7 @@ from ocularshards.synthetic.vggface2 import draw_split, names_for
 TABLE = Path("bb_landmark/loose_landmark_train.csv")
 
 
-def drawn_photos(folder: Path, identities: int, photos: int, eye_distance: float) -> Path:
+def synthetic_photos(folder: Path, identities: int, photos: int, eye_distance: float) -> Path:
     if not (folder / TABLE).exists():
         draw_split(folder, "train", names_for(range(identities), photos), eye_distance=eye_distance)
     return folder
@@ -41,7 +41,7 @@ def repeated(source: Path, folder: Path, total: int) -> Path:
 def shard_set(settings: Settings) -> ShardSet:
     folder = settings.data or settings.scratch / "set"
     if not folder.exists() and settings.data is None:
-        build(drawn_photos(settings.scratch / "set-photos", 256, 24, 75), folder, BuildOptions())
+        build(synthetic_photos(settings.scratch / "set-photos", 256, 24, 75), folder, BuildOptions())
     return ShardSet(folder)
 
 
@@ -86,7 +86,7 @@ def ms1m_tars(folder: Path, total: int) -> Path:
 
 
 def ufpr_eyes(folder: Path, subjects: int) -> Path:
-    """The eyes of four drawn subjects, under the names of many."""
+    """The eyes of four synthetic subjects, under the names of many."""
     ufpr.draw_eyes(folder, 4)
     for path in sorted((folder / "periocularCropped").iterdir()):
         for subject in range(int(path.name[1:5]) + 4, subjects + 1, 4):

@@ -28,8 +28,9 @@ def _derived(race: Race, races: Sequence[Race], gpu: str) -> dict[str, float | s
     if race.stage != "train":
         return {}
     facts: dict[str, float | str] = {"hours an epoch": round(EPOCH / race.rate() / 3600, 3)}
-    if "H100" in gpu:
-        facts["share of the ceiling"] = f"{race.rate() / H100_CEILINGS[race.case.partition(',')[0]]:.0%}"
+    ceiling = H100_CEILINGS.get(race.case.partition(",")[0])
+    if "H100" in gpu and ceiling:
+        facts["share of the ceiling"] = f"{race.rate() / ceiling:.0%}"
     steps = [other.rate(RESIDENT) for other in races if (other.stage, other.case) == ("step", race.case)]
     for load, step in zip((other.rate() for other in races if other.stage == "load"), steps, strict=False):
         facts["limited by"] = "the step" if step < load else "loading"

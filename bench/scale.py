@@ -22,7 +22,7 @@ from ocularshards import BuildOptions, ShardSet, build
 from ocularshards.files import sha256
 from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.shards.manifest import FACES, INDEX, MANIFEST, File
-from ocularshards.sources.catalog import constant
+from ocularshards.sources.readers.columns import constant
 from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for
 
@@ -78,7 +78,7 @@ def records(folder: Path) -> str:
 
 def first_step(folder: Path, crops: int) -> str:
     """On a set whose index names the crops of a small one again and again."""
-    build(inputs.drawn_photos(folder / "photos", 10, 20, 90), data := folder / "set", BuildOptions())
+    build(inputs.synthetic_photos(folder / "photos", 10, 20, 90), data := folder / "set", BuildOptions())
     shards = ShardSet(data)
     small, writer = shards.index(), None
     for start in range(0, crops, 1 << 17):

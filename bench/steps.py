@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from ocularshards import Loader, TrainOptions
 from ocularshards.loading.loader import empty_batch
@@ -10,10 +11,11 @@ from ocularshards.models.heads import HeadSpec
 from ocularshards.models.model import Card, Model
 from ocularshards.shards.manifest import Geometry
 from ocularshards.training.ranks import Ranks
-from ocularshards.training.recipe import read_recipe
+from ocularshards.training.recipe_files import read_recipe
 from ocularshards.training.routes import Route
 from ocularshards.training.speedups import candidate_routes, speed_up
 from ocularshards.training.step import Step
+from ocularshards.training.task import Task
 
 CLASSES = 8631
 RATE = 0.01
@@ -26,6 +28,11 @@ def untrained(net: str, classes: int = CLASSES, size: int = 113) -> Model:
     )
 
 
+def paper_step(model: Model, images: Tensor, labels: Tensor) -> Step:
+    recipe = read_recipe("paper")
+    return Step(Task(model, recipe), recipe.optimizer, images, labels)
+
+
 def tuned_step(
     options: TrainOptions, batch_size: int, ranks: Ranks, classes: int = CLASSES, size: int = 113
 ) -> tuple[Step, Route]:
@@ -34,7 +41,7 @@ def tuned_step(
     # All ranks start from the same weights.
     torch.manual_seed(0)
     model = untrained(options.net, classes, size).to(ranks.device)
-    step = Step(model, read_recipe("paper"), images.uniform_(-1, 1), labels.random_(classes))
+    step = paper_step(model, images.uniform_(-1, 1), labels.random_(classes))
     return step, speed_up(step, candidate_routes(options, step, ranks), ranks, options.timeout).route
 
 

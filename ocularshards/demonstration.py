@@ -1,12 +1,11 @@
-"""The whole way from photos to a report, on drawn faces."""
+"""The whole way from photos to a report, on synthetic faces."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ocularshards.building.run import build
-from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.run import evaluate
-from ocularshards.files import StrPath
+from ocularshards.files import StrPath, guard_output
 from ocularshards.options import BuildOptions, TrainOptions
 from ocularshards.progress import log
 from ocularshards.shards.preview import preview
@@ -30,14 +29,17 @@ class Demo:
 
 
 def demo(folder: StrPath = "demo") -> Demo:
-    """Draw faces, build two sets, train SqueezeNet and evaluate it. It needs no data, network or GPU."""
+    """Make synthetic faces, build two sets, train SqueezeNet and evaluate it. It needs no data, network or GPU.
+
+    Args:
+        folder: A new folder for all of that, or an earlier demo's.
+    """
     folder = Path(folder)
-    if folder.exists() and not (folder / _MARKER).exists() and any(folder.iterdir()):
-        raise OcularshardsError(f"{folder} holds other files. Name a new folder: ocularshards demo DIR")
+    guard_output(folder, ["*"], ours=(folder / _MARKER).exists())
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARKER).write_text("Made by `ocularshards demo`. Every face here is drawn.\n")
+    (folder / _MARKER).write_text("Made by `ocularshards demo`. Every face here is synthetic.\n")
     for split, names in _SPLITS.items():
-        log.info("Drawing %d photos for the %s set.", len(names), split)
+        log.info("Making %d synthetic photos for the %s set.", len(names), split)
         draw_split(folder / "photos", split, names, eye_distance=72)
     for options in (BuildOptions(split="train", size=_SIZE), BuildOptions(split="test", size=_SIZE)):
         counts = build(folder / "photos", folder / f"{options.split}-set", options).counts

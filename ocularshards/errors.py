@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _EXTRAS = {
-    "eval": ("torch", "torchvision", "safetensors", "numba", "matplotlib", "jinja2"),
+    "eval": ("torch", "torchvision", "timm", "safetensors", "numba", "matplotlib", "jinja2"),
     "train": ("nvidia", "huggingface_hub", "tensorboard", "fsspec"),
     "detect": ("insightface", "onnxruntime", "onnx"),
     "cluster": ("dask", "distributed"),

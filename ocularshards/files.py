@@ -3,7 +3,7 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from ocularshards.errors import OcularshardsError
 StrPath = str | os.PathLike[str]
 # In the metadata of a file whose name the user chooses, near its start or end.
 SIGNATURE = "written by ocularshards"
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
 
 
 @contextmanager
@@ -56,16 +57,36 @@ def _writing(path: Path) -> Iterator[None]:
         raise OcularshardsError(f"Cannot write {path}: {error.strerror or error}") from error
 
 
-def check_output(path: Path, *suffixes: str) -> None:
-    """A command may replace its own earlier output, and nothing else."""
+def guard_output(out: Path, names: Iterable[str] | None = None, *, ours: bool) -> None:
+    """The one guard on outputs: a command may replace what it wrote earlier, and nothing else.
+
+    Args:
+        out: The file or folder that the user has named.
+        names: For a folder, glob patterns for the files that the command writes there.
+        ours: Whether `out` bears the command's mark, such as a set's manifest.
+    """
+    if names is None:
+        taken = [out] if out.is_dir() or (out.exists() and out.stat().st_size) else []
+    elif out.is_file():
+        raise OcularshardsError(f"{out} is a file. Name a folder.")
+    else:
+        taken = [] if ours else [path for name in names for path in sorted(out.glob(name)) if path.name not in _LITTER]
+    if taken and not ours:
+        other = "name" if names is None else "folder"
+        raise OcularshardsError(f"{taken[0]} exists, and is no output of this command. Choose another {other}.")
+
+
+def guard_file(path: Path, *suffixes: str) -> None:
+    """For an output file, whose mark is the `SIGNATURE`."""
     if path.suffix.lower() not in suffixes:
         raise OcularshardsError(f"{path} must end in {' or '.join(suffixes)}.")
-    if path.is_file() and (size := path.stat().st_size):
+    ends = b""
+    if path.is_file():
         with path.open("rb") as file:
-            head = file.read(4096)
-            file.seek(max(0, size - 4096))
-            if SIGNATURE.encode() not in head + file.read():
-                raise OcularshardsError(f"{path} exists, and is no output of this command. Choose another name.")
+            ends = file.read(4096)
+            file.seek(max(0, path.stat().st_size - 4096))
+            ends += file.read()
+    guard_output(path, ours=SIGNATURE.encode() in ends)
 
 
 def remove_partials(folder: Path) -> None:

@@ -3,12 +3,21 @@
 import ctypes
 import os
 import platform
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any, Protocol
 
 # Keeps NumPy, OpenCV and Arrow from starting threads when they are imported.
 NO_IDLE_THREADS = {"OPENBLAS_NUM_THREADS": "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class Workers(Protocol):
+    """Processes that run tasks, here or on a cluster."""
+
+    def map(self, function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
+        """Results in the order in which they finish."""
 
 
 @cache

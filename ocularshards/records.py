@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """The base of all that is stored as JSON."""
 
 
 class _Versioned(msgspec.Struct):
@@ -34,7 +34,7 @@ def decode(text: bytes | str, kind: type[T], newest: int, where: object) -> T:
         raise OcularshardsError(f"{where} is damaged, or was not written by ocularshards: {error}.") from None
 
 
-def differences(before: object, now: object) -> list[str]:
+def changed_fields(before: object, now: object) -> list[str]:
     """A phrase for each field, however deep, in which two records differ."""
     old, new = (_flat(msgspec.to_builtins(record)) for record in (before, now))
     return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]

@@ -35,8 +35,8 @@ def real():
 
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
-    """Drawn faces in VGGFace2's layout: 24 identities to train on, and 10 others."""
-    root = tmp_path_factory.mktemp("drawn") / "vggface2"
+    """Synthetic faces in VGGFace2's layout: 24 identities to train on, and 10 others."""
+    root = tmp_path_factory.mktemp("synthetic") / "vggface2"
     draw_split(root, "train", names_for(range(24), 14), eye_distance=70)
     draw_split(root, "test", names_for(range(100, 110), 8), eye_distance=70)
     return root

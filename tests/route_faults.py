@@ -23,6 +23,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from ocularshards import OcularshardsError, TrainOptions, train
 from ocularshards.kernels import networks
 from ocularshards.training import run, speedups, step
+from ocularshards.training.loop import Loop
 from ocularshards.training.ranks import join
 from ocularshards.training.routes import allowed_routes
 
@@ -70,22 +71,22 @@ def without_all_reduce():
 
     def then_drop(self, *arguments, **options):
         distribute(self, *arguments, **options)
-        self._objective.register_comm_hook(None, noop_hook)
+        self._loss.register_comm_hook(None, noop_hook)
 
     return mock.patch.object(step.Step, "distribute", then_drop)
 
 
 def flipping_a_bit():
-    """In the third step of training, whose rate is that of the recipe and not the check's."""
-    call, rates = step.Step.__call__, []
+    """After the third step of training."""
+    take_steps = Loop._take_steps
 
-    def then_flip(self, rate, *rest):
-        call(self, rate, *rest)
-        rates.extend(rest)
-        if FAULTY and len(rates) == 3:
-            self.model.head.classes.weight.data.view(torch.int32)[0, 0] ^= 1
+    def then_flip(self, position, steps):
+        result = take_steps(self, position, steps)
+        if FAULTY and position.step + steps >= 3:
+            self.step.model.head.classes.weight.data.view(torch.int32)[0, 0] ^= 1
+        return result
 
-    return mock.patch.object(step.Step, "__call__", then_flip)
+    return mock.patch.object(Loop, "_take_steps", then_flip)
 
 
 FAULTS = {

@@ -20,9 +20,9 @@ from support import COMMAND, cli, contents, descendants, free_port, run, started
 
 from bench import inputs
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, build
-from ocularshards.building.plan import deal
+from ocularshards.building.plan import assign_to_shards
+from ocularshards.sources import read_ahead
 from ocularshards.sources.catalog import Face
-from ocularshards.sources.readers import read_ahead
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def receipts(out):
 
 @given(st.integers(1, 30_000), st.integers(50, 5000), st.integers(0, 9))
 def test_each_face_is_dealt_once_and_no_shard_is_too_large(count, most, seed):
-    shards = deal(np.arange(count), most, seed)
+    shards = assign_to_shards(np.arange(count), most, seed)
     assert np.array_equal(np.sort(np.concatenate(shards)), np.arange(count))
     assert 1 <= min(map(len, shards)) <= max(map(len, shards)) <= most
 
@@ -220,6 +220,7 @@ def test_a_read_that_fails_for_a_while_costs_only_time(tmp_path, monkeypatch):
     assert [read.data for read in read_ahead.read_photos(faces, root)] == [b"photo"]
 
 
+@pytest.mark.slow
 def test_a_build_whose_dask_workers_have_all_left_says_so_and_ends(many, tmp_path):
     with ExitStack() as stack:
         address, (worker,) = dask_cluster(stack, 1)

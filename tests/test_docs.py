@@ -1,18 +1,24 @@
 """The commands that the manual and the help show."""
 
+import inspect
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import click
 import pytest
 from support import ROOT, cli
 
+import ocularshards
 from ocularshards.cli import main
 from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import draw_split, names_for
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("datasets", "reproducing", "training", "gpus", "evaluation"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("datasets", "reproducing", "training", "models", "gpus", "evaluation")),
+]
 
 
 def commands_in(text):
@@ -28,7 +34,7 @@ def test_each_commands_help_has_an_example_that_parses(name):
 
 
 def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
-    """On drawn faces, with one step of a tiny network, and with a stand-in for each download."""
+    """On synthetic faces, with one step of a tiny network, and with a stand-in for each download."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "scrfd_500m.onnx").write_bytes(pytest.importorskip("retinaface.weights").WEIGHTS)
     draw_split(vgg := tmp_path / "data/vggface2", "train", names_for(range(3), 5), eye_distance=120)
@@ -39,6 +45,9 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
     for name, photo in zip(("a.jpg", "b.jpg"), sorted(vgg.glob("train/*/*")), strict=False):
         shutil.copy(photo, name)
     shutil.copytree(model, "other-run")
+    Path("my_parts.py").write_text(
+        re.search(r"# my_parts.py\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.S)[1]
+    )
     detector = ["--detector", "scrfd_500m.onnx"]
     smaller = {
         "build": [*detector, "--workers", 1],
@@ -65,3 +74,12 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
             cli(name, *arguments, *smaller.get(name, []))
             ran.add(name)
     assert ran >= {*main.commands} - {"demo", "info", "verify", "tune"}
+
+
+@pytest.mark.parametrize("name", ocularshards.__all__)
+def test_public_functions_document_each_argument(name):
+    public = getattr(ocularshards, name)
+    assert public.__doc__
+    if inspect.isfunction(public) or name in ("Loader", "ShardSet"):
+        documented = re.findall(r"^    (\w+): ", inspect.getdoc(public), re.MULTILINE)
+        assert documented == list(inspect.signature(public).parameters)

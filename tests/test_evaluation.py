@@ -74,7 +74,7 @@ def test_all_pairs_averages_each_eye_against_the_same_eye(model, test_set, tmp_p
         )
         sign = 1 if metric == "cosine" else -1
         assert 100 * roc_auc_score(listed["genuine"], sign * np.asarray(saved[metric])) == pytest.approx(row["auc"])
-    assert "These faces are drawn" in output
+    assert "These faces are synthetic" in output
     assert "training set" not in output and "other way" not in output
 
 
@@ -236,6 +236,7 @@ def test_the_pose_protocol_and_its_shortfall(tmp_path):
     assert {"first": listed[0], "second": listed[30 + 11], "genuine": False} in cross
 
 
+@pytest.mark.slow
 def test_ufpr_at_full_size_in_its_three_countings(tmp_path):
     ufpr.draw_eyes(root := tmp_path / "ufpr", 1, 40)
     for path in list((root / "periocularCropped").iterdir()):
@@ -264,7 +265,7 @@ def test_ufpr_at_full_size_in_its_three_countings(tmp_path):
     folds = [row["eer"] for row in rows[:3]]
     assert (rows[3]["eer"], rows[3]["eer_std"]) == pytest.approx((np.mean(folds), np.std(folds, ddof=1)))
     assert rows[11]["eer"] < rows[3]["eer"]
-    # The protocol is complete, but the faces are drawn.
+    # The protocol is complete, but the faces are synthetic.
     assert not any("paper's" in table.title for table in found.tables)
 
 
@@ -273,7 +274,7 @@ def test_runs_on_ufpr_keep_to_their_folds_and_get_a_joint_mean(tmp_path):
     ufpr.write_lists(root, 6)
     build(root, data := tmp_path / "set", BuildOptions(workers=1))
     training = ("train", "--data", data, "--net", "tiny:net", "--epochs", 1, "--batch-size", 16, "--out")
-    assert "Choose --fold" in cli(*training, tmp_path / "none", fails=True)
+    assert "Choose one, as with --fold 1" in cli(*training, tmp_path / "none", fails=True)
     for fold in (1, 2, 3):
         assert "80 crops of 4 identities" in cli(*training, tmp_path / f"f{fold}", "--fold", fold)
     found = evaluate([tmp_path / f"f{fold}" for fold in (1, 2, 3)], data, tmp_path / "out", QUICK)
@@ -378,6 +379,7 @@ def test_good_thresholds_outlast_small_flattering_and_failed_evaluations(model, 
     assert 1000 <= json.loads(kept.read_bytes())["impostors"] < 1400
 
 
+@pytest.mark.slow
 def test_a_factory_that_was_edited_gives_new_descriptors(train_set, test_set, tmp_path):
     (code := tmp_path / "mine.py").write_text("from tiny import net")
     run(*COMMAND, "train", "--data", train_set, "--out", "run", "--net", "mine:net", "--max-steps", 1, cwd=tmp_path)

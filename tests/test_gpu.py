@@ -2,7 +2,9 @@
 
 import copy
 import json
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import kernel_cases
 import numpy as np
@@ -12,30 +14,29 @@ from support import COMMAND, ROOT, metrics, run, torchrun
 from torch import distributed
 
 import ocularshards
-from bench.steps import untrained
+from bench.steps import paper_step, untrained
 from ocularshards import Augmentation, Loader, OcularshardsError, ShardSet, TrainOptions
 from ocularshards.inference.descriptors import describe_rows
 from ocularshards.inference.similarity import score_pairs
 from ocularshards.kernels import networks
 from ocularshards.loading.loader import empty_batch
-from ocularshards.models.backbones import BACKBONES
+from ocularshards.models.backbones import FUSED, make_backbone
+from ocularshards.training import ranks as ranks_module
 from ocularshards.training import step as step_module
-from ocularshards.training.ranks import Ranks, pin_near
-from ocularshards.training.recipe import read_recipe
+from ocularshards.training.ranks import Ranks
 from ocularshards.training.routes import Route
 from ocularshards.training.speedups import speed_up
-from ocularshards.training.step import Step
 from ocularshards.training.step_check import StepCheck
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
 
 
-@pytest.mark.parametrize("net", BACKBONES)
+@pytest.mark.parametrize("net", FUSED)
 def test_fused_networks_in_bf16_are_as_close_to_float32_as_the_plain_ones(net):
     """At the real crop size, so with the measured tiles. Biases keep most units active, or rounding would drown all."""
     torch.manual_seed(0)
-    network = BACKBONES[net]().to(CUDA, memory_format=torch.channels_last)
+    network = make_backbone(net).to(CUDA, memory_format=torch.channels_last)
     for module in network.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             torch.nn.init.constant_(module.bias, 3)
@@ -78,14 +79,14 @@ def test_the_fast_run_follows_the_plain_one_over_rates_validations_and_a_resume(
     assert losses("fast")[-1] < 0.9 * losses("fast").max()
     np.testing.assert_allclose(losses("fast"), losses("plain"), atol=0.1 * losses("plain").max())
     speedups = json.loads((tmp_path / "fast/run.json").read_text())["starts"][1]["speedups"]
-    assert speedups == {"fused": net in BACKBONES, "compiled": True, "captured": True, "compressed": False}
+    assert speedups == {"fused": net in FUSED, "compiled": True, "captured": True, "compressed": False}
     # A run that began with the fused kernels goes on without them.
     ocularshards.train(train_set, tmp_path / "mixed", replace(fast, max_steps=5))
     assert ocularshards.train(train_set, tmp_path / "mixed", replace(fast, max_steps=8, device="cpu")).step == 8
 
 
 @pytest.mark.parametrize("algorithm", kernel_cases.ALGORITHMS)
-@pytest.mark.parametrize("net", BACKBONES)
+@pytest.mark.parametrize("net", FUSED)
 def test_fused_layers_match_the_plain_ones(net, algorithm):
     # As before a capture, where weights' gradients run on a second stream.
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -120,7 +121,7 @@ def check_loss(step, route, ranks):
 
 
 def new_step(net):
-    return Step(untrained(net, 100).to(CUDA), read_recipe("paper"), *empty_batch(32, 113, CUDA))
+    return paper_step(untrained(net, 100).to(CUDA), *empty_batch(32, 113, CUDA))
 
 
 @pytest.mark.parametrize("route", [Route(True, True, True), Route(True, True, False, True), Route(False, False, True)])
@@ -132,7 +133,6 @@ def test_ddp_on_nccl_matches_the_plain_step(tmp_path, route):
         check_loss(step, route, ranks)
         ranks.take_leaders(step.model.buffers())
         assert ranks.total(2, 3) == [2, 3]
-        pin_near(CUDA)
     finally:
         step.release()
         distributed.destroy_process_group()
@@ -196,3 +196,17 @@ def test_descriptors_and_scores_agree_with_the_cpus(test_set):
         np.testing.assert_allclose(
             *(score_pairs(expected, first, second, metric, device) for device in (CUDA, cpu)), rtol=1e-4
         )
+
+
+def test_a_rank_is_pinned_to_the_cores_that_the_kernel_lists_for_its_gpu(monkeypatch):
+    card, before = torch.cuda.get_device_properties(CUDA), os.sched_getaffinity(0)
+    listing = Path(f"/sys/bus/pci/devices/{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:00.0/local_cpus")
+    if not listing.exists():
+        pytest.skip("needs the GPU's entry in /sys")
+    mask = int(listing.read_text().replace(",", ""), 16)
+    monkeypatch.setattr(ranks_module, "cores_of_rank", lambda: 1)
+    try:
+        ranks_module.pin_near(CUDA)
+        assert os.sched_getaffinity(0) == ({core for core in before if mask >> core & 1} or before)
+    finally:
+        os.sched_setaffinity(0, before)

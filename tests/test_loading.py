@@ -1,4 +1,5 @@
 import shutil
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -6,11 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from nvidia.dali import Pipeline
 
 from ocularshards import Augmentation, BuildOptions, Loader, OcularshardsError, ShardSet, build
 from ocularshards.loading import pipeline
 from ocularshards.loading.augmentation import DRAWS
-from ocularshards.loading.loader import Sweep
+from ocularshards.loading.loader import SequentialLoader
 from ocularshards.loading.order import Order
 from ocularshards.shards.manifest import Geometry
 
@@ -92,16 +94,28 @@ def test_turning_and_scaling_keep_the_eye_in_place():
 
 def test_a_sweep_gives_each_crop_exactly_once_every_time(test_set):
     shards, rows = ShardSet(test_set), np.arange(3, 40)
-    sweep = Sweep(shards, rows, rows, 16, torch.device("cpu"), "cpu")
+    sweep = SequentialLoader(shards, rows, rows, 16, torch.device("cpu"), "cpu")
     for _ in range(3):
         assert torch.cat([labels for _, labels in sweep]).tolist() == rows.tolist()
 
 
 @pytest.mark.parametrize("decoder", ["hybrid", "hardware", "cpu"])
-def test_the_gpus_graph_is_well_formed(decoder):
-    names = list(EVERYTHING.arguments(np.zeros((1, DRAWS)), 113))
-    graph = pipeline.define(iter([]), names, Geometry("face", 113, 113), 8, 1, decoder, None).serialize()
-    assert (b"mixed" in graph, b"gpu" in graph) == (decoder != "cpu", True)
+def test_the_gpus_graph_has_the_cpus_operators_on_the_gpu(decoder):
+    def operators(decoder):
+        names = list(EVERYTHING.arguments(np.zeros((1, DRAWS)), 113))
+        with mock.patch.object(Pipeline, "set_outputs", autospec=True, side_effect=Pipeline.set_outputs) as outputs:
+            graph = pipeline.define(iter([]), names, Geometry("face", 113, 113), 8, 1, decoder, None)
+        node, labels = outputs.call_args.args[1:]
+        assert graph.serialize() and node.device == labels.device == ("gpu" if decoder else "cpu")
+        chain = []
+        while node.source.inputs:
+            chain.append((type(node.source._op).__name__, node.source._op.device))
+            node = node.source.inputs[0]
+        return [(name, device) for name, device in reversed(chain) if name != "Copy"]
+
+    plain, found = operators(None), operators(decoder)
+    assert [name for name, _ in found] == [name for name, _ in plain]
+    assert [device for _, device in found] == ["cpu" if decoder == "cpu" else "mixed"] + ["gpu"] * 8
 
 
 def test_a_rotten_shard_is_named_before_it_reaches_dali(test_set, tmp_path):

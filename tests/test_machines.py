@@ -6,7 +6,9 @@ import stat
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 import torch
 from support import ROOT, cli, run, started, wait_for
@@ -16,6 +18,7 @@ from ocularshards.devices import choose_device
 from ocularshards.loading.pipeline import check_dali
 from ocularshards.locks import locked
 from ocularshards.shards.remote import fetch
+from ocularshards.training import ranks
 
 
 @pytest.fixture
@@ -196,3 +199,17 @@ def test_a_lock_admits_one_at_a_time_and_leaves_nothing(tmp_path):
     with locked(tmp_path / "a/b/lock"), pytest.raises(OcularshardsError, match="busy"):
         locked(tmp_path / "a/b/lock", "busy").__enter__()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("needed", "pinned"), [(2, [{64, 65, 66}]), (4, [])])
+def test_a_rank_takes_the_cores_near_its_gpu_if_it_may_use_enough_of_them(monkeypatch, needed, pinned):
+    calls = []
+    monkeypatch.setattr(ranks, "cores_of_rank", lambda: needed)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="abc"))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 64, 65, 66})
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cores: calls.append(cores))
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-abc": "card"}.get)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCpuAffinity", lambda handle, _: {"card": [0b1100, 0b1111]}[handle])
+    ranks.pin_near(torch.device("cuda", 0))
+    assert calls == pinned

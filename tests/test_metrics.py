@@ -56,8 +56,8 @@ def test_the_bootstrap_agrees_with_resampling_subjects_the_slow_way():
     scores = (rng.standard_normal(len(first)) + genuine * rng.uniform(0, 4, 30)[labels[first]]).astype(np.float32)
     slow = []
     for _ in range(300):
-        drawn = rng.multinomial(30, np.full(30, 1 / 30))
-        weights = np.where(genuine, drawn[labels[first]], drawn[labels[first]] * drawn[labels[second]])
+        synthetic = rng.multinomial(30, np.full(30, 1 / 30))
+        weights = np.where(genuine, synthetic[labels[first]], synthetic[labels[first]] * synthetic[labels[second]])
         slow.append(100 * Roc.of_sorted(*sorted_scores(np.repeat(scores, weights), np.repeat(genuine, weights))).eer)
     bootstrap = Bootstrap(make_trials("all", first[None], second[None], genuine), labels, 1000, 0)
     fast = bootstrap(scores)["eer"]

@@ -14,6 +14,8 @@ from ocularshards.cropping import crops
 from ocularshards.cropping.geometry import LANDMARKS
 from ocularshards.sources.readers.landmarks import read_landmarks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def scrfd(real):

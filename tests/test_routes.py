@@ -54,6 +54,7 @@ def test_the_default_is_the_captured_step_and_a_named_part_is_kept():
         names({"fused": "no kernels"}, fused=True)
 
 
+@pytest.mark.slow
 class TestFaultsOnOneRank:
     def test_without_a_fault_the_fastest_route_is_taken_and_no_note_stays(self, faults):
         found = outcome(faults[0], "none")
@@ -96,6 +97,7 @@ class TestFaultsOnOneRank:
         assert len(list(faults[0].glob("spoiled/failed-route-fused.*.log"))) == 2
 
 
+@pytest.mark.slow
 def test_a_rank_without_a_compiler_takes_all_to_uncompiled_routes_and_nothing_compiles_twice(test_set, tmp_path):
     output = with_faults(test_set, tmp_path, "no-compiler", "compiled")
     found = outcome(tmp_path, "no-compiler")
@@ -113,12 +115,14 @@ def test_a_rank_without_a_compiler_takes_all_to_uncompiled_routes_and_nothing_co
         ("crash", "SIGSEGV", "captured"),
     ],
 )
+@pytest.mark.slow
 def test_after_a_hang_or_a_crash_the_same_command_skips_that_route(test_set, tmp_path, fault, sign, route):
     assert sign in with_faults(test_set, tmp_path, fault, fails=True)
     assert "an earlier start hung or crashed there" in with_faults(test_set, tmp_path, fault)
     assert (outcome(tmp_path, fault).ended, outcome(tmp_path, fault).route) == (5, route)
 
 
+@pytest.mark.slow
 def test_unequal_shares_on_three_ranks_give_one_ranks_gradients(test_set, tmp_path):
     """After SGD's first step, the momentum is the gradient. Batch norm would see other crops on each rank."""
     options = TrainOptions(net="tiny:net_without_norm", batch_size=8, max_steps=1, device="cpu")

@@ -14,7 +14,7 @@ from support import HEADER, cli, contents, smooth_picture, statuses
 
 from bench import inputs
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, build, info
-from ocularshards.sources.ms1m import TEMPLATE
+from ocularshards.sources.aligned import TEMPLATE
 from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import draw_split, names_for
 
@@ -210,7 +210,7 @@ def test_aligned_faces_have_their_own_name_and_only_ms1m_has_ms1ms(tmp_path, mon
     sources = (aligned_folders(tmp_path / "webface/imgs"), records, records / "train.rec")
     names = [quickly(source, tmp_path / f"set{at}", detect="never").dataset for at, source in enumerate(sources)]
     assert names == ["webface", "glint360k", "glint360k"]
-    monkeypatch.setattr("ocularshards.sources.ms1m.IDENTITIES", 3)
+    monkeypatch.setattr("ocularshards.sources.aligned.IDENTITIES", 3)
     assert quickly(records, tmp_path / "set", detect="never").dataset == "ms1m"
 
 
@@ -244,7 +244,7 @@ def test_a_table_that_is_stale_for_some_photos_is_refused_without_a_detector(pho
 def test_options_take_numpys_numbers_and_refuse_other_types():
     assert type(BuildOptions(size=np.int64(65)).size) is int
     for options in ({"size": 65.5}, {"name": 2024}, {"max_loss": "0.1"}):
-        with pytest.raises(OcularshardsError, match="must be of type"):
+        with pytest.raises(OcularshardsError, match=r"must be (a whole number|text|a number)"):
             BuildOptions(**options)
 
 
@@ -322,7 +322,7 @@ def test_thumbnails_of_112_px_are_not_cut_with_ms1ms_template(photos, tmp_path):
         image = Image.open(path)
         image.crop((0, image.height // 4, image.width, image.height)).resize((112, 112)).save(folder / path.name)
     output = cli("build", tmp_path / "thumbs", tmp_path / "set", "--detect", "never", fails=True)
-    assert "the template of MS1M do not fit" in output
+    assert "the template do not fit" in output
 
 
 def test_ufpr_is_resized_mirrored_and_keeps_its_lists(tmp_path):
@@ -361,14 +361,14 @@ def test_ufpr_is_resized_mirrored_and_keeps_its_lists(tmp_path):
         (["bare", "set", "--detector", "bare/ann/1.jpg"], "1.jpg is not an ONNX model"),
         (["bare/ann", "set"], "no identities"),
         (["photos", "set", "--split", "dev"], "'dev' is not one of"),
-        (["photos", "set", "--workers", "0"], "--workers must be between"),
+        (["photos", "set", "--workers", "0"], "--workers must be a whole number between"),
         (["photos", "set", "--pose-list", "list.txt"], "--pose-list is for --split pose"),
-        (["photos", "set", "--left-letter", "R"], "--left-letter is for UFPR"),
+        (["photos", "set", "--left-letter", "R"], "--left-letter is for the format ufpr"),
         (["bare", "set", "--format", "eyes"], "only in UFPR's layout"),
         (["photos", "set", "--split", "pose"], "no test_posetemp_imglist.txt"),
         (["photos/train", "set", "--split", "test"], "is VGGFace2's train split"),
         (["photos", "set", "--min-eye-distance", "9000"], "No face of photos is kept"),
-        (["photos", "bare"], "bare already holds ann"),
+        (["photos", "bare"], "bare/ann exists, and is no output"),
     ],
 )
 def test_bad_input_names_its_cause_and_leaves_nothing(photos, tmp_path, monkeypatch, arguments, message):

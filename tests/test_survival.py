@@ -15,7 +15,7 @@ from support import COMMAND, ROOT, TORCHRUN, descendants, free_port, metrics, ru
 from ocularshards import ShardSet, TrainOptions
 from ocularshards.loading.order import Order
 from ocularshards.training.checkpoints import read_checkpoint
-from ocularshards.training.run_config import make_setup
+from ocularshards.training.run_config import make_config
 from ocularshards.training.split import split
 
 BATCH = 16
@@ -67,15 +67,19 @@ def rank_processes(agent):
     )
 
 
+@pytest.mark.slow
 def test_after_a_kill_other_ranks_go_on_with_the_same_samples_in_the_same_order(training, test_set, tmp_path):
-    shards, leftovers = ShardSet(test_set), set(Path("/dev/shm").glob("*torch*"))
-    parts = split(shards, make_setup(TrainOptions(), shards))
+    shards = ShardSet(test_set)
+    parts = split(shards, make_config(TrainOptions(), shards))
     order = Order(len(parts.train.rows), BATCH, 0)
     expected = [
         parts.train.classes[order.crops(step, range(BATCH))].tolist() for step in range(4 * order.steps_per_epoch)
     ]
     with started(*ranks(2), *training, "--epochs", 4, "--checkpoint-minutes", 0) as agent:
         wait_for(lambda: len(metrics(tmp_path / "run")) > 2, agent)
+        # What a killed rank has mapped from /dev/shm would stay there.
+        mapped = [each.path for process in rank_processes(agent) for each in process.memory_maps()]
+        assert mapped and not [path for path in mapped if path.startswith("/dev/shm") and Path(path).exists()]
         rank_processes(agent)[1].kill()
         # The other rank ends promptly.
         agent.communicate(timeout=45)
@@ -90,11 +94,11 @@ def test_after_a_kill_other_ranks_go_on_with_the_same_samples_in_the_same_order(
     assert [row["step"] for row in rows] == sorted({row["step"] for row in rows})
     # Fewer validation crops than ranks, each counted once.
     assert [row["val_crops"] for row in rows if "val_loss" in row] == [len(parts.validation.rows)] * 4 == [2] * 4
-    assert set(Path("/dev/shm").glob("*torch*")) == leftovers
     assert not list(tmp_path.glob("run/.*partial"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.slow
 def test_a_signal_saves_and_leaves_and_a_second_run_is_refused_meanwhile(training, tmp_path, number):
     with started(*COMMAND, "train", *training, "--recipe", "demo", "--epochs", 999) as process:
         wait_for(lambda: metrics(tmp_path / "run"), process)
@@ -119,6 +123,7 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(training, tmp_path)
     assert not list(tmp_path.glob("run/.*partial"))
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_ends_the_others_with_the_cause(training, tmp_path):
     with started(*ranks(2), *training, "--recipe", "demo", "--epochs", 999, "--timeout", 8) as agent:
         wait_for(lambda: metrics(tmp_path / "run"), agent)
@@ -140,6 +145,7 @@ def test_a_rank_whose_leader_never_answers_ends_with_the_cause():
     assert "Rank 1 made no progress for 1 s" in output and "cannot reach each other" in output
 
 
+@pytest.mark.slow
 def test_two_agents_train_together_and_recover_to_the_weights_of_an_unbroken_run(training, tmp_path):
     def two_agents(stack, out):
         meeting = ("--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1")
@@ -163,6 +169,7 @@ def test_two_agents_train_together_and_recover_to_the_weights_of_an_unbroken_run
     torch.testing.assert_close(recovered, unbroken, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_slurm_script_saves_and_requeues_before_the_time_limit(training, tmp_path):
     """SLURM's three commands are stood in for. torchrun and the training are real."""
     stand_ins = {

@@ -146,7 +146,7 @@ def test_records_read_back_even_where_they_hold_the_magic_number(records):
     packed = [record(labels, payload) for labels, payload in records]
     file = io.BytesIO(b"".join(packed))
     for (labels, payload), offset in zip(records, np.cumsum([0, *map(len, packed)]), strict=False):
-        assert recordio.read_record(file, offset) == recordio.Record(tuple(labels), payload)
+        assert recordio.read_record(file, offset) == recordio.ImageRecord(tuple(labels), payload)
     with pytest.raises(recordio.BadRecord):
         recordio.read_record(io.BytesIO(packed[0][:-5]), 0)
 

@@ -15,8 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, TrainOptions, build, train
 from ocularshards.locks import locked
 from ocularshards.synthetic import ms1m
-from ocularshards.training.recipe import read_recipe
-from ocularshards.training.run_config import make_setup, with_batch
+from ocularshards.training.recipe_files import read_recipe
+from ocularshards.training.run_config import make_config, with_batch
 from ocularshards.training.schedule import Position, Schedule
 from ocularshards.training.split import held_out, split
 
@@ -34,25 +34,25 @@ def test_the_papers_rates_step_down_after_two_stalls_and_training_ends_with_the_
 
 
 def test_more_gpus_get_a_larger_batch_with_its_rate_scaled_and_warmed_up(train_set):
-    setup = make_setup(TrainOptions(), ShardSet(train_set))
-    setups = [with_batch(setup, TrainOptions(), 500, gpus, None) for gpus in (0, 1, 8)]
-    assert [setup.batch_size for setup in setups] == [128, 128, 1024]
-    assert with_batch(setup, TrainOptions(), 500, 2, setups[2]).batch_size == 1024
-    assert [Schedule(setups[2].recipe, 1024, 100).rate(step, 0) for step in (0, 49, 100)] == pytest.approx(
+    config = make_config(TrainOptions(), ShardSet(train_set))
+    configs = [with_batch(config, TrainOptions(), 500, gpus, None) for gpus in (0, 1, 8)]
+    assert [config.batch_size for config in configs] == [128, 128, 1024]
+    assert with_batch(config, TrainOptions(), 500, 2, configs[2]).batch_size == 1024
+    assert [Schedule(configs[2].recipe, 1024, 100).rate(step, 0) for step in (0, 49, 100)] == pytest.approx(
         [0.0008, 0.04, 0.08]
     )
-    assert Schedule(setups[0].recipe, 64, 100).rate(0, 0) == 0.01
+    assert Schedule(configs[0].recipe, 64, 100).rate(0, 0) == 0.01
 
 
 def test_the_margin_recipe_warms_up_and_takes_larger_batches_on_larger_sets(train_set):
     schedule = Schedule(read_recipe("arcface"), 32, 100)
     assert [schedule.rate(step, 0) for step in (49, 100, 800, 1500)] == pytest.approx([0.002, 0.004, 0.002, 0])
     assert [schedule.margin_strength(step) for step in (99, 399, 999)] == [0.25, 1, 1]
-    setup = make_setup(options := TrainOptions(recipe="arcface"), ShardSet(train_set))
-    large = with_batch(setup, options, 1_907_572, 1, None)
+    config = make_config(options := TrainOptions(recipe="arcface"), ShardSet(train_set))
+    large = with_batch(config, options, 1_907_572, 1, None)
     assert large.batch_size == 512
     # A run keeps the batch that it began with, also where that was chosen for the whole set.
-    assert with_batch(setup, options, 1500, 1, large) == large
+    assert with_batch(config, options, 1500, 1, large) == large
 
 
 def test_the_batch_is_chosen_for_the_crops_that_are_trained_on(train_set, tmp_path):
@@ -71,11 +71,11 @@ def test_each_identity_gives_its_two_percent_and_the_fractions_carry_over(counts
 
 def test_the_split_keeps_a_faces_eyes_together_and_follows_the_caps(train_set):
     shards = ShardSet(train_set)
-    parts, faces = split(shards, make_setup(TINY, shards)), shards.column("face")
+    parts, faces = split(shards, make_config(TINY, shards)), shards.column("face")
     assert sorted([*parts.train.rows, *parts.validation.rows]) == list(range(len(shards)))
     assert len(parts.validation.rows) == len(shards) // 100 * 2
     assert not {*faces[parts.train.rows]} & {*faces[parts.validation.rows]}
-    capped = split(shards, make_setup(replace(TINY, max_identities=5, max_faces=3), shards))
+    capped = split(shards, make_config(replace(TINY, max_identities=5, max_faces=3), shards))
     rows, classes = (
         np.append(getattr(capped.train, name), getattr(capped.validation, name)) for name in ("rows", "classes")
     )
@@ -167,16 +167,28 @@ def test_a_users_own_head_gives_the_descriptors(train_set, tmp_path):
     ("arguments", "message"),
     [
         (["--recipe", "best"], "must be one of arcface"),
-        (["--recipe", "typo.toml"], "unknown field `rate` - at `$.schedule`"),
+        (["--recipe", "typo.toml"], "There is no key schedule.rate. Is it schedule.rates?"),
         (["--init", "imagnet"], "--init must be scratch, imagenet"),
         (["--init", "imagenet"], "no ImageNet weights for tiny:net"),
-        (["--head", "sphere"], "--head must be"),
+        (["--head", "sphere"], "head.kind must be softmax, arcface, cosface, adaface or"),
         (["--batch-size", "9000"], "Choose another --batch-size"),
-        (["--fold", "1"], "--fold is for UFPR"),
+        (["--fold", "1"], "--fold is for a set that came with folds"),
         (["--min-faces", "99"], "0 identities with 99 or more faces"),
         (["--data", "."], "--data is given 2 times"),
         (["--recipe", "empty.toml"], "empty.toml is empty"),
         (["--recipe", "margin.toml"], "head.margin would have no effect with the head tiny:Head"),
+        (["--set", "epochs"], "--set takes KEY=VALUE"),
+        (["--set", "weight_decay=0.1"], "Is it optimizer.weight_decay?"),
+        (["--set", "optimizer.momentum=2"], "optimizer.momentum must be a number, above 0 and below 1, not 2."),
+        (["--set", "schedule.rates=0.1"], "schedule.rates must be a list in brackets"),
+        (["--set", "epochs.most=3"], "epochs is no table"),
+        (["--set", "head=3"], "head must be a table"),
+        (["--set", "head.margin=0.2"], "head.margin would have no effect with the head softmax"),
+        (["--set", "margin_warmup_epochs=2", "--head", "tiny:Head"], "no buffer named margin_strength"),
+        (["--set", "net.depth=3"], "net.depth would have no effect"),
+        (["--set", "objective.kind=classification", "--set", "objective.gamma=2"], "objective.gamma would have no"),
+        (["--set", "objective.gamma=2"], "There is no key objective.gamma"),
+        (["--set", "epochs=3", "--epochs", "4"], "disagree"),
         (["--net", "tiny:net_for_112"], "It takes 112 px: build the set with --size 112"),
     ],
 )

@@ -18,7 +18,7 @@ from support import COMMAND, HEADER, cli, compare, contents, embed, evaluate, ru
 import ocularshards
 from bench import inputs
 from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, ShardSet, TrainOptions, build, export, train
-from ocularshards.files import check_output
+from ocularshards.files import guard_file
 from ocularshards.sources import unlabelled
 
 
@@ -121,7 +121,7 @@ def test_the_onnx_file_takes_raw_crops_in_any_number(train_set, test_set, tmp_pa
     for count in (1, 7):
         (found,) = session.run(["descriptors"], {"crops": np.stack([shards[row][0] for row in range(count)])})
         np.testing.assert_allclose(found, list(described(tmp_path / "d.parquet").values())[:count], atol=1e-4)
-    check_output(tmp_path / "model.onnx", ".onnx")
+    guard_file(tmp_path / "model.onnx", ".onnx")
     assert sys.prefix.encode() not in (tmp_path / "model.onnx").read_bytes()
 
 
@@ -198,6 +198,7 @@ def test_a_resized_photo_is_not_cut_by_the_table_beside_it(model, photos, tmp_pa
     assert "Wrote 14 descriptors" in cli("embed", model, folder, tmp_path / "d.parquet")
 
 
+@pytest.mark.slow
 def test_embed_writes_no_crop_and_leaves_nothing_after_sigterm(model, photos, tmp_path):
     source = inputs.as_downloads(inputs.repeated(photos, tmp_path / "many", 9000), tmp_path / "downloads")
     (out := tmp_path / "out").mkdir()

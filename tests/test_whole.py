@@ -5,24 +5,27 @@ import re
 import runpy
 import sys
 
+import pytest
 from support import COMMAND, ROOT, cli, run, torchrun
 
 from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import draw_split, names_for
 
 
+@pytest.mark.slow
 def test_the_demo_learns_to_tell_unseen_people_apart_and_the_python_examples_run_on_it(tmp_path):
     output = run(*COMMAND, "demo", cwd=tmp_path)
     before, after = map(float, re.search(r"([\d.]+)% before training, ([\d.]+)% after", output).groups())
     assert after < 10 < 25 < before
-    assert "faces are drawn" in output and "ocularshards build /data/vggface2" in output
+    assert "faces are synthetic" in output and "ocularshards build /data/vggface2" in output
     assert "holds other files" in cli("demo", tmp_path, fails=True)
 
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     assert "True Threshold(" in run(sys.executable, "-c", "\n".join(examples), cwd=tmp_path / "demo")
 
 
-def test_reproducing_the_paper_on_drawn_data(tmp_path, squeezenet_weights):
+@pytest.mark.slow
+def test_reproducing_the_paper_on_synthetic_data(tmp_path, squeezenet_weights):
     draw_split(tmp_path / "vgg", "train", names_for(range(2), 4), eye_distance=120)
     draw_split(tmp_path / "vgg", "test", names_for([9, 8], 30), posed=True)
     ms1m.write_records(tmp_path / "ms1m", ms1m.aligned_photos(2, 3))
@@ -62,6 +65,7 @@ def test_reproducing_starts_a_training_again_after_each_route_that_hung(tmp_path
     assert [(tmp_path / f"{name}.log").read_text().count("started") for name in ("hangs", "fails")] == [3, 1]
 
 
+@pytest.mark.slow
 def test_the_benchmarks_run_and_list_what_they_could_not(test_set, tmp_path):
     small = ("--data", test_set, "--net", "squeezenet", "--batch-size", 2, "--repeats", 1, "--count", 150)
     run(

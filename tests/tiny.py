@@ -4,6 +4,7 @@ import os
 import time
 from pathlib import Path
 
+import torch
 from torch import nn
 
 
@@ -60,3 +61,34 @@ class Witness(nn.Linear):
         if (folder / "slow").exists():
             time.sleep(0.1)
         return super().forward(features)
+
+
+def wide_net(input_size, width=4):
+    return nn.Sequential(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(3 * (input_size // 8) ** 2, width))
+
+
+class SubCentres(nn.Module):
+    """A head with arguments, and a margin that warms up."""
+
+    def __init__(self, features, classes, margin=0.1, centres=1):
+        super().__init__()
+        self.margin, self.centres = margin, centres
+        self.out = nn.Linear(features, classes * centres)
+        self.register_buffer("margin_strength", torch.ones(()))
+
+    def forward(self, features, labels):
+        logits = self.out(features).unflatten(1, (-1, self.centres)).amax(2)
+        return logits - self.margin * self.margin_strength * nn.functional.one_hot(labels, logits.shape[1])
+
+
+class CentreLoss(nn.Module):
+    """An objective with weights of its own."""
+
+    def __init__(self, features, classes, weight=0.01):
+        super().__init__()
+        self.centres, self.weight = nn.Parameter(torch.zeros(classes, features)), weight
+
+    def forward(self, head, features, labels):
+        distance = (features - self.centres[labels]).square().sum(1).mean()
+        loss = nn.functional.cross_entropy(head(features, labels), labels) + self.weight * distance
+        return {"loss": loss, "distance": distance}

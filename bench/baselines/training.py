@@ -14,11 +14,12 @@ from torchvision.datasets import ImageFolder
 
 from ocularshards.models.backbones import make_backbone
 
-FEATURES = {"squeezenet": 1000, "mobilenetv2": 1280, "resnet50": 2048}
 
-
-def classifier(net: str, classes: int) -> nn.Module:
-    network = nn.Sequential(make_backbone(net), nn.Linear(FEATURES[net], classes))
+def classifier(net: str, classes: int, size: int = 113) -> nn.Module:
+    backbone = make_backbone(net, size)
+    with torch.no_grad():
+        features = backbone.eval()(torch.zeros(1, 3, size, size)).shape[1]
+    network = nn.Sequential(backbone.train(), nn.Linear(features, classes))
     for module in list(network.modules()):
         for name, child in module.named_children():
             if type(child).__name__ == "Halve":
@@ -29,7 +30,7 @@ def classifier(net: str, classes: int) -> nn.Module:
 def gpu_step(net: str, classes: int, batch_size: int, size: int, *, graphed: bool) -> Callable[[], None]:
     """bf16, channels-last and fused SGD on a batch that is on the GPU already; `graphed` compiles and captures it."""
     torch.backends.cudnn.benchmark = True
-    network = classifier(net, classes).cuda().to(memory_format=torch.channels_last)
+    network = classifier(net, classes, size).cuda().to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=True)
     images = torch.randn(batch_size, 3, size, size, device="cuda").to(torch.bfloat16, memory_format=torch.channels_last)
     labels = torch.randint(classes, (batch_size,), device="cuda")

@@ -10,7 +10,7 @@ import numpy as np
 
 from ocularshards.cropping import crops, jpeg
 from ocularshards.cropping.geometry import box_around, screen
-from ocularshards.cropping.landmark_check import judge
+from ocularshards.cropping.landmark_check import check_landmarks
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected, Status
 from ocularshards.errors import needs
@@ -53,7 +53,7 @@ class Cropper:
     # Whether red and blue are in each other's places.
     swapped: bool = False
     # Whether each face's given landmarks are judged. Those that do not fit are the detector's to replace, if any.
-    wary: bool = False
+    checks_each_face: bool = False
 
     def __call__(self, face: Face, data: bytes) -> Outcome:
         outcome = Outcome()
@@ -61,10 +61,12 @@ class Cropper:
             photo = Photo(data, swapped=self.swapped)
             if self.detects(face):
                 self._take(self.detect(photo, face), outcome)
-            elif self.wary and face.landmarks and not (fit := judge(photo, face.landmarks, self.network)).fits:
-                if fit.detection is None:
-                    raise Rejected(Status.misfit)
-                self._take(fit.detection, outcome)
+            elif self.checks_each_face and face.landmarks:
+                verdict = check_landmarks(photo, face.landmarks, self.network)
+                if not verdict.fits:
+                    if verdict.detection is None:
+                        raise Rejected(Status.misfit)
+                    self._take(verdict.detection, outcome)
             outcome.jpegs = {side: jpeg.encode(pixels) for side, pixels in self._cut(photo, face, outcome).items()}
         except Rejected as rejection:
             outcome.status = rejection.status

@@ -9,9 +9,9 @@ from ocularshards.building.cropper import Detector
 from ocularshards.errors import OcularshardsError, needs
 from ocularshards.gpus import count_gpus
 from ocularshards.locks import locked
+from ocularshards.machine import Workers
 from ocularshards.options import Device, LandmarkOptions
 from ocularshards.progress import log
-from ocularshards.sources.catalog import Workers
 
 
 def prepare_detector(options: LandmarkOptions, workers: Workers) -> Detector:
@@ -44,12 +44,13 @@ def detector_at_hand(options: LandmarkOptions) -> Detector | None:
 
 def _gpus(device: Device) -> tuple[int, int]:
     """How many this process may use, and how many of those ONNX Runtime can."""
-    if device == "cpu" or not (gpus := count_gpus()):
+    gpus = 0 if device == "cpu" else count_gpus()
+    if not gpus:
         return 0, 0
     with needs("detect"):
         from ocularshards.cropping.detector.onnx_graph import cuda_is_installed
 
-    return gpus, gpus * cuda_is_installed()
+    return gpus, gpus if cuda_is_installed() else 0
 
 
 def _pack(name: str) -> Path:

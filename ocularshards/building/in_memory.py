@@ -16,12 +16,13 @@ from ocularshards.building.cropper import Cropper, Outcome
 from ocularshards.building.plan import Plan
 from ocularshards.cropping.status import MEANINGS, Status
 from ocularshards.errors import OcularshardsError
+from ocularshards.machine import Workers
 from ocularshards.options import BuildOptions, LandmarkOptions
 from ocularshards.progress import Progress, log
 from ocularshards.shards.manifest import Geometry
 from ocularshards.sources import ONE_EYE
-from ocularshards.sources.catalog import Face, Workers, faces_of
-from ocularshards.sources.readers.read_ahead import read_photos
+from ocularshards.sources.catalog import Face, faces_of
+from ocularshards.sources.read_ahead import read_photos
 
 _TASK = 64
 

@@ -1,5 +1,6 @@
 """Deciding, before any photo is opened, which faces are wanted, their labels and their shards."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,14 +10,15 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
-from ocularshards.cropping.geometry import BOX, LANDMARKS, far_too_small, screen
+from ocularshards.cropping.geometry import BOX, LANDMARKS
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import BuildOptions
 from ocularshards.shards.manifest import SetOptions
-from ocularshards.sources.catalog import Catalog, are_rough, has, matrix
+from ocularshards.sources.catalog import Catalog
+from ocularshards.sources.filters import Filters, are_rough
+from ocularshards.sources.readers.columns import has
 
-MIN_EYE_DISTANCE, MAX_NOSE_OFFSET = 50.0, 0.4
 CHUNK = 1 << 17
 
 
@@ -36,21 +38,11 @@ class Plan:
         return table.append_column("row", pa.array(rows)).append_column("label", pa.array(self.labels[rows]))
 
 
-def filters(options: BuildOptions, *, aligned: bool = False) -> tuple[float, float | None]:
-    """The least eye distance and the largest nose offset: the user's, else the paper's for this kind of set."""
-    unfiltered = options.split == "pose" or options.crop == "face"
-    distance = 0.0 if unfiltered or aligned else MIN_EYE_DISTANCE
-    offset = None if unfiltered else MAX_NOSE_OFFSET
-    if options.max_nose_offset is not None:
-        offset = float(options.max_nose_offset) if np.isfinite(options.max_nose_offset) else None
-    return distance if options.min_eye_distance is None else float(options.min_eye_distance), offset
-
-
 def when_to_detect(catalog: Catalog, options: BuildOptions) -> Literal["never", "missing", "always"]:
     columns = catalog.faces.column_names
-    if "side" in columns:
+    if catalog.content == "eyes":
         if options.detect not in (None, "never") or options.landmarks or options.crop == "face":
-            raise OcularshardsError("UFPR's eyes are cut out already: --detect, --landmarks and --crop do not apply.")
+            raise OcularshardsError("These eyes are cut out already: --detect, --landmarks and --crop do not apply.")
         return "never"
     located = LANDMARKS[0] in columns or BOX[0] in columns
     if options.detect == "never" and not located:
@@ -62,21 +54,16 @@ def when_to_detect(catalog: Catalog, options: BuildOptions) -> Literal["never", 
 
 
 def resolve(catalog: Catalog, options: BuildOptions, detector: str | None) -> SetOptions:
-    if options.split is not None and catalog.split is None:
-        raise OcularshardsError(f"--split is for VGGFace2, and this source's format is {catalog.format}.")
-    if options.pose_list is not None and options.split != "pose":
-        raise OcularshardsError("--pose-list is for --split pose.")
-    if options.left_letter != "L" and "side" not in catalog.faces.column_names:
-        raise OcularshardsError(f"--left-letter is for UFPR, and this source's format is {catalog.format}.")
-    distance, offset = (0.0, None) if catalog.format == "ufpr" else filters(options, aligned=catalog.aligned)
+    """The options that the set records, with the defaults filled in."""
+    filters = Filters() if catalog.content == "eyes" else catalog.filters.under(options)
     return SetOptions(
         crop=options.crop,
         size=options.size,
         eye_spacing=options.eye_spacing or options.size,
         format=catalog.format,
         split=catalog.split,
-        min_eye_distance=distance,
-        max_nose_offset=offset,
+        min_eye_distance=filters.min_eye_distance,
+        max_nose_offset=filters.max_nose_offset,
         detect=when_to_detect(catalog, options),
         detector=detector,
         left_letter=options.left_letter,
@@ -85,37 +72,26 @@ def resolve(catalog: Catalog, options: BuildOptions, detector: str | None) -> Se
     )
 
 
-def screen_table(faces: pa.Table, distance: float, offset: float | None) -> NDArray[np.uint8]:
-    """A face with rough landmarks stays wanted, to be detected again, unless it is still far too small."""
-    statuses = np.zeros(len(faces), np.uint8)
-    for at in range(0, len(faces), CHUNK):
-        part = faces.slice(at, CHUNK)
-        landmarks, rough = matrix(part, LANDMARKS[:6]), np.flatnonzero(are_rough(part))
-        statuses[at : at + CHUNK] = screen(landmarks, distance, offset)
-        statuses[at + rough] = np.where(far_too_small(landmarks[rough], distance), Status.too_small, Status.kept)
-    return statuses
-
-
 def make_plan(catalog: Catalog, options: SetOptions) -> Plan:
     faces = catalog.faces
     statuses = np.zeros(len(faces), np.uint8)
-    if options.detect != "always" and "side" not in faces.column_names:
+    if options.detect != "always" and catalog.content != "eyes":
         given = has(faces, LANDMARKS[0])
-        statuses[given] = screen_table(faces, options.min_eye_distance, options.max_nose_offset)[given]
+        statuses[given] = Filters(options.min_eye_distance, options.max_nose_offset).statuses(faces)[given]
         if options.detect == "never":
             statuses[~given & ~has(faces, BOX[0])] = Status.no_landmarks
     if "status" in faces.column_names:
         own = np.asarray(faces["status"].fill_null(0))
         statuses = np.where(own, own, statuses)
     wanted = np.flatnonzero(statuses == Status.kept)
-    if options.detect == "never" and len(rough := wanted[are_rough(faces)[wanted]]):
+    rough = wanted[are_rough(faces)[wanted]]
+    if options.detect == "never" and len(rough):
         raise OcularshardsError(
             f"{catalog.landmark_file} has only rough landmarks for {len(rough):,} face(s) that its own set found too "
             f"small, such as {faces['source'][rough[0]].as_py()}. Pass --detect missing to detect those again."
         )
-    return Plan(
-        catalog, options, statuses, _labels(faces["identity"], wanted), deal(wanted, options.shard_size, options.seed)
-    )
+    shards = assign_to_shards(wanted, options.shard_size, options.seed)
+    return Plan(catalog, options, statuses, _labels(faces["identity"], wanted), shards)
 
 
 def _labels(identities: pa.ChunkedArray, wanted: NDArray[np.int64]) -> NDArray[np.int32]:
@@ -126,14 +102,13 @@ def _labels(identities: pa.ChunkedArray, wanted: NDArray[np.int64]) -> NDArray[n
     return np.asarray(pc.index_in(identities, pa.array(names, pa.string())).fill_null(-1))
 
 
-def deal(rows: NDArray[np.int64], shard_size: int, seed: int) -> list[NDArray[np.int64]]:
+def assign_to_shards(rows: NDArray[np.int64], shard_size: int, seed: int) -> list[NDArray[np.int64]]:
     """Shuffle rows into shards of nearly equal size. A small set gets smaller ones, so that many cores have work."""
-    count = max(-(-len(rows) // shard_size), min(64, -(-len(rows) // 256)))
-    return (
-        [np.sort(part) for part in np.array_split(np.random.default_rng(seed).permutation(rows), count)]
-        if count
-        else []
-    )
+    count = max(math.ceil(len(rows) / shard_size), min(64, math.ceil(len(rows) / 256)))
+    if not count:
+        return []
+    shuffled = np.random.default_rng(seed).permutation(rows)
+    return [np.sort(part) for part in np.array_split(shuffled, count)]
 
 
 def digests(catalog: Catalog) -> dict[str, str]:

@@ -2,22 +2,14 @@
 
 from dataclasses import replace
 
-import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
-
 from ocularshards.building.cropper import Cropper
 from ocularshards.building.detectors import prepare_detector
-from ocularshards.building.plan import Plan, filters, make_plan, resolve, screen_table, when_to_detect
-from ocularshards.building.source_check import survey
+from ocularshards.building.plan import Plan, make_plan, resolve, when_to_detect
+from ocularshards.building.source_check import check_source
 from ocularshards.errors import OcularshardsError
+from ocularshards.machine import Workers
 from ocularshards.options import BuildOptions
-from ocularshards.sources.catalog import Catalog, Workers
-
-
-def dropped_unseen(options: BuildOptions, table: pa.Table) -> NDArray[np.bool_]:
-    """The rows of a landmark table whose photos need not be read."""
-    return np.zeros(len(table), bool) if options.detect == "always" else screen_table(table, *filters(options)) > 0
+from ocularshards.sources.catalog import Catalog
 
 
 def cropper_for(catalog: Catalog, options: BuildOptions, workers: Workers) -> Cropper:
@@ -36,11 +28,11 @@ def cropper_for(catalog: Catalog, options: BuildOptions, workers: Workers) -> Cr
             )
             raise OcularshardsError(f"{reason} {error}") from None
     resolved = resolve(catalog, options, detector.name if detector else None)
-    return Cropper(resolved, detector, catalog.aligned, swapped=options.colours == "bgr")
+    return Cropper(resolved, detector, catalog.content == "aligned faces", swapped=options.colours == "bgr")
 
 
 def checked_plan(catalog: Catalog, cropper: Cropper, options: BuildOptions, workers: Workers) -> tuple[Plan, Cropper]:
     plan = make_plan(catalog, cropper.options)
     if options.check_landmarks:
-        cropper = survey(plan, cropper, options, workers)
+        cropper = check_source(plan, cropper, options, workers)
     return replace(plan, options=cropper.options), cropper

@@ -12,7 +12,7 @@ from ocularshards.cropping.geometry import LANDMARKS
 from ocularshards.cropping.status import ERRORS, MEANINGS, Status
 from ocularshards.errors import OcularshardsError
 from ocularshards.sources import ONE_EYE
-from ocularshards.sources.catalog import matrix
+from ocularshards.sources.readers.columns import matrix
 
 
 def check_losses(

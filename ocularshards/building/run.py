@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ import pyarrow.parquet as pq
 
 from ocularshards import sources
 from ocularshards.building.plan import Plan, digests
-from ocularshards.building.prepare import checked_plan, cropper_for, dropped_unseen
+from ocularshards.building.prepare import checked_plan, cropper_for
 from ocularshards.building.rejections import advice_on_drops, check_losses
 from ocularshards.building.tables import count, final_statuses, reopen, write_tables
 from ocularshards.building.task import Task, make_shard, photo_checksums
@@ -28,13 +27,19 @@ _WORKERS_PER_GPU = 8
 
 
 def build(source: StrPath, out: StrPath, options: BuildOptions | None = None) -> Manifest:
-    """Turn a face data set into a shard set. After any interruption, the same call goes on where that one stopped."""
+    """Turn a face data set into a shard set. After any interruption, the same call goes on where that one stopped.
+
+    Args:
+        source: The data set's folder, archive or RecordIO file.
+        out: A new or empty folder for the set.
+        options: Those of `ocularshards build`.
+    """
     options, source = options or BuildOptions(), Path(source)
-    _, read = sources.FORMATS[sources.recognise(source, options.format)]
+    layout = sources.recognise(source, options.format)
     workspace = Workspace(Path(out).absolute())
     with workspace.claimed(), ExitStack() as running:
         pool = running.enter_context(workers(options.workers, options.scheduler, options.timeout))
-        catalog = read(Request(source, options, workspace.scratch, pool, partial(dropped_unseen, options)))
+        catalog = sources.read(layout, Request(source, options, workspace.scratch, pool))
         cropper = cropper_for(catalog, options, pool)
         most = _WORKERS_PER_GPU * cropper.detector.gpus if cropper.detector else 0
         if not (options.workers or options.scheduler) and 0 < most < pool.size():
@@ -81,7 +86,8 @@ def _shards_with_mended_photos(pool: Pool, tasks: Iterator[Task], plan: Plan, wo
         rows = plan.shards[number]
         before = workspace.outcomes(number)["photo_checksum"] if recorded is None else recorded[rows]
         # A photo that could not be read has the checksum 0.
-        if len(changed := rows[(now != before) & (now != 0) & (before != 0)]):
+        changed = rows[(now != before) & (now != 0) & (before != 0)]
+        if len(changed):
             workspace.refuse(f"the photo {plan.catalog.faces['source'][changed[0]].as_py()} has changed")
         if ((before == 0) & (now != 0)).any():
             mended.append(number)
@@ -89,7 +95,7 @@ def _shards_with_mended_photos(pool: Pool, tasks: Iterator[Task], plan: Plan, wo
 
 
 def _finish(plan: Plan, fingerprint: Fingerprint, workspace: Workspace, max_loss: float, source: Path) -> Manifest:
-    statuses, drawn = final_statuses(plan, workspace)
+    statuses, synthetic = final_statuses(plan, workspace)
     check_losses(plan, statuses, max_loss, source, workspace)
     if advice := advice_on_drops(plan, statuses, workspace):
         log.warning("%s", advice)
@@ -97,7 +103,7 @@ def _finish(plan: Plan, fingerprint: Fingerprint, workspace: Workspace, max_loss
     counts = count(plan, statuses, sum(shard.crops for shard in shards))
     tables = write_tables(plan, workspace)
     manifest = Manifest(
-        FORMAT_VERSION, fingerprint.dataset, drawn, plan.options, fingerprint.input, counts, shards, tables
+        FORMAT_VERSION, fingerprint.dataset, synthetic, plan.options, fingerprint.input, counts, shards, tables
     )
     publish(workspace.folder / MANIFEST, manifest.as_json(), workspace.scratch)
     return manifest

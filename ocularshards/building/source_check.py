@@ -16,14 +16,17 @@ from ocularshards.building.cropper import Cropper
 from ocularshards.building.detectors import detector_at_hand
 from ocularshards.building.plan import Plan
 from ocularshards.cropping.geometry import LANDMARKS, Affine
-from ocularshards.cropping.landmark_check import Fit, judge
+from ocularshards.cropping.landmark_check import Verdict, check_landmarks
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected
 from ocularshards.errors import OcularshardsError
+from ocularshards.machine import Workers
 from ocularshards.options import BuildOptions
 from ocularshards.progress import log
 from ocularshards.sources import ONE_EYE
-from ocularshards.sources.catalog import Face, Workers, are_rough, faces_of, has
+from ocularshards.sources.catalog import Face, faces_of
+from ocularshards.sources.filters import are_rough
+from ocularshards.sources.readers.columns import has
 
 # A table that fits is believed after the first so many. Any other gets the whole sample.
 _FIRST, _SAMPLE = 96, 400
@@ -40,7 +43,7 @@ _LEAST_MEDIAN_PATTERN = 0.15
 class _Limits:
     """On the sample's misfits. Above the first share every face is judged, and at the second the table is refused."""
 
-    wary: float
+    checks_each_face: float
     refused: float
     least_refused: int
 
@@ -50,16 +53,16 @@ _WITH_DETECTOR, _WITHOUT = _Limits(0.01, 0.2, 12), _Limits(0.03, 0.08, 5)
 
 
 @dataclass(frozen=True, slots=True)
-class _Sighting:
+class _Observation:
     # Red minus blue, where the skin is.
     redness: float | None
     # One of these two: how the given landmarks fit, or whether the detector found a face.
-    fit: Fit | None
+    verdict: Verdict | None
     found: bool | None
 
 
-def survey(plan: Plan, cropper: Cropper, options: BuildOptions, workers: Workers) -> Cropper:
-    """Refuse a source that would give wrong crops. Returns the cropper, made wary where some landmarks do not fit."""
+def check_source(plan: Plan, cropper: Cropper, options: BuildOptions, workers: Workers) -> Cropper:
+    """Refuse a source that would give wrong crops. Where only some landmarks miss, the cropper will check each face."""
     faces, rng = plan.catalog.faces, np.random.default_rng(0)
     given = has(faces, LANDMARKS[0]) & ~are_rough(faces) & (cropper.options.detect != "always")
     wanted = plan.statuses == 0
@@ -73,54 +76,54 @@ def survey(plan: Plan, cropper: Cropper, options: BuildOptions, workers: Workers
         detector = (detector or detector_at_hand(options)) if table else None
     checker = replace(cropper, detector=detector)
 
-    def look(rows: np.ndarray) -> list[_Sighting]:
+    def look(rows: np.ndarray) -> list[_Observation]:
         sample = faces_of(faces.take(rows))
         tasks = ((checker, plan.catalog.root, sample[at : at + _TASK]) for at in range(0, len(sample), _TASK))
-        return [sighting for part in workers.map(_look, tasks) for sighting in part]
+        return [observation for part in workers.map(_look, tasks) for observation in part]
 
     seen = look(np.concatenate([tabled[:_FIRST], others]))
-    if any(each.fit and not each.fit.fits for each in seen):
+    if any(each.verdict and not each.verdict.fits for each in seen):
         seen += look(tabled[_FIRST:])
     _check_faces(seen, plan.catalog.root)
     if options.colours is None:
         _check_colours(seen, plan.catalog.root)
-    fits, limits = [each.fit for each in seen if each.fit], _WITH_DETECTOR if detector else _WITHOUT
+    verdicts, limits = [each.verdict for each in seen if each.verdict], _WITH_DETECTOR if detector else _WITHOUT
     if table is None:
-        fits = [Fit(True, fit.pattern) for fit in fits]
-    if problem := _problem(fits, limits):
+        verdicts = [Verdict(True, verdict.pattern) for verdict in verdicts]
+    if problem := _problem(verdicts, limits):
         raise OcularshardsError(
-            f"The landmarks in {table or 'the template of MS1M'} do not fit the photos: {problem}. Were the photos "
+            f"The landmarks in {table or 'the template'} do not fit the photos: {problem}. Were the photos "
             "resized, aligned or turned after the table was made? Use the originals, or --detect always. "
             "--no-check-landmarks uses them regardless."
         )
-    if (misfits := sum(not fit.fits for fit in fits)) <= limits.wary * len(fits):
+    if (misfits := sum(not verdict.fits for verdict in verdicts)) <= limits.checks_each_face * len(verdicts):
         return cropper
     fate = "detected again" if detector else "left out"
-    log.warning("%s does not fit %d of %d photo(s) tried. Such faces are %s.", table, misfits, len(fits), fate)
+    log.warning("%s does not fit %d of %d photo(s) tried. Such faces are %s.", table, misfits, len(verdicts), fate)
     recorded = msgspec.structs.replace(cropper.options, detector=detector.name if detector else None)
-    return replace(checker, options=recorded, wary=True)
+    return replace(checker, options=recorded, checks_each_face=True)
 
 
-def _look(task: tuple[Cropper, Path, list[Face]]) -> list[_Sighting]:
+def _look(task: tuple[Cropper, Path, list[Face]]) -> list[_Observation]:
     cropper, root, faces = task
     cv2.setNumThreads(0)
 
-    def sightings() -> Iterator[_Sighting]:
+    def observations() -> Iterator[_Observation]:
         for face in faces:
             try:
                 photo = Photo(face.read(root), swapped=cropper.swapped)
                 if cropper.detects(face):
                     found = cropper.detect(photo, face)
-                    yield _Sighting(_redness(photo, found.landmarks) if found else None, None, found is not None)
+                    yield _Observation(_redness(photo, found.landmarks) if found else None, None, found is not None)
                 else:
-                    fit = judge(photo, face.landmarks, cropper.network) if face.landmarks else None
+                    verdict = check_landmarks(photo, face.landmarks, cropper.network) if face.landmarks else None
                     # A picture without any pattern there, such as a test card, shows no skin.
-                    skin = fit is None or fit.pattern is not None
-                    yield _Sighting(_redness(photo, face.landmarks) if skin else None, fit, None)
+                    skin = verdict is None or verdict.pattern is not None
+                    yield _Observation(_redness(photo, face.landmarks) if skin else None, verdict, None)
             except Rejected:
                 continue
 
-    return list(sightings())
+    return list(observations())
 
 
 def _redness(photo: Photo, landmarks: tuple[float, ...] | list[float] | None) -> float:
@@ -133,7 +136,7 @@ def _redness(photo: Photo, landmarks: tuple[float, ...] | list[float] | None) ->
     return float(red - blue)
 
 
-def _check_faces(seen: list[_Sighting], root: Path) -> None:
+def _check_faces(seen: list[_Observation], root: Path) -> None:
     found = [each.found for each in seen if each.found is not None]
     if len(found) >= 4 and sum(found) < len(found) / 4:
         raise OcularshardsError(
@@ -142,7 +145,7 @@ def _check_faces(seen: list[_Sighting], root: Path) -> None:
         )
 
 
-def _check_colours(seen: list[_Sighting], root: Path) -> None:
+def _check_colours(seen: list[_Observation], root: Path) -> None:
     """Skin of every tone is redder than it is blue, in all but coloured light."""
     redness = [each.redness for each in seen if each.redness is not None]
     blue = sum(value < -10 for value in redness)
@@ -153,15 +156,15 @@ def _check_colours(seen: list[_Sighting], root: Path) -> None:
         )
 
 
-def _problem(fits: list[Fit], limits: _Limits) -> str | None:
-    misfits = sum(not fit.fits for fit in fits)
-    if misfits >= max(limits.least_refused, limits.refused * len(fits)):
-        return f"in {misfits} of {len(fits)} that were tried, the eyes are elsewhere"
-    offsets = [fit.offset for fit in fits if fit.offset is not None]
-    if len(offsets) >= max(_ENOUGH, len(fits) / 2):
+def _problem(verdicts: list[Verdict], limits: _Limits) -> str | None:
+    misfits = sum(not verdict.fits for verdict in verdicts)
+    if misfits >= max(limits.least_refused, limits.refused * len(verdicts)):
+        return f"in {misfits} of {len(verdicts)} that were tried, the eyes are elsewhere"
+    offsets = [verdict.offset for verdict in verdicts if verdict.offset is not None]
+    if len(offsets) >= max(_ENOUGH, len(verdicts) / 2):
         off = median(offsets)
         return f"the eyes are off by a median {off:.0%} of their distance" if off > _MOST_MEDIAN_OFFSET else None
-    patterns = [fit.pattern for fit in fits if fit.pattern is not None]
-    if len(patterns) >= max(_ENOUGH, len(fits) / 2) and median(patterns) < _LEAST_MEDIAN_PATTERN:
-        return f"in most of {len(fits)} that were tried, there are no eyes at those places"
+    patterns = [verdict.pattern for verdict in verdicts if verdict.pattern is not None]
+    if len(patterns) >= max(_ENOUGH, len(verdicts) / 2) and median(patterns) < _LEAST_MEDIAN_PATTERN:
+        return f"in most of {len(verdicts)} that were tried, there are no eyes at those places"
     return None

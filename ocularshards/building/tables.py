@@ -18,7 +18,8 @@ from ocularshards.cropping.status import Status
 from ocularshards.files import publishing, sha256
 from ocularshards.shards.manifest import FACES, INDEX, Counts, File, Manifest
 from ocularshards.shards.writing import shard_name
-from ocularshards.sources.catalog import ROUGH, has, matrix
+from ocularshards.sources.filters import ROUGH
+from ocularshards.sources.readers.columns import has, matrix
 
 _STATUS_NAMES = pa.array([status.name for status in Status])
 _INDEXED = ("source", "identity", "face", "pose", "position")
@@ -46,13 +47,13 @@ def _chunks(plan: Plan, workspace: Workspace) -> Iterator[_Chunk]:
 
 
 def final_statuses(plan: Plan, workspace: Workspace) -> tuple[NDArray[np.uint8], bool]:
-    """What became of each row of the catalog, and whether the faces are drawn."""
-    statuses, drawn = plan.statuses.copy(), False
+    """What became of each row of the catalog, and whether the faces are synthetic."""
+    statuses, synthetic = plan.statuses.copy(), False
     for number, rows in enumerate(plan.shards):
         outcomes = workspace.outcomes(number)
         statuses[rows] = outcomes["status"]
-        drawn |= bool(outcomes["drawn"].any())
-    return statuses, drawn
+        synthetic |= bool(outcomes["synthetic"].any())
+    return statuses, synthetic
 
 
 def count(plan: Plan, statuses: NDArray[np.uint8], crops: int) -> Counts:
@@ -140,7 +141,7 @@ def reopen(plan: Plan, workspace: Workspace, manifest: Manifest, fingerprint: Fi
     faces = pq.read_table(workspace.folder / FACES)
     index = pq.read_table(workspace.folder / INDEX, columns=["key", "side", "offset", "size", "checksum"])
     outcomes = np.zeros(len(faces), OUTCOME)
-    outcomes["status"], outcomes["drawn"] = pc.index_in(faces["status"], _STATUS_NAMES), manifest.drawn
+    outcomes["status"], outcomes["synthetic"] = pc.index_in(faces["status"], _STATUS_NAMES), manifest.synthetic
     outcomes["photo_checksum"] = faces["photo_checksum"].fill_null(0)
     outcomes["landmarks"], scores = matrix(faces, LANDMARKS), matrix(faces, ("score",))[:, 0]
     # A score may also have come with a table.

@@ -14,10 +14,10 @@ from ocularshards.building.workspace import OUTCOME, Workspace
 from ocularshards.errors import OcularshardsError
 from ocularshards.shards.writing import Sample, sample_key, shard_name, write_shard
 from ocularshards.sources.catalog import faces_of
-from ocularshards.sources.readers.read_ahead import read_photos
+from ocularshards.sources.read_ahead import read_photos
 
-# Drawn faces say so in a JPEG comment, which survives any copying and packing.
-DRAWN_MARK = b"drawn by ocularshards"
+# Synthetic faces say so in a JPEG comment, which survives any copying and packing.
+SYNTHETIC_MARK = b"drawn by ocularshards"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +41,13 @@ def make_shard(task: Task) -> int:
     rows, labels = task.faces["row"].to_pylist(), task.faces["label"].to_pylist()
     for at, (face, status, data, checksum) in enumerate(read_photos(faces_of(task.faces), task.root)):
         outcome = Outcome(status) if status else task.cropper(face, data)
-        facts.append((int(outcome.status), DRAWN_MARK in data[:64], checksum))
+        facts.append((int(outcome.status), SYNTHETIC_MARK in data[:64], checksum))
         if outcome.landmarks is not None:
             outcomes["landmarks"][at], outcomes["score"][at] = outcome.landmarks, outcome.score
         for side, jpeg in outcome.jpegs.items():
             samples.append(Sample(sample_key(rows[at], side), jpeg, labels[at]))
             places.append((at, int(side == "right")))
-    outcomes[["status", "drawn", "photo_checksum"]] = facts
+    outcomes[["status", "synthetic", "photo_checksum"]] = facts
 
     shard = None
     if samples:

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import publish, remove_partials, sync
+from ocularshards.files import guard_output, publish, remove_partials, sync
 from ocularshards.locks import locked
-from ocularshards.records import Record, decode, differences, encode
+from ocularshards.records import Record, changed_fields, decode, encode
 from ocularshards.shards.manifest import FORMAT_VERSION, MANIFEST, UNFINISHED, File, SetOptions, Shard, read_manifest
 from ocularshards.shards.verification import problem_with
 from ocularshards.shards.writing import publish_file
@@ -24,7 +24,7 @@ from ocularshards.shards.writing import publish_file
 OUTCOME = np.dtype(
     [
         ("status", "u1"),
-        ("drawn", "?"),
+        ("synthetic", "?"),
         ("photo_checksum", "u8"),
         ("score", "f4"),
         ("landmarks", "f4", 10),
@@ -113,11 +113,7 @@ class Workspace:
     def claimed(self) -> Iterator[None]:
         """Hold the folder. A build that ends with no shard in it leaves nothing, so that any other may follow."""
         existed = self.folder.exists()
-        if existed and not self.finished and not self.scratch.is_dir():
-            if not self.folder.is_dir():
-                raise OcularshardsError(f"{self.folder} is a file. Name a new or empty folder for the set.")
-            if other := next((path for path in self.folder.iterdir() if not _is_litter(path)), None):
-                raise OcularshardsError(f"{self.folder} already holds {other.name}. Name a new or empty folder.")
+        guard_output(self.folder, ["*"], ours=self.finished or self.scratch.is_dir())
         if self.finished:
             read_manifest(self.folder)
         with locked(self.scratch / "lock", f"Another build is writing to {self.folder}."):
@@ -146,8 +142,9 @@ class Workspace:
         else:
             for receipt in self.scratch.glob("*.receipt"):
                 receipt.unlink()
-            publish(plan, encode(before := fingerprint))
-        if changes := differences(before, fingerprint):
+            publish(plan, encode(fingerprint))
+            return
+        if changes := changed_fields(before, fingerprint):
             self.refuse("; ".join(changes))
 
     def unfinish(self, fingerprint: Fingerprint) -> None:
@@ -158,7 +155,3 @@ class Workspace:
         raise OcularshardsError(
             f"{self.folder} holds shards of another build: {change}. Build into a new folder, or delete this one."
         )
-
-
-def _is_litter(path: Path) -> bool:
-    return path.name in (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")

@@ -12,9 +12,11 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 import click
+from msgspec import inspect
 
+from ocularshards.constraints import type_of
 from ocularshards.errors import OcularshardsError, needs
-from ocularshards.options import Options, choices, kind_of
+from ocularshards.options import Options, flag
 
 F = TypeVar("F", bound=Callable[..., Any])
 _INPUTS = ("data", "eval_data", "landmarks", "pose_list", "protocol", "split", "fold")
@@ -81,15 +83,24 @@ def options_of(record: type[Options]) -> Callable[[F], F]:
 
     def decorate(function: F) -> F:
         for entry in reversed(fields(record)):
-            flag, kind = entry.name.replace("_", "-"), kind_of(entry.type)
+            kind, name = type_of(entry.type), flag(entry.name)
+            if isinstance(kind, inspect.BoolType):
+                name = f"{name}/--no-{name[2:]}"
             function = click.option(
-                f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}",
-                type=click.Choice(allowed, case_sensitive=False) if (allowed := choices(entry.type)) else kind,
+                name,
+                type=_click_type(kind),
+                multiple=isinstance(kind, inspect.VarTupleType),
                 default=entry.default,
-                show_default=entry.default is not None,
+                show_default=entry.default not in (None, ()),
                 metavar=entry.metadata["metavar"],
                 help=entry.metadata["help"],
             )(function)
         return function
 
     return decorate
+
+
+def _click_type(kind: inspect.Type) -> Any:
+    if isinstance(kind, inspect.LiteralType):
+        return click.Choice(kind.values, case_sensitive=False)
+    return {inspect.BoolType: bool, inspect.IntType: int, inspect.FloatType: float}.get(type(kind), str)

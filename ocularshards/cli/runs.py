@@ -37,7 +37,7 @@ def tune(**options: Any) -> None:
 @command("ocularshards prefetch --net resnet50 --data s3://bucket/train-set --cache /scratch/sets")
 @click.option("--data", multiple=True, metavar="URL", help="A set to fetch. May be repeated.")
 @click.option(
-    "--net", multiple=True, metavar="NAME", help="A network whose ImageNet weights to fetch. May be repeated."
+    "--net", multiple=True, metavar="NAME", help="A network whose pretrained weights to fetch. May be repeated."
 )
 @click.option("--cache", metavar="DIR", help="The folder for sets. Default: in ~/.cache, which nodes share.")
 def prefetch(data: tuple[str, ...], net: tuple[str, ...], cache: str | None) -> None:
@@ -54,12 +54,12 @@ def prefetch(data: tuple[str, ...], net: tuple[str, ...], cache: str | None) -> 
 @command("ocularshards demo")
 @click.argument("folder", metavar="[DIR]", default="demo")
 def demo(folder: str) -> None:
-    """Draw faces, build, train and evaluate, in a few minutes on any CPU."""
+    """Build, train and evaluate on synthetic faces, in a few minutes on any CPU."""
     found = ocularshards.demo(folder)
     click.echo(
         f"\nEER on {found.identities} unseen identities: {found.untrained_eer:.1f}% before training, "
         f"{found.trained_eer:.1f}% after.\n"
-        "These faces are drawn, so the numbers say nothing about real ones.\n"
+        "These faces are synthetic, so the numbers say nothing about real ones.\n"
         f"Look at {found.report} and {folder}/sheet.png.\n\n"
         "With real data:\n"
         "  ocularshards build /data/vggface2 train-set\n"

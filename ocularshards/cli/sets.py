@@ -18,7 +18,7 @@ def describe(folder: str) -> str:
     facts = ocularshards.info(folder)
     lines = [
         f"{folder}: {facts['faces']:,} faces, {facts['crops']:,} crops, {facts['identities']:,} identities "
-        f"of {facts['dataset']}{' (drawn faces)' if facts['drawn'] else ''}, "
+        f"of {facts['dataset']}{' (synthetic faces)' if facts['drawn'] else ''}, "
         f"in {facts['shards']:,} shard(s), {facts['bytes'] / 1e6:,.1f} MB"
     ]
     if facts["rejected"]:

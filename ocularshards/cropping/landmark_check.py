@@ -22,7 +22,7 @@ _CLEAR_PATTERN = 0.45
 _LEAST_DISTANCE = 16
 
 
-class Fit(NamedTuple):
+class Verdict(NamedTuple):
     fits: bool
     # The score of `eye_pattern` at the landmarks.
     pattern: float | None = None
@@ -31,7 +31,7 @@ class Fit(NamedTuple):
     offset: float | None = None
 
 
-def judge(photo: Photo, landmarks: Sequence[float], network: "Network | None") -> Fit:
+def check_landmarks(photo: Photo, landmarks: Sequence[float], network: "Network | None") -> Verdict:
     """Landmarks fit unless they lie outside the photo, or the eyes are seen to be elsewhere."""
     inside = eyes_inside(photo, landmarks)
     pattern = eye_pattern(photo, landmarks) if inside else None
@@ -42,8 +42,8 @@ def judge(photo: Photo, landmarks: Sequence[float], network: "Network | None") -
             offset = _offset(landmarks, face)
             # The detector can miss a face and find a bystander.
             bystander = offset > 1.5 and (pattern or 0) >= _CLEAR_PATTERN
-            return Fit(inside and (offset <= MOST_OFFSET or bystander), pattern, face, offset)
-    return Fit(inside and not _fit_at_another_size(photo, landmarks, pattern or 0), pattern)
+            return Verdict(inside and (offset <= MOST_OFFSET or bystander), pattern, face, offset)
+    return Verdict(inside and not _fit_at_another_size(photo, landmarks, pattern or 0), pattern)
 
 
 def _offset(landmarks: Sequence[float], face: "Detection") -> float:

@@ -11,7 +11,7 @@ import numpy as np
 from ocularshards.evaluation import fusion
 from ocularshards.evaluation.bootstrap import Bootstrap
 from ocularshards.evaluation.metrics import Roc, rates, sorted_scores
-from ocularshards.evaluation.results import Curves, Findings, Mistake, Result, Sweep
+from ocularshards.evaluation.results import Curves, Findings, Mistake, Result, WeightSweep
 from ocularshards.evaluation.trials import Trials
 from ocularshards.inference.similarity import Floats, Metric, as_reported
 from ocularshards.machine import usable_cores
@@ -46,9 +46,9 @@ class Analysis:
             resample = fused.scores(weights, scaling) if len(names) <= MOST_WITH_INTERVALS else None
             return self._result(name, "fusion", fused.roc(weights, scaling), resample, None)
 
-        def sweep(pair: tuple[int, int], scaling: str) -> Sweep:
+        def sweep(pair: tuple[int, int], scaling: str) -> WeightSweep:
             eers = [100 * fused.roc({pair[0]: weight, pair[1]: 1 - weight}, scaling).eer for weight in fusion.WEIGHTS]
-            return Sweep(names[pair[0]], names[pair[1]], self.trials.subset, self.metric, scaling, eers)
+            return WeightSweep(names[pair[0]], names[pair[1]], self.trials.subset, self.metric, scaling, eers)
 
         with ThreadPoolExecutor(min(16, usable_cores())) as threads:
             self.findings.results += threads.map(

@@ -24,14 +24,14 @@ from ocularshards.shards.shardset import ShardSet
 
 
 @dataclass(frozen=True, slots=True)
-class Entrant:
+class Candidate:
     name: str
     path: Path
     # None for a file of descriptors.
     card: Card | None
 
     def takes(self, trials: Trials) -> bool:
-        """A model trained on one of UFPR's folds has seen the test subjects of the others."""
+        """A model trained on one of a set's folds has seen the test subjects of the others."""
         return trials.fold is None or self.card is None or self.card.fold in (None, trials.fold)
 
     def descriptors(
@@ -59,7 +59,8 @@ class Entrant:
     def _cached(
         self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: torch.device, mirrored: bool
     ) -> tuple[NDArray[np.integer], Floats]:
-        path = cache / f"{sha256(self.path)[:16]}-{shards.manifest.checksum[:16]}{'-mirrored' * mirrored}.parquet"
+        suffix = "-mirrored" if mirrored else ""
+        path = cache / f"{sha256(self.path)[:16]}-{shards.manifest.checksum[:16]}{suffix}.parquet"
         earlier = None
         # What is absent or damaged is computed.
         with suppress(OcularshardsError):
@@ -69,14 +70,15 @@ class Entrant:
             return earlier
         values = self._describe(shards, missing, device, mirrored)
         if earlier:
-            order = np.argsort(missing := np.concatenate([earlier[0], missing]))
+            missing = np.concatenate([earlier[0], missing])
+            order = np.argsort(missing)
             missing, values = missing[order], np.concatenate([earlier[1], values])[order]
         keys = shards.index("source", "side").take(missing)
         write_descriptors(path, ((keys.slice(at, 8192), values[at : at + 8192]) for at in range(0, len(missing), 8192)))
         return missing, values
 
 
-def gather(runs: Sequence[StrPath], shards: ShardSet, *, trust_code: bool) -> list[Entrant]:
+def gather(runs: Sequence[StrPath], shards: ShardSet, *, trust_code: bool) -> list[Candidate]:
     """Each is named by the shortest end of its path that tells it from the others."""
     if not runs:
         raise OcularshardsError("Name at least one run to evaluate.")
@@ -91,27 +93,29 @@ def gather(runs: Sequence[StrPath], shards: ShardSet, *, trust_code: bool) -> li
     places = [path.parent if path.name == MODEL else path for path, _ in found]
     if len(set(places)) < len(places):
         raise OcularshardsError(f"{max(places, key=places.count)} is named twice.")
-    depth = next(depth for depth in range(1, 4096) if len({place.parts[-depth:] for place in places}) == len(places))
+    depth = 1
+    while len({place.parts[-depth:] for place in places}) < len(places):
+        depth += 1
     names = ["/".join(place.parts[-depth:]) for place in places]
     plain = [name.removesuffix(".parquet").removesuffix(".safetensors") for name in names]
     return [
-        Entrant(name, *entry)
+        Candidate(name, *entry)
         for name, entry in zip(plain if len({*plain}) == len(names) else names, found, strict=True)
     ]
 
 
-def _distinct_runs(entrants: Sequence[Entrant]) -> dict[str, Card]:
+def _distinct_runs(candidates: Sequence[Candidate]) -> dict[str, Card]:
     """Two models of one seed and fold are two moments of one run, or copies, and make no sample of anything."""
-    cards = {entrant.name: entrant.card for entrant in entrants if entrant.card}
+    cards = {candidate.name: candidate.card for candidate in candidates if candidate.card}
     runs = Counter((card.family, card.seed, card.fold) for card in cards.values())
     return {name: card for name, card in cards.items() if runs[card.family, card.seed, card.fold] == 1}
 
 
-def seed_families(entrants: Sequence[Entrant]) -> dict[str, str]:
-    return {name: f"{card.family} {card.fold}" for name, card in _distinct_runs(entrants).items()}
+def seed_families(candidates: Sequence[Candidate]) -> dict[str, str]:
+    return {name: f"{card.family} {card.fold}" for name, card in _distinct_runs(candidates).items()}
 
 
-def fold_siblings(entrants: Sequence[Entrant]) -> dict[str, str]:
-    cards = {name: card for name, card in _distinct_runs(entrants).items() if card.fold}
+def fold_siblings(candidates: Sequence[Candidate]) -> dict[str, str]:
+    cards = {name: card for name, card in _distinct_runs(candidates).items() if card.fold}
     groups = grouped(cards, lambda name: (cards[name].family, cards[name].seed))
     return {name: ", ".join(names) for names in groups for name in names}

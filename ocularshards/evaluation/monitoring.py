@@ -25,17 +25,15 @@ def eer_monitor(model: Model, shards: ShardSet, device: torch.device) -> Callabl
     ]
     part = scorable(trials[0], np.ones(len(shards), bool), shards)
     rows = rows_needed([part], len(shards))
-    mirrored = mirroring(name := "the model", model.card, shards)
-    for caution in filter(
-        None, [*seen_before(name, model.card, shards, rows), *mismatches(name, model.card, shards), mirrored]
-    ):
-        log.warning("%s", caution)
+    name = "the model"
+    mirrored = mirroring(name, model.card, shards)
+    for warning in [*seen_before(name, model.card, shards, rows), *mismatches(name, model.card, shards), mirrored]:
+        if warning:
+            log.warning("%s", warning)
 
     def measure(alive: Callable[[], None]) -> float:
         descriptors = describe_rows(model, shards, rows, device, lambda _: alive(), mirrored=mirrored is not None)
-        return (
-            100
-            * Roc.of_sorted(*sorted_scores(score_trials(part, rows, descriptors, "cosine", device), part.genuine)).eer
-        )
+        scores = score_trials(part, rows, descriptors, "cosine", device)
+        return 100 * Roc.of_sorted(*sorted_scores(scores, part.genuine)).eer
 
     return measure

@@ -32,11 +32,9 @@ class Result:
 
     @property
     def subset(self) -> str:
-        return (
-            self.group
-            if self.fold is None
-            else f"{self.group}, {'mean' if self.fold == 'mean' else f'fold {self.fold}'}"
-        )
+        if self.fold is None:
+            return self.group
+        return f"{self.group}, mean" if self.fold == "mean" else f"{self.group}, fold {self.fold}"
 
     def interval(self, name: str) -> list[float] | None:
         return interval(self.resampled[name]) if name in self.resampled else None
@@ -61,7 +59,7 @@ class Result:
 
 
 @dataclass(frozen=True, slots=True)
-class Sweep:
+class WeightSweep:
     """The EER at each weight of the first model."""
 
     first: str
@@ -110,7 +108,7 @@ class Mistake:
 @dataclass(slots=True)
 class Findings:
     results: list[Result] = field(default_factory=list)
-    sweeps: list[Sweep] = field(default_factory=list)
+    sweeps: list[WeightSweep] = field(default_factory=list)
     curves: list[Curves] = field(default_factory=list)
     mistakes: dict[str, list[Mistake]] = field(default_factory=dict)
 
@@ -161,7 +159,7 @@ def seed_means(results: Sequence[Result], families: dict[str, str]) -> Iterator[
             yield replace(_mean(seeds), model="mean of " + ", ".join(result.model for result in seeds), kind="seeds")
 
 
-def differences(results: Sequence[Result]) -> Iterator[Difference]:
+def paired_differences(results: Sequence[Result]) -> Iterator[Difference]:
     models = (result for result in results if result.kind == "model")
     for alike in grouped(models, lambda result: (result.subset, result.metric)):
         for a, b in combinations(alike, 2):
@@ -169,7 +167,7 @@ def differences(results: Sequence[Result]) -> Iterator[Difference]:
             yield Difference(a.model, b.model, a.subset, a.metric, a.rates["eer"] - b.rates["eer"], paired)
 
 
-def sweep_means(sweeps: Sequence[Sweep]) -> list[Sweep]:
+def sweep_means(sweeps: Sequence[WeightSweep]) -> list[WeightSweep]:
     """Over the folds."""
     groups = grouped(sweeps, lambda sweep: (sweep.first, sweep.second, sweep.group, sweep.metric, sweep.scaling))
     return [replace(folds[0], eers=np.mean([sweep.eers for sweep in folds], axis=0).tolist()) for folds in groups]

@@ -15,11 +15,11 @@ from ocularshards.evaluation import fusion, protocols
 from ocularshards.evaluation.analysis import Analysis
 from ocularshards.evaluation.bootstrap import Bootstrap
 from ocularshards.evaluation.calibration import measure_thresholds
-from ocularshards.evaluation.candidates import Entrant, fold_siblings, gather, seed_families
+from ocularshards.evaluation.candidates import Candidate, fold_siblings, gather, seed_families
 from ocularshards.evaluation.report import write_report
 from ocularshards.evaluation.report.tables import Table, make_tables
-from ocularshards.evaluation.results import Findings, differences, seed_means, sweep_means, with_fold_means
-from ocularshards.evaluation.score_store import RESULTS, SavedScores, replacing_report
+from ocularshards.evaluation.results import Findings, paired_differences, seed_means, sweep_means, with_fold_means
+from ocularshards.evaluation.score_store import RESULTS, ScoreStore, replacing_report
 from ocularshards.evaluation.trials import Trials, rows_needed, scorable, score_trials
 from ocularshards.evaluation.warnings import mismatches, seen_before
 from ocularshards.files import StrPath, publish
@@ -46,35 +46,42 @@ class Evaluation:
 def evaluate(
     runs: StrPath | Sequence[StrPath], data: StrPath, out: StrPath, options: EvaluateOptions | None = None
 ) -> Evaluation:
-    """Evaluate runs, model files or Parquet files of descriptors on a set, and write the report into `out`."""
+    """Measure error rates on a set, and write the report.
+
+    Args:
+        runs: One or more of: a run's folder, a model file, or a Parquet file of descriptors.
+        data: The set to test on.
+        out: The report's folder.
+        options: Those of `ocularshards evaluate`.
+    """
     options, out, shards = options or EvaluateOptions(), Path(out), ShardSet(fetch(data))
     device = choose_device(options.device)
     named = [runs] if isinstance(runs, str | os.PathLike) else runs
-    entrants = gather(named, shards, trust_code=options.trust_code)
+    candidates = gather(named, shards, trust_code=options.trust_code)
     protocol = protocols.choose(shards, options)
-    available = _available(entrants, shards)
-    wanted = [part for part in protocol.trials if any(entrant.takes(part) for entrant in entrants)]
+    available = _available(candidates, shards)
+    wanted = [part for part in protocol.trials if any(candidate.takes(part) for candidate in candidates)]
     lists = [scorable(part, available, shards) for part in wanted]
     notes, findings = [*_data_notes(shards, lists), *protocol.notes], Findings()
     with replacing_report(out) as staging:
-        saved = [SavedScores(staging, trials) for trials in lists]
+        saved = [ScoreStore(staging, trials) for trials in lists]
         scored = [
-            _score(entrant, number, saved, shards, out / "descriptors", device)
-            for number, entrant in enumerate(entrants)
+            _score(candidate, number, saved, shards, out / "descriptors", device)
+            for number, candidate in enumerate(candidates)
         ]
         with Progress("Measuring", len(saved), "lists") as progress:
             for each in saved:
                 each.write_pairs(shards)
                 bootstrap = Bootstrap(each.trials, shards.labels, options.resamples, options.seed)
-                _analyse(each, entrants, bootstrap, findings)
+                _analyse(each, candidates, bootstrap, findings)
                 progress.advance(1)
-        warnings = {entrant.name: each.warnings for entrant, each in zip(entrants, scored, strict=True)}
-        evaluation = _write(staging, protocol.name, shards, entrants, findings, notes, warnings, options)
-    for entrant, (_, thresholds) in zip(entrants, scored, strict=True):
+        warnings = {candidate.name: each.warnings for candidate, each in zip(candidates, scored, strict=True)}
+        evaluation = _write(staging, protocol.name, shards, candidates, findings, notes, warnings, options)
+    for candidate, (_, thresholds) in zip(candidates, scored, strict=True):
         if thresholds and options.calibrate is not False:
-            save_thresholds(entrant.path, thresholds, regardless=bool(options.calibrate))
-        elif entrant.card and options.calibrate:
-            log.warning("These pairs are too few to measure a threshold for %s.", entrant.name)
+            save_thresholds(candidate.path, thresholds, regardless=bool(options.calibrate))
+        elif candidate.card and options.calibrate:
+            log.warning("These pairs are too few to measure a threshold for %s.", candidate.name)
     return evaluation
 
 
@@ -82,30 +89,30 @@ def _write(
     out: Path,
     protocol: str,
     shards: ShardSet,
-    entrants: Sequence[Entrant],
+    candidates: Sequence[Candidate],
     findings: Findings,
     notes: list[str],
     warnings: dict[str, list[str]],
     options: EvaluateOptions,
 ) -> Evaluation:
-    results = with_fold_means(findings.results, fold_siblings(entrants))
-    findings.results = [*results, *seed_means(results, seed_families(entrants))]
+    results = with_fold_means(findings.results, fold_siblings(candidates))
+    findings.results = [*results, *seed_means(results, seed_families(candidates))]
     findings.sweeps = sweep_means(findings.sweeps)
-    if len(entrants) > fusion.MOST_MODELS:
+    if len(candidates) > fusion.MOST_MODELS:
         notes.append(f"With over {fusion.MOST_MODELS} models, only pairs and all of them together are fused.")
 
-    common = {"protocol": protocol, "dataset": shards.manifest.dataset, "drawn": shards.manifest.drawn}
+    common = {"protocol": protocol, "dataset": shards.manifest.dataset, "drawn": shards.manifest.synthetic}
     rows = [result.as_row() | common | {"notes": notes + warnings.get(result.model, [])} for result in findings.results]
     notes += [warning for each in warnings.values() for warning in each]
-    paired = list(differences(results))
+    paired = list(paired_differences(results))
     publish(out / RESULTS, encode(rows))
     publish(
         out / "comparisons.json", encode({"differences": paired, "weights": fusion.WEIGHTS, "sweeps": findings.sweeps})
     )
-    drawn = shards.manifest.drawn or any(
-        entrant.card and entrant.card.people.startswith("drawn ") for entrant in entrants
+    synthetic = shards.manifest.synthetic or any(
+        candidate.card and candidate.card.people.startswith("drawn ") for candidate in candidates
     )
-    tables = make_tables(findings.results, paired, None if drawn else protocol)
+    tables = make_tables(findings.results, paired, None if synthetic else protocol)
     write_report(
         out,
         f"{protocol} on {shards.manifest.people}",
@@ -117,25 +124,26 @@ def _write(
     return Evaluation(rows, notes, tables)
 
 
-def _available(entrants: Sequence[Entrant], shards: ShardSet) -> np.ndarray:
-    """The crops that every entrant can describe, so that all are compared on the same pairs."""
+def _available(candidates: Sequence[Candidate], shards: ShardSet) -> np.ndarray:
+    """The crops that every candidate can describe, so that all are compared on the same pairs."""
     available = np.ones(len(shards), bool)
-    for entrant in entrants:
-        if entrant.card is None:
-            available &= np.isin(np.arange(len(shards)), rows_of(entrant.path, shards))
+    for candidate in candidates:
+        if candidate.card is None:
+            available &= np.isin(np.arange(len(shards)), rows_of(candidate.path, shards))
     return available
 
 
 def _data_notes(shards: ShardSet, lists: Sequence[Trials]) -> Iterator[str]:
-    if shards.manifest.drawn:
-        yield "These faces are drawn. The results say nothing about real ones."
+    if shards.manifest.synthetic:
+        yield "These faces are synthetic. The results say nothing about real ones."
     counts = shards.manifest.counts
-    if counts.rejected and shards.manifest.options.split != "pose":
+    if counts.rejected and not shards.has_poses:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.rejected.items())
         yield f"The set left out {sum(counts.rejected.values()):,} of its {counts.inputs:,} inputs: {reasons}."
     checksums = shards.photo_checksums()
     for trials in lists:
-        if trials.headline and (copies := int((checksums[trials.first[0]] == checksums[trials.second[0]]).sum())):
+        copies = np.count_nonzero(checksums[trials.first[0]] == checksums[trials.second[0]]) if trials.headline else 0
+        if copies:
             yield f"In {copies:,} pairs of “{trials.name}”, both sides are the same photo, byte for byte."
         if trials.counts != trials.expected:
             (genuine, impostor), (all_genuine, all_impostor) = trials.counts, trials.expected
@@ -147,43 +155,45 @@ def _data_notes(shards: ShardSet, lists: Sequence[Trials]) -> Iterator[str]:
 
 
 class _Scored(NamedTuple):
-    # What an entrant's results must be read with.
+    # What a candidate's results must be read with.
     warnings: list[str]
     thresholds: Thresholds | None
 
 
 def _score(
-    entrant: Entrant, number: int, saved: Sequence[SavedScores], shards: ShardSet, cache: Path, device: torch.device
+    candidate: Candidate, number: int, saved: Sequence[ScoreStore], shards: ShardSet, cache: Path, device: torch.device
 ) -> _Scored:
-    """Save an entrant's scores."""
-    mine = [each for each in saved if entrant.takes(each.trials)]
+    """Save a candidate's scores."""
+    mine = [each for each in saved if candidate.takes(each.trials)]
     if not mine:
-        raise OcularshardsError(f"{shards.folder} has no pairs for the fold that {entrant.name} was trained on.")
+        raise OcularshardsError(f"{shards.folder} has no pairs for the fold that {candidate.name} was trained on.")
     needed = rows_needed([each.trials for each in mine], len(shards))
     seen, warnings, mirrored, thresholds = [], [], None, None
-    if card := entrant.card:
-        seen, mirrored = seen_before(entrant.name, card, shards, needed), mirroring(entrant.name, card, shards)
-        warnings = [*seen, *mismatches(entrant.name, card, shards), *filter(None, [mirrored])]
-    rows, descriptors = entrant.descriptors(shards, needed, cache, device, mirrored=mirrored is not None)
+    if card := candidate.card:
+        seen, mirrored = seen_before(candidate.name, card, shards, needed), mirroring(candidate.name, card, shards)
+        warnings = [*seen, *mismatches(candidate.name, card, shards), *filter(None, [mirrored])]
+    rows, descriptors = candidate.descriptors(shards, needed, cache, device, mirrored=mirrored is not None)
     metrics = metrics_for(descriptors)
     # `compare` averages both eyes, so its thresholds come from a list that does.
     calibrating = max(reversed(mine), key=lambda each: len(each.trials.first))
     for each in mine:
         scores = {metric: score_trials(each.trials, rows, descriptors, metric, device) for metric in metrics}
-        each.write(each.name(number, entrant.name), scores)
+        each.write(each.name(number, candidate.name), scores)
         if each is calibrating and card:
             where = " ".join([f"{each.trials.counts[1]:,} impostor pairs of {shards.manifest.people}.", *warnings])
-            thresholds = measure_thresholds(entrant.path, scores["cosine"], each.trials.genuine, where, unseen=not seen)
+            thresholds = measure_thresholds(
+                candidate.path, scores["cosine"], each.trials.genuine, where, unseen=not seen
+            )
     if "chi2" not in metrics:
-        warnings.append(f"{entrant.name} has signed descriptors, on which χ² means nothing.")
+        warnings.append(f"{candidate.name} has signed descriptors, on which χ² means nothing.")
     return _Scored(warnings, thresholds)
 
 
-def _analyse(saved: SavedScores, entrants: Sequence[Entrant], bootstrap: Bootstrap, findings: Findings) -> None:
+def _analyse(saved: ScoreStore, candidates: Sequence[Candidate], bootstrap: Bootstrap, findings: Findings) -> None:
     files = {
-        entrant.name: saved.name(number, entrant.name)
-        for number, entrant in enumerate(entrants)
-        if entrant.takes(saved.trials)
+        candidate.name: saved.name(number, candidate.name)
+        for number, candidate in enumerate(candidates)
+        if candidate.takes(saved.trials)
     }
     for metric in METRICS:
         analysis = Analysis(saved.trials, metric, bootstrap, findings)

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.trials import Trials
-from ocularshards.files import publishing
+from ocularshards.files import guard_output, publishing
 from ocularshards.inference.similarity import METRICS, Floats, Metric, as_reported
 from ocularshards.locks import locked
 from ocularshards.shards.shardset import ShardSet
@@ -29,7 +28,7 @@ def slug(text: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class SavedScores:
+class ScoreStore:
     folder: Path
     trials: Trials
 
@@ -58,6 +57,7 @@ class SavedScores:
 @contextmanager
 def replacing_report(folder: Path) -> Iterator[Path]:
     """Hold the folder, and yield a place for a new report. Only once that is whole does it replace the earlier one."""
+    guard_output(folder, [], ours=False)
     staging = folder / ".unfinished-report"
     with locked(folder / ".lock", f"Another evaluation is writing to {folder}."):
         earlier = _earlier_files(folder)
@@ -77,15 +77,13 @@ def replacing_report(folder: Path) -> Iterator[Path]:
 
 
 def _earlier_files(folder: Path) -> set[Path]:
-    """A report's first file is results.json. Without it, a file with the name of another is the user's own."""
-    if not (results := folder / RESULTS).exists():
-        if taken := [folder / name for name in _DOCUMENTS + _FIGURES if (folder / name).exists()]:
-            raise OcularshardsError(f"The report would replace {taken[0]}. Choose another --out.")
+    """A report's first file is results.json, which names its scores."""
+    files = None
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        files = {folder / row["scores"] for row in json.loads((folder / RESULTS).read_bytes()) if row["scores"]}
+    guard_output(folder, [RESULTS, *_DOCUMENTS, *_FIGURES], ours=files is not None)
+    if files is None:
         return set()
-    try:
-        files = {folder / row["scores"] for row in json.loads(results.read_bytes()) if row["scores"]}
-    except (ValueError, KeyError, TypeError):
-        raise OcularshardsError(f"{results} was not written by ocularshards. Choose another --out.") from None
     files &= {*folder.glob("scores/*/*.parquet")}
     return (
         files | {path.with_name("pairs.parquet") for path in files} | {folder / name for name in _FIGURES + _DOCUMENTS}

@@ -1,7 +1,7 @@
 """Trials, the comparisons between crops that a protocol lists, and their scores."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -46,15 +46,7 @@ class Trials:
     def keeping(self, mask: NDArray[np.bool_]) -> "Trials":
         if mask.all():
             return self
-        return Trials(
-            self.subset,
-            self.first[:, mask],
-            self.second[:, mask],
-            self.genuine[mask],
-            self.expected,
-            self.fold,
-            self.headline,
-        )
+        return replace(self, first=self.first[:, mask], second=self.second[:, mask], genuine=self.genuine[mask])
 
     def among(self, available: NDArray[np.bool_]) -> "Trials":
         """Without the trials that lack a crop, or a descriptor for one."""
@@ -122,7 +114,9 @@ def rows_needed(trials: Sequence[Trials], crops: int) -> NDArray[np.int64]:
 
 
 def scorable(trials: Trials, available: NDArray[np.bool_], shards: ShardSet) -> Trials:
-    complete, trials = all(trials.counts), trials.among(available)
+    """Those trials whose crops are all `available`. It refuses a list that gives no error rate."""
+    complete = all(trials.counts)
+    trials = trials.among(available)
     if complete and not all(trials.counts) and not available.all():
         raise OcularshardsError(
             f"The descriptors cover {available.sum():,} of the {len(available):,} crops of {shards.folder}, "

@@ -31,7 +31,8 @@ def mismatches(name: str, card: Card, shards: ShardSet) -> list[str]:
     found, options = [], shards.manifest.options
     if card.photos is None:
         found.append(f"{name} is from a version that kept no record of its photos, so overlap is found only by name.")
-    if options.crop == "eyes" and options.format != "ufpr" and options.eye_spacing != card.geometry.eye_spacing:
+    aligned_by_eyes = options.crop == "eyes" and not shards.manifest.has_single_eyes
+    if aligned_by_eyes and options.eye_spacing != card.geometry.eye_spacing:
         found.append(
             f"{name} was trained with the eyes {card.geometry.eye_spacing} px apart, "
             f"and here they are {options.eye_spacing}."

@@ -47,9 +47,15 @@ def compare(
     fmr: float | None = None,
     trust_code: bool = False,
 ) -> Comparison:
-    """`fmr` chooses among the measured thresholds. The default is 0.001, or 0.01 where the pairs were too few for that.
+    """Score two photos, and decide whether they show one person.
 
-    `trust_code` lets a model of your own network import the module that it names.
+    Args:
+        run: A run's folder, or a model file.
+        first: A photo.
+        second: Another.
+        options: Where their landmarks come from.
+        fmr: Chooses among the measured thresholds. Default: 0.001, or 0.01 where the pairs were too few for that.
+        trust_code: Let a model of your own network or head import and call the `module:factory` that its file names.
     """
     options = options or LandmarkOptions()
     # Starting a GPU takes longer than four crops do.
@@ -89,18 +95,20 @@ def _crops(path: Path, options: BuildOptions) -> list[bytes]:
     try:
         if status := plan.statuses[0]:
             raise Rejected(Status(status))
-        if (outcome := cropper(face, data := face.read(catalog.root))).status:
+        data = face.read(catalog.root)
+        outcome = cropper(face, data)
+        if outcome.status:
             raise Rejected(outcome.status)
     except Rejected as rejection:
         table = f" with {catalog.landmark_file}" if catalog.landmark_file else ""
         raise OcularshardsError(f"Cannot use {path}{table}: {explain(rejection.status)}") from None
     # Landmarks that fit say which face is meant.
-    if outcome.landmarks is not None and (face.landmarks is None or cropper.wary):
-        _check_company(path, cropper, face, Photo(data, swapped=cropper.swapped))
+    if outcome.landmarks is not None and (face.landmarks is None or cropper.checks_each_face):
+        _check_other_faces(path, cropper, face, Photo(data, swapped=cropper.swapped))
     return list(outcome.jpegs.values())
 
 
-def _check_company(path: Path, cropper: Cropper, face: Face, photo: Photo) -> None:
+def _check_other_faces(path: Path, cropper: Cropper, face: Face, photo: Photo) -> None:
     """Where a photo has several large faces, say which is taken, or refuse if another might as well be meant."""
     from ocularshards.cropping.detector.detection import Detection, other_faces
 

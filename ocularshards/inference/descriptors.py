@@ -27,10 +27,10 @@ def describe(model: Model, jpegs: Iterable[bytes], device: torch.device, *, mirr
     """Descriptors in batches, in float32 on any device: χ² on rounded values is another number."""
     size, jpegs = model.card.geometry.size, iter(jpegs)
     # On a CPU, small batches stay in the cache.
-    batch, decoders = (
-        (512, min(8, usable_cores())) if device.type == "cuda" else (4 * max(2, torch.get_num_threads()), 1)
-    )
-    if device.type == "cpu":
+    batch, decoders = 4 * max(2, torch.get_num_threads()), 1
+    if device.type == "cuda":
+        batch, decoders = 512, min(8, usable_cores())
+    else:
         keep_freed_memory()
     running = None
 
@@ -67,8 +67,10 @@ def describe_rows(
     found, done = None, 0
     model = model.folded() if device.type == "cpu" else model
     for batch in describe(model, stored_jpegs(shards, rows), device, mirrored=mirrored):
-        found = np.empty((len(rows), batch.shape[1]), np.float32) if found is None else found
-        found[done : done + len(batch)], done = batch, done + len(batch)
+        if found is None:
+            found = np.empty((len(rows), batch.shape[1]), np.float32)
+        found[done : done + len(batch)] = batch
+        done += len(batch)
         advance(len(batch))
     assert found is not None
     return found
@@ -109,8 +111,10 @@ def read_descriptors(path: Path, shards: ShardSet) -> tuple[NDArray[np.int32], F
         places[order] = np.arange(len(order))
         values, start = None, 0
         for batch in file.iter_batches(512, columns=["descriptor"]):
-            column, part, start = batch["descriptor"], places[start : start + len(batch)], start + len(batch)
-            values = np.empty((len(order), len(column[0])), np.float32) if values is None else values
+            column, part = batch["descriptor"], places[start : start + len(batch)]
+            start += len(batch)
+            if values is None:
+                values = np.empty((len(order), len(column[0])), np.float32)
             if column.null_count or pc.any(pc.not_equal(pc.list_value_length(column), values.shape[1])).as_py():
                 raise OcularshardsError(f"The descriptors in {path} differ in length.")
             values[part[part >= 0]] = np.asarray(column.flatten()).reshape(len(batch), -1)[part >= 0]
@@ -134,6 +138,7 @@ def rows_of(path: Path, shards: ShardSet) -> NDArray[np.int32]:
     if not (rows >= 0).any():
         first = index.slice(0, 1).to_pylist()[0]
         raise OcularshardsError(f"No row of {path} is a crop of {shards.folder}, whose first is {first}.")
-    if (twice := np.bincount(rows[rows >= 0]) > 1).any():
+    twice = np.bincount(rows[rows >= 0]) > 1
+    if twice.any():
         raise OcularshardsError(f"{path} has two rows for {index.slice(int(twice.argmax()), 1).to_pylist()[0]}.")
     return rows

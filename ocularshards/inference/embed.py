@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -12,10 +11,10 @@ import pyarrow as pa
 
 from ocularshards import sources
 from ocularshards.building.in_memory import Crop, as_trained, crops_of
-from ocularshards.building.prepare import checked_plan, cropper_for, dropped_unseen
+from ocularshards.building.prepare import checked_plan, cropper_for
 from ocularshards.building.workers import InProcess, workers
 from ocularshards.devices import choose_device
-from ocularshards.files import StrPath, check_output
+from ocularshards.files import StrPath, guard_file
 from ocularshards.inference.compatibility import check_geometry, mirroring
 from ocularshards.inference.descriptors import Floats, describe, describe_rows, write_descriptors
 from ocularshards.models.model import Model
@@ -36,12 +35,17 @@ _FEW_PHOTOS = 200
 def embed(
     run: StrPath, data: StrPath, out: StrPath, options: LandmarkOptions | None = None, *, trust_code: bool = False
 ) -> int:
-    """Write `source`, `side` and `descriptor` for each crop of a set, a folder of photos or one photo.
+    """Write `source`, `side` and `descriptor` for each crop. Returns how many.
 
-    Returns how many. `trust_code` lets a model of your own network import the module that it names.
+    Args:
+        run: A run's folder, or a model file.
+        data: A set, a folder of photos, or one photo.
+        out: The Parquet file to write.
+        options: Where the landmarks of photos come from.
+        trust_code: Let a model of your own network or head import and call the `module:factory` that its file names.
     """
     options, data, out = options or LandmarkOptions(), Path(data), Path(out)
-    check_output(out, ".parquet")
+    guard_file(out, ".parquet")
     model = load_model(run, choose_device(options.device), trust_code=trust_code)
     if (data / MANIFEST).exists() or (data / UNFINISHED).exists():
         shards = ShardSet(data)
@@ -51,7 +55,7 @@ def embed(
         return write_descriptors(out, _of_set(model, shards, mirrored=note is not None))
 
     layout = "folders" if data.is_file() and is_photo(data.name) else sources.recognise(data, None)
-    unpacked = layout == "folders" or (layout == "ms1m" and not sources.ms1m.is_packed(data))
+    unpacked = sources.FORMATS[layout].is_plain_folder(data)
     few = unpacked and (data.is_file() or len(list(islice(walk(data), _FEW_PHOTOS))) < _FEW_PHOTOS)
     cropping = as_trained(model.card.geometry, options)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -66,8 +70,7 @@ def embed(
             # Identities do not matter here, so folders may be arranged in any way.
             catalog = unlabelled.read(data, cropping)
         else:
-            request = Request(data, cropping, Path(spool), pool, partial(dropped_unseen, cropping))
-            catalog = sources.FORMATS[layout][1](request)
+            catalog = sources.read(layout, Request(data, cropping, Path(spool), pool))
         plan, cropper = checked_plan(catalog, cropper_for(catalog, cropping, pool), cropping, pool)
         return write_descriptors(out, _of_crops(model, crops_of(plan, cropper, pool, data)))
 

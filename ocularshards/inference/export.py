@@ -10,7 +10,7 @@ import onnxscript  # noqa: F401 (torch's exporter needs it, and would say so les
 import torch
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import SIGNATURE, StrPath, check_output, publishing
+from ocularshards.files import SIGNATURE, StrPath, guard_file, publishing
 from ocularshards.models.storage import load_model
 
 TOLERANCE = 1e-3
@@ -20,9 +20,14 @@ def export(run: StrPath, out: StrPath, *, trust_code: bool = False) -> float:
     """Write ONNX that takes `crops` (uint8 RGB, N × size × size × 3) to `descriptors`.
 
     It is written only if ONNX Runtime agrees with PyTorch. Returns their difference, relative to the descriptors.
-    `trust_code` lets a model of your own network import the module that it names.
+
+    Args:
+        run: A run's folder, or a model file.
+        out: The .onnx file to write.
+        trust_code: Let a model of your own network or head import and call the `module:factory` that its file names.
     """
-    check_output(out := Path(out), ".onnx")
+    out = Path(out)
+    guard_file(out, ".onnx")
     model = load_model(run, trust_code=trust_code).to(memory_format=torch.contiguous_format)
     size = model.card.geometry.size
     crops = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))

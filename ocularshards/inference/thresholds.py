@@ -32,7 +32,7 @@ class Thresholds(Record, frozen=True):
     format_version: int = FORMAT_VERSION
 
     @property
-    def standing(self) -> tuple[bool, int]:
+    def reliability(self) -> tuple[bool, int]:
         """Thresholds are not replaced by ones of less."""
         return self.unseen, self.impostors
 
@@ -44,7 +44,8 @@ def _path(model: Path) -> Path:
 def save_thresholds(model: Path, thresholds: Thresholds, *, regardless: bool) -> None:
     """Unless the model has better ones. A failure here leaves the evaluation's results as they are."""
     try:
-        if not regardless and (earlier := load_thresholds(model)) and earlier.standing > thresholds.standing:
+        earlier = None if regardless else load_thresholds(model)
+        if earlier and earlier.reliability > thresholds.reliability:
             log.info("%s keeps its thresholds, from %s --calibrate replaces them.", model, earlier.measured_on)
         else:
             publish(_path(model), encode(thresholds))

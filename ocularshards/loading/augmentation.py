@@ -1,15 +1,44 @@
 """How much crops are varied, and the arguments of DALI's operators for given random draws."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
+from ocularshards.constraints import check_fields
+from ocularshards.options import Fraction
 from ocularshards.records import Record
 
-Fraction = Annotated[float, Meta(ge=0, le=1)]
-DRAWS = 20
+Floats = NDArray[np.float64]
+
+
+class Draws(NamedTuple):
+    """Uniform numbers in [0, 1), one of each for each crop. Stored runs depend on their order and their count."""
+
+    crop_x: Floats
+    crop_y: Floats
+    turn: Floats
+    scale: Floats
+    shift_x: Floats
+    shift_y: Floats
+    brightness: Floats
+    contrast: Floats
+    grey: Floats
+    saturation: Floats
+    hue: Floats
+    blur: Floats
+    sigma: Floats
+    low_resolution: Floats
+    resolution: Floats
+    erase: Floats
+    erase_width: Floats
+    erase_top: Floats
+    erase_left: Floats
+    flip: Floats
+
+
+DRAWS = len(Draws._fields)
 
 
 class Augmentation(Record, frozen=True):
@@ -31,31 +60,50 @@ class Augmentation(Record, frozen=True):
     # Face crops are stored larger than the network's input: take it from anywhere rather than from the middle.
     random_crop: bool = False
 
+    def __post_init__(self) -> None:
+        check_fields(self)
+
     def arguments(self, draws: NDArray[np.float64], size: int) -> dict[str, NDArray[Any]]:
         """A row for each crop, for the operators that are switched on."""
-        unit, signed = draws.T, 2 * draws.T - 1
+        draw = Draws(*draws.T)
         found: dict[str, NDArray[Any]] = {}
         if self.random_crop:
-            found |= {"crop_x": unit[0], "crop_y": unit[1]}
+            found |= {"crop_x": draw.crop_x, "crop_y": draw.crop_y}
         if self.turn or self.scale or self.shift:
-            angle, zoom = np.radians(self.turn * signed[2]), 1 + self.scale * signed[3]
-            cos, sin, middle = np.cos(angle) * zoom, np.sin(angle) * zoom, size / 2
-            x, y = middle + self.shift * size * signed[4:6]
-            rows = [cos, -sin, x - middle * (cos - sin), sin, cos, y - middle * (sin + cos)]
-            found["matrix"] = np.stack(rows, axis=1).reshape(-1, 2, 3)
+            found["matrix"] = self._matrices(draw, size)
         if self.brightness or self.contrast or self.saturation or self.hue or self.grey:
-            found["brightness"], found["contrast"] = 1 + self.brightness * signed[6], 1 + self.contrast * signed[7]
-            found["saturation"] = np.where(unit[8] < self.grey, 0, 1 + self.saturation * signed[9])
-            found["hue"] = self.hue * signed[10]
+            found["brightness"] = 1 + self.brightness * _signed(draw.brightness)
+            found["contrast"] = 1 + self.contrast * _signed(draw.contrast)
+            found["saturation"] = np.where(draw.grey < self.grey, 0, 1 + self.saturation * _signed(draw.saturation))
+            found["hue"] = self.hue * _signed(draw.hue)
         if self.blur:
             # DALI takes a sigma of 0 as "derive it from the window", so a tiny one stands for none.
-            found["sigma"] = np.where(unit[11] < self.blur, 0.5 + 1.5 * unit[12], 0.05)
+            found["sigma"] = np.where(draw.blur < self.blur, 0.5 + 1.5 * draw.sigma, 0.05)
         if self.low_resolution:
-            found["reduced"] = np.round(size * np.where(unit[13] < self.low_resolution, 0.25 + 0.5 * unit[14], 1))
+            factor = np.where(draw.low_resolution < self.low_resolution, 0.25 + 0.5 * draw.resolution, 1)
+            found["reduced"] = np.round(size * factor)
         if self.erase:
-            # The share that decides whether to erase is stretched to give the height too.
-            height = np.where(unit[15] < self.erase, 0.15 + 0.3 * unit[15] / self.erase, 0)
-            shape = np.stack([height, 0.15 + 0.3 * unit[16]], axis=1)
-            found |= {"erase_shape": shape * size, "erase_anchor": draws[:, 17:19] * (1 - shape) * size}
+            # The draw that decides whether to erase is stretched to give the height too.
+            height = np.where(draw.erase < self.erase, 0.15 + 0.3 * draw.erase / self.erase, 0)
+            shape = np.stack([height, 0.15 + 0.3 * draw.erase_width], axis=1)
+            corner = np.stack([draw.erase_top, draw.erase_left], axis=1)
+            found |= {"erase_shape": shape * size, "erase_anchor": corner * (1 - shape) * size}
         found = {name: np.ascontiguousarray(values, np.float32) for name, values in found.items()}
-        return found | ({"mirror": (unit[19] < self.flip).astype(np.int32)} if self.flip else {})
+        if self.flip:
+            found["mirror"] = (draw.flip < self.flip).astype(np.int32)
+        return found
+
+    def _matrices(self, draw: Draws, size: int) -> Floats:
+        """N × 2 × 3: a turn and a zoom about the middle, and a shift."""
+        angle = np.radians(self.turn * _signed(draw.turn))
+        zoom = 1 + self.scale * _signed(draw.scale)
+        cos, sin, middle = np.cos(angle) * zoom, np.sin(angle) * zoom, size / 2
+        x = middle + self.shift * size * _signed(draw.shift_x)
+        y = middle + self.shift * size * _signed(draw.shift_y)
+        entries = [cos, -sin, x - middle * (cos - sin), sin, cos, y - middle * (sin + cos)]
+        return np.stack(entries, axis=1).reshape(-1, 2, 3)
+
+
+def _signed(uniform: Floats) -> Floats:
+    """From [0, 1) to [−1, 1)."""
+    return 2 * uniform - 1

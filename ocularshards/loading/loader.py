@@ -80,11 +80,21 @@ def _batches(shards: ShardSet, upcoming: deque[Selection], selections: Iterator[
 
 
 class Loader:
-    """Shuffled, augmented and normalised batches of (images, labels), on `device`.
+    """Shuffled, augmented and normalised batches of (images, labels). Iterating gives the rest of the current epoch.
 
-    `batch_size` is the global batch, of which each rank gets its share. Iterating gives the rest of the current epoch.
-    `step`, the number of batches taken so far, is the whole state: a loader made with it goes on exactly, on any
-    number of ranks. `rows` picks crops of the set, and `labels` gives those other labels than the set's.
+    Args:
+        data: The set.
+        batch_size: The global batch, of which each rank gets its share.
+        seed: Seeds the order and the augmentation.
+        step: The batches taken so far. It is the whole state: a loader goes on from it exactly, on any number of ranks.
+        rank: This process's number among the `world_size`.
+        world_size: The number of processes that share each batch.
+        augmentation: How much to vary the crops. Default: not at all.
+        rows: The crops to use, by their row in the set. Default: all.
+        labels: A label for each of `rows`. Default: the set's.
+        device: Where the batches go. Default: the current GPU, if there is one.
+        decoder: How JPEGs are decoded for a GPU.
+        threads: DALI's threads. Default: from this rank's share of the cores.
     """
 
     def __init__(
@@ -155,7 +165,7 @@ def _shuffled(
         yield rows[picked], labels[picked], varied.arguments(order.draws(step, share, DRAWS), size) if varied else {}
 
 
-class Sweep:
+class SequentialLoader:
     """Each of `rows` exactly once, unchanged, however often it is iterated to its end. The last batch may be short."""
 
     def __init__(

@@ -11,14 +11,17 @@ from ocularshards.devices import torch_cuda, unusable
 from ocularshards.gpus import installed_gpu
 from ocularshards.options import Decoder
 from ocularshards.shards.manifest import Geometry
-from ocularshards.shards.shardset import MEAN, SPREAD
+from ocularshards.shards.shardset import MEAN, STD
 
 
 def check_dali(device: torch.device) -> None:
     """DALI runs wherever torch does, unless it is built for a later CUDA."""
     # Its digits are those of a version like 13.4.92.
     cuda = int(str(dali.__cuda_version__)[:2])
-    if device.type == "cuda" and cuda > (torch_cuda() or 0) and (gpu := installed_gpu()) and not gpu.runs(cuda):
+    if device.type != "cuda" or cuda <= (torch_cuda() or 0):
+        return
+    gpu = installed_gpu()
+    if gpu and not gpu.runs(cuda):
         raise unusable(gpu, f"DALI for CUDA {cuda}", cuda)
 
 
@@ -46,7 +49,7 @@ def define(
         images = fn.crop_mirror_normalize(
             _augment(images, arguments, geometry.size),
             mean=MEAN,
-            std=SPREAD,
+            std=STD,
             mirror=arguments.get("mirror", 0),
             dtype=types.FLOAT16 if decoder else types.FLOAT,
             output_layout="HWC",

@@ -1,34 +1,43 @@
 """From a backbone's features to the logits of the training identities."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from msgspec import Meta
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ocularshards.models.backbones import call_factory
+from ocularshards.errors import OcularshardsError
+from ocularshards.models.factories import call_factory
 from ocularshards.records import Record
 
 
 class HeadSpec(Record, frozen=True):
-    """`kind` is softmax, arcface, cosface, or module:factory. The rest is for the two margin heads."""
+    """The recipe's [head] table."""
 
-    kind: Annotated[str, Meta(pattern=r"^(softmax|arcface|cosface|[\w.]+:\w+)$")] = "softmax"
+    # A name in `HEADS`, or module:factory.
+    kind: str = "softmax"
+    # These four are for the margin heads.
     scale: Annotated[float, Meta(gt=0, le=256)] = 32.0
     margin: Annotated[float, Meta(ge=0, le=1)] = 0.3
     # The descriptor's length. With 0, it is the batch-normalised features.
     embedding: Annotated[int, Meta(ge=0, le=8192)] = 0
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    # For a factory, the table's other keys. Format 1 has none.
+    arguments: dict[str, Any] | None = None
+
+    @property
+    def is_factory(self) -> bool:
+        return ":" in self.kind
 
     @property
     def has_margin(self) -> bool:
-        return self.kind in ("arcface", "cosface")
+        return self.kind in HEADS and issubclass(HEADS[self.kind], MarginHead)
 
 
 class Softmax(nn.Module):
-    def __init__(self, features: int, classes: int):
+    def __init__(self, features: int, classes: int, spec: HeadSpec):
         super().__init__()
         self.classes = nn.Linear(features, classes)
         # MATLAB's defaults for a new fully connected layer.
@@ -36,7 +45,7 @@ class Softmax(nn.Module):
         nn.init.zeros_(self.classes.bias)
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
-        # Tensor cores want a multiple of eight classes, and VGGFace2 has 8,631.
+        # Tensor cores want a multiple of eight classes.
         count = self.classes.out_features
         if not features.is_cuda:
             return functional.linear(features, self.classes.weight, self.classes.bias)
@@ -45,11 +54,11 @@ class Softmax(nn.Module):
         return functional.linear(features, weight, bias)[:, :count]
 
 
-class Margin(nn.Module):
-    """Scaled cosines. In training, the true identity's is made worse by a margin on the angle or on the cosine."""
+class MarginHead(nn.Module):
+    """Scaled cosines. In training, the true identity's is lowered, as a subclass's `with_margin` says."""
 
     # The share of the margin in force. A tensor, so that a captured step follows its warm-up.
-    strength: Tensor
+    margin_strength: Tensor
 
     def __init__(self, features: int, classes: int, spec: HeadSpec):
         super().__init__()
@@ -59,7 +68,7 @@ class Margin(nn.Module):
             self.neck.extend([nn.Linear(features, spec.embedding, bias=False), nn.BatchNorm1d(spec.embedding)])
         self.classes = nn.Linear(spec.embedding or features, classes, bias=False)
         nn.init.normal_(self.classes.weight, std=0.01)
-        self.register_buffer("strength", torch.ones(()), persistent=False)
+        self.register_buffer("margin_strength", torch.ones(()), persistent=False)
 
     def describe(self, features: Tensor) -> Tensor:
         descriptors: Tensor = self.neck(features.float())
@@ -68,22 +77,77 @@ class Margin(nn.Module):
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
         # Times the scale, a cosine in bf16 would be off by a tenth of a logit.
         with torch.autocast(features.device.type, enabled=False):
-            cosines = functional.normalize(self.describe(features)) @ functional.normalize(self.classes.weight).T
+            descriptors = self.describe(features)
+            cosines = functional.normalize(descriptors) @ functional.normalize(self.classes.weight).T
         if self.training:
-            true, margin = cosines.gather(1, labels[:, None]), self.spec.margin * self.strength
-            if self.spec.kind == "cosface":
-                worse = true - margin
-            else:
-                angle = true.clamp(-1 + 1e-6, 1 - 1e-6).acos() + margin
-                # Past π the cosine would rise again.
-                worse = torch.where(angle < math.pi, angle.cos(), true - margin * margin.sin())
-            cosines = cosines.scatter(1, labels[:, None], worse)
+            margin = self.spec.margin * self.margin_strength
+            lowered = self.with_margin(cosines.gather(1, labels[:, None]), margin, descriptors)
+            cosines = cosines.scatter(1, labels[:, None], lowered)
         return cosines * self.spec.scale
+
+    def with_margin(self, cosines: Tensor, margin: Tensor, descriptors: Tensor) -> Tensor:
+        """The true identities' `cosines`, N × 1, under the `margin` in force. `descriptors` are N × D."""
+        raise NotImplementedError
+
+
+def _angles(cosines: Tensor) -> Tensor:
+    # The arc cosine has no gradient at ±1.
+    return cosines.clamp(-1 + 1e-6, 1 - 1e-6).acos()
+
+
+class CosFace(MarginHead):
+    """cos θ − m (Wang et al., 2018)."""
+
+    def with_margin(self, cosines: Tensor, margin: Tensor, descriptors: Tensor) -> Tensor:
+        return cosines - margin
+
+
+class ArcFace(MarginHead):
+    """cos(θ + m) (Deng et al., 2019)."""
+
+    def with_margin(self, cosines: Tensor, margin: Tensor, descriptors: Tensor) -> Tensor:
+        angles = _angles(cosines) + margin
+        # Past π the cosine would rise again.
+        return torch.where(angles < math.pi, angles.cos(), cosines - margin * margin.sin())
+
+
+class AdaFace(MarginHead):
+    """cos(θ − m·q) − m·(q + 1) (Kim et al., 2022): ArcFace for the poorest crops, and CosFace for average ones.
+
+    The quality q is the descriptor's norm, standardised by running statistics, times 0.333, and clipped to ±1.
+    """
+
+    CONCENTRATION, MOMENTUM = 0.333, 0.01
+    running_mean: Tensor
+    running_std: Tensor
+    batches: Tensor
+
+    def __init__(self, features: int, classes: int, spec: HeadSpec):
+        super().__init__(features, classes, spec)
+        for name in ("running_mean", "running_std", "batches"):
+            self.register_buffer(name, torch.zeros(()))
+
+    def with_margin(self, cosines: Tensor, margin: Tensor, descriptors: Tensor) -> Tensor:
+        with torch.no_grad():
+            norms = descriptors.norm(dim=1, keepdim=True)
+            self.batches.add_(1)
+            # A plain mean at first, so that no starting value has to suit the descriptor's length.
+            weight = self.batches.reciprocal().clamp(min=self.MOMENTUM)
+            self.running_mean.lerp_(norms.mean(), weight)
+            self.running_std.lerp_(norms.std(), weight)
+            quality = (self.CONCENTRATION * (norms - self.running_mean) / (self.running_std + 1e-3)).clamp(-1, 1)
+        angles = (_angles(cosines) - margin * quality).clamp(0, math.pi)
+        lowered: Tensor = angles.cos() - margin * (quality + 1)
+        return lowered
+
+
+# By the name that head.kind takes.
+HEADS: dict[str, type[nn.Module]] = {"softmax": Softmax, "arcface": ArcFace, "cosface": CosFace, "adaface": AdaFace}
 
 
 def make_head(spec: HeadSpec, features: int, classes: int) -> nn.Module:
-    if spec.kind == "softmax":
-        return Softmax(features, classes)
-    if spec.has_margin:
-        return Margin(features, classes, spec)
-    return call_factory(spec.kind, features, classes)
+    if spec.is_factory:
+        return call_factory(spec.kind, features, classes, **spec.arguments or {})
+    if spec.kind not in HEADS:
+        raise OcularshardsError(f"This version has no head {spec.kind!r}. It has {', '.join(HEADS)}.")
+    return HEADS[spec.kind](features, classes, spec)

@@ -2,23 +2,26 @@
 
 import copy
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.models.backbones import BACKBONES, make_backbone
+from ocularshards.models.backbones import backbone_spec, is_factory, make_backbone
 from ocularshards.models.heads import HeadSpec, make_head
 from ocularshards.records import Record
 from ocularshards.shards.manifest import Geometry
-from ocularshards.shards.shardset import MEAN, SPREAD
+from ocularshards.shards.shardset import MEAN, STD
 
 FORMAT_VERSION = 2
 _USUAL_SIZES = (112, 128, 224, 96, 160, 256, 64, 299, 384)
 
 
 class Card(Record, frozen=True):
+    """The metadata of a model file."""
+
     net: str
     head: HeadSpec
     geometry: Geometry
@@ -28,7 +31,7 @@ class Card(Record, frozen=True):
     asymmetry: list[float]
     # By data set, the identities that the models before this one were trained on.
     earlier: dict[str, list[str]]
-    # UFPR's fold, if this model or one before it was trained on one.
+    # The fold, if this model or one before it was trained on one.
     fold: int | None
     # Runs that differ only in their seed and fold share this.
     family: str
@@ -36,12 +39,14 @@ class Card(Record, frozen=True):
     step: int = 0
     # A `photo_sample` of what this model and those before it were trained on. Format 1 has none.
     photos: bytes | None = None
+    # The recipe's [net] table. Format 1 has none.
+    net_arguments: dict[str, Any] | None = None
     format_version: int = FORMAT_VERSION
 
     @property
     def factories(self) -> list[str]:
         """The user's own code that building the model runs, as module:factory."""
-        return [name for name in (self.net, self.head.kind) if ":" in name]
+        return [name for name in (self.net, self.head.kind) if is_factory(name)]
 
     @property
     def seen(self) -> dict[str, list[str]]:
@@ -54,46 +59,48 @@ class Model(nn.Module):
     def __init__(self, card: Card):
         super().__init__()
         self.card = card
-        self.backbone = make_backbone(card.net)
-        features = _probe(self.backbone, card.net, card.geometry.size)
-        if not isinstance(features, Tensor) or features.ndim != 2:
-            raise OcularshardsError(f"{card.net} must take images to one vector each, as a tensor of N × D.")
-        self.head = make_head(card.head, features.shape[1], len(card.identities))
+        self.backbone, self.features = _sized_backbone(card)
+        self.head = make_head(card.head, self.features, len(card.identities))
         self.train().to(memory_format=torch.channels_last)
 
     def forward(self, crops: Tensor) -> Tensor:
-        features: Tensor = self.backbone((crops.permute(0, 3, 1, 2).float() - MEAN) / SPREAD)
+        features: Tensor = self.backbone((crops.permute(0, 3, 1, 2).float() - MEAN) / STD)
         describe = getattr(self.head, "describe", None)
         return describe(features) if describe else features
 
     def folded(self) -> "Model":
         """For evaluation: a built-in network as a copy with each batch norm inside the convolution before it."""
-        if self.card.net not in BACKBONES:
+        if not backbone_spec(self.card.net).traceable:
             return self
         model = copy.deepcopy(self).eval()
         model.backbone = fuse(model.backbone, inplace=True)
         return model.to(memory_format=torch.channels_last)
 
 
-def _probe(backbone: nn.Module, net: str, size: int) -> object:
-    """What it gives for a blank crop."""
+def _sized_backbone(card: Card) -> tuple[nn.Module, int]:
+    """The backbone for the card's size of crop, and how many features it gives."""
 
-    def run(side: int) -> object:
+    def attempt(side: int) -> tuple[nn.Module, int]:
+        backbone = make_backbone(card.net, side, card.net_arguments)
         with torch.no_grad():
-            return backbone.eval()(torch.zeros(1, 3, side, side))
+            features = backbone.eval()(torch.zeros(1, 3, side, side))
+        if not isinstance(features, Tensor) or features.ndim != 2:
+            raise OcularshardsError(f"{card.net} must take images to one vector each, as a tensor of N × D.")
+        return backbone, features.shape[1]
 
     try:
-        return run(size)
+        return attempt(card.geometry.size)
+    except OcularshardsError:
+        raise
     except Exception as error:  # A user's network raises any kind.
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    for side in _USUAL_SIZES:
+        first_line = str(error).strip().partition("\n")[0]
+        failure = f"{card.net} fails on crops of {card.geometry.size} px ({type(error).__name__}: {first_line})."
+    native_size = backbone_spec(card.net).native_size
+    for side in (_USUAL_SIZES[0], native_size) if native_size else _USUAL_SIZES:
         with suppress(Exception):
-            run(side)
+            attempt(side)
+            advice = f"It takes {side} px: build the set with --size {side}."
             break
     else:
-        raise OcularshardsError(
-            f"{net} fails on crops of {size} px ({cause}). If it needs another size, build the set with --size."
-        )
-    raise OcularshardsError(
-        f"{net} fails on crops of {size} px ({cause}). It takes {side} px: build the set with --size {side}."
-    )
+        advice = "No usual size works either, so see to its code and its arguments."
+    raise OcularshardsError(f"{failure} {advice}")

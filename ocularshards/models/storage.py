@@ -64,9 +64,12 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def load_model(run: StrPath, device: torch.device | str = "cpu", *, trust_code: bool = False) -> Model:
-    """The model of a run or file, in evaluation mode.
+    """A model in evaluation mode. Calling it takes uint8 RGB crops, N × size × size × 3, to their descriptors.
 
-    `trust_code` lets a model of your own network or head import and call the `module:factory` that its file names.
+    Args:
+        run: A run's folder, or a model file.
+        device: Where to put it.
+        trust_code: Let a model of your own network or head import and call the `module:factory` that its file names.
     """
     card, path = read_card(run), model_path(run)
     check_trust(card, path, trust_code=trust_code)

@@ -11,14 +11,14 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.records import Record, decode, encode
 
 FORMAT_VERSION = 1
-MANIFEST, INDEX, FACES, FOLDS, PAIRS = (
-    "manifest.json",
-    "index.parquet",
-    "faces.parquet",
-    "folds.parquet",
-    "pairs.parquet",
-)
+MANIFEST = "manifest.json"
+INDEX = "index.parquet"
+FACES = "faces.parquet"
+FOLDS = "folds.parquet"
+PAIRS = "pairs.parquet"
 UNFINISHED = ".unfinished"
+# The `protocol` in those two tables whose test identities are kept out of training.
+OPEN_WORLD = "open_world"
 
 
 class Geometry(Record, frozen=True):
@@ -70,7 +70,7 @@ class Counts(Record, frozen=True):
 class Manifest(Record, frozen=True):
     format_version: int
     dataset: str
-    drawn: bool
+    synthetic: bool = msgspec.field(name="drawn")
     options: SetOptions
     input: dict[str, str]
     counts: Counts
@@ -87,9 +87,25 @@ class Manifest(Record, frozen=True):
         return hashlib.sha256(" ".join(file.sha256 for file in self.files).encode()).hexdigest()
 
     @property
+    def has_single_eyes(self) -> bool:
+        """Whether each input was an image of one eye, rather than a face that gave two."""
+        kept_inputs = self.counts.inputs - sum(self.counts.rejected.values())
+        return self.options.crop == "eyes" and self.counts.crops == kept_inputs
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether the source came with lists of test pairs, in folds."""
+        return any(file.name == PAIRS for file in self.tables)
+
+    @property
+    def has_folds(self) -> bool:
+        """Whether the source came with lists of each fold's training and validation images."""
+        return any(file.name == FOLDS for file in self.tables)
+
+    @property
     def people(self) -> str:
         """Identities of two sets are the same people only where this agrees."""
-        return f"drawn {self.dataset}" if self.drawn else self.dataset
+        return f"drawn {self.dataset}" if self.synthetic else self.dataset
 
     def as_json(self) -> bytes:
         return encode(self)

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from ocularshards.files import SIGNATURE, StrPath, check_output, publishing
+from ocularshards.files import SIGNATURE, StrPath, guard_file, publishing
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.shards.statistics import mean_crop, sample_rows
 
@@ -14,9 +14,14 @@ _COLUMNS, _ROWS, _GAP = 12, 6, 2
 
 
 def preview(folder: StrPath, sheet: StrPath) -> None:
-    """Write a contact sheet: the mean crop at double size with the place of the eye marked, then a sample of crops."""
+    """Write a contact sheet: the mean crop at double size with the place of the eye marked, then a sample of crops.
+
+    Args:
+        folder: The set.
+        sheet: The PNG or JPEG file to write.
+    """
     shards, sheet = ShardSet(folder), Path(sheet)
-    check_output(sheet, ".png", ".jpg", ".jpeg")
+    guard_file(sheet, ".png", ".jpg", ".jpeg")
     size = shards.manifest.options.size
     cell, double = size + _GAP, 2 * size + _GAP
     canvas = np.full((_ROWS * cell - _GAP, _COLUMNS * cell - _GAP, 3), 255, np.uint8)
@@ -28,7 +33,8 @@ def preview(folder: StrPath, sheet: StrPath) -> None:
     cells = [(row, column) for row in range(_ROWS) for column in range(_COLUMNS) if max(row, column) > 1]
     for (row, column), crop in zip(cells, sample_rows(len(shards), len(cells)), strict=False):
         canvas[row * cell : row * cell + size, column * cell : column * cell + size] = shards[crop][0]
-    (text := PngImagePlugin.PngInfo()).add_text("Comment", SIGNATURE)
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Comment", SIGNATURE)
     kind = "PNG" if sheet.suffix.lower() == ".png" else "JPEG"
     with publishing(sheet) as partial:
         Image.fromarray(canvas).save(partial, kind, pnginfo=text, compress_level=1, comment=SIGNATURE, quality=95)

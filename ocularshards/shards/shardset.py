@@ -21,8 +21,8 @@ from ocularshards.files import StrPath
 from ocularshards.shards.manifest import FACES, INDEX, read_manifest
 from ocularshards.shards.verification import check_file
 
-# Networks take (pixel − MEAN) / SPREAD.
-MEAN, SPREAD = 127.5, 128.0
+# Networks take (pixel − MEAN) / STD.
+MEAN, STD = 127.5, 128.0
 _PLACE = np.dtype([("shard", "i4"), ("size", "i4"), ("offset", "i8"), ("checksum", "u8")])
 
 
@@ -37,6 +37,9 @@ class ShardSet:
     """The crops of a set, in the order of its index.parquet. It works as a PyTorch map-style data set.
 
     `shards[i]` is a pair: RGB pixels as a uint8 array of size × size × 3, and the identity's label.
+
+    Args:
+        folder: The set.
     """
 
     def __init__(self, folder: StrPath):
@@ -72,8 +75,10 @@ class ShardSet:
     def column(self, name: str) -> NDArray[Any]:
         return np.asarray(self.index(name)[name])
 
-    def has_table(self, name: str) -> bool:
-        return any(file.name == name for file in self.manifest.tables)
+    @property
+    def has_poses(self) -> bool:
+        """Whether the faces are those of a list that gives each a `pose` and a `position` within it."""
+        return "pose" in pq.read_schema(self.folder / INDEX).names
 
     def table(self, name: str, **selection: Any) -> pa.Table:
         """Another Parquet table of the set, checked against the manifest."""
@@ -150,7 +155,7 @@ class ShardSet:
 
     @cached_property
     def _most_open(self) -> int:
-        """A third of the process's files. MS1M has more shards than the usual limit of 1,024, so that is raised."""
+        """A third of the process's files. A set may have more shards than the usual limit, so that is raised."""
         if sys.platform == "win32":
             return 0
         import resource
@@ -158,5 +163,6 @@ class ShardSet:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = 3 * len(self.manifest.shards) + 256
         if 0 <= soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (soft := wanted if hard < 0 else min(wanted, hard), hard))
+            soft = wanted if hard < 0 else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
         return len(self.manifest.shards) if soft < 0 else max(0, soft - 128) // 3

@@ -14,8 +14,12 @@ from ocularshards.shards.verification import check_file
 def stream(folder: StrPath, *, shuffle: int = 0, seed: int = 0) -> Any:
     """One pass over a set, front to back, as a webdataset pipeline of (pixels, label).
 
-    `shuffle` is the size of the shuffle buffer; 0 keeps the stored order, which is already mixed. Ranks and DataLoader
-    workers each get their own shards, and so unequal numbers of crops. `Loader` gives equal ones.
+    Ranks and DataLoader workers each get their own shards, and so unequal numbers of crops. `Loader` gives equal ones.
+
+    Args:
+        folder: The set.
+        shuffle: The size of the shuffle buffer. 0 keeps the stored order, which is already mixed.
+        seed: Seeds the shuffling.
     """
     import webdataset
     from webdataset.tariterators import group_by_keys, tar_file_expander

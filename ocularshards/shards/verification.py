@@ -16,7 +16,7 @@ def summary(manifest: Manifest) -> dict[str, Any]:
     return {
         **msgspec.to_builtins(manifest.counts),
         "dataset": manifest.dataset,
-        "drawn": manifest.drawn,
+        "drawn": manifest.synthetic,
         "shards": len(manifest.shards),
         "bytes": sum(file.size for file in manifest.files),
         "options": msgspec.to_builtins(manifest.options),
@@ -26,7 +26,11 @@ def summary(manifest: Manifest) -> dict[str, Any]:
 
 
 def info(folder: StrPath) -> dict[str, Any]:
-    """The counts and options of a set."""
+    """The counts and options of a set.
+
+    Args:
+        folder: The set.
+    """
     return summary(read_manifest(Path(folder)))
 
 
@@ -47,7 +51,11 @@ def check_file(folder: Path, file: File, *, content: bool) -> None:
 
 
 def verify(folder: StrPath) -> Manifest:
-    """Check every byte of a set against its manifest. Raises an error that names each file that differs."""
+    """Check every byte of a set against its manifest. Raises an error that names each file that differs.
+
+    Args:
+        folder: The set.
+    """
     manifest = read_manifest(Path(folder))
     problems = []
     total = sum(file.size >> 20 for file in manifest.files)

@@ -2,29 +2,20 @@
 
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from ocularshards.cropping.geometry import BOX, LANDMARKS
 from ocularshards.cropping.photo import MAX_BYTES
 from ocularshards.cropping.status import Rejected, Status
+from ocularshards.machine import Workers
 from ocularshards.options import BuildOptions
+from ocularshards.sources.filters import PAPER_FILTERS, Filters, are_rough
 from ocularshards.sources.readers import recordio
-
-# The `origin` of landmarks that only showed a face to be far too small. No crop is cut by them.
-ROUGH = "glance"
-
-
-class Workers(Protocol):
-    def map(self, function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
-        """Results in the order in which they finish."""
+from ocularshards.sources.readers.columns import has, matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,36 +26,44 @@ class Request:
     options: BuildOptions
     scratch: Path
     workers: Workers
-    # Marks the rows of a landmark table whose photos the filters drop unseen.
-    drops: Callable[[pa.Table], NDArray[np.bool_]]
 
 
 @dataclass(frozen=True, slots=True)
 class Catalog:
     """A source's faces, a row each, in an order that does not depend on the file system.
 
-    `faces` has `source`, `identity` and `file` (relative to `root`; null where a list names a photo that is absent).
-    It may have: `offset` and `size` for a photo inside a larger file (a RecordIO record has no size); landmarks with
-    their `origin` and `score`; a box; `status` for what the source drops itself; `spacing` as a share of the usual eye
-    spacing; `side` and `face` for eyes that are already cut out; and `pose` and `position`.
+    `faces` has `source` (the photo's name), `identity` and `file` (relative to `root`; null where a list names a photo
+    that is absent). It may also have:
+
+    - `offset` and `size`, for a photo inside a larger file. A RecordIO record has no size.
+    - The landmarks `p1x` to `p5y` with their `origin` and `score`, and a box `x`, `y`, `w`, `h`.
+    - `status`, for faces that the source itself drops.
+    - `spacing`, as a share of the usual eye spacing.
+    - `side` and `face`, which the content "eyes" must have.
+    - `pose` and `position`, which go into the set's tables.
     """
 
-    format: str
+    # The data set's name. Sets of one name share their identities.
     dataset: str
     root: Path
     faces: pa.Table
+    # What each image shows: a face anywhere in it, a face that is cut out and aligned, or one eye.
+    content: Literal["photos", "aligned faces", "eyes"] = "photos"
+    # Those that suit this source, unless the user sets others.
+    filters: Filters = PAPER_FILTERS
+    # Which of its parts this is, for a source that has several.
     split: str | None = None
     # The file that the landmarks came from, or that was looked for in vain.
     landmark_file: Path | None = None
-    # Whether each photo is a face crop already.
-    aligned: bool = False
-    # Tables of the source's own protocol, by their name in the set.
+    # The source's own folds and pairs, by their file's name in the set.
     tables: dict[str, pa.Table] = field(default_factory=dict)
+    # Its name in `sources.FORMATS`, which `sources.read` fills in.
+    format: str = "folders"
 
     @property
     def has_template(self) -> bool:
         """Whether the landmarks are only those that all faces were aligned to."""
-        return self.aligned and self.landmark_file is None
+        return self.content == "aligned faces" and self.landmark_file is None
 
     @property
     def expected_table(self) -> Path:
@@ -123,28 +122,3 @@ def faces_of(table: pa.Table) -> list[Face]:
         are_rough(table).tolist(),
     ]
     return [Face(*values) for values in zip(*columns, strict=True)]
-
-
-def has(table: pa.Table, name: str) -> NDArray[np.bool_]:
-    """Which rows have a value in a column that the table may lack."""
-    return np.asarray(pc.is_valid(table[name])) if name in table.column_names else np.zeros(len(table), bool)
-
-
-def are_rough(table: pa.Table) -> NDArray[np.bool_]:
-    """Which rows have rough landmarks, and no box to be cut by instead."""
-    if "origin" not in table.column_names:
-        return np.zeros(len(table), bool)
-    return np.asarray(pc.is_in(table["origin"], pa.array([ROUGH])), np.bool_) & ~has(table, BOX[0])
-
-
-def matrix(table: pa.Table, names: tuple[str, ...]) -> NDArray[np.float32]:
-    """Columns side by side, with NaN for what is absent."""
-    values = np.full((len(table), len(names)), np.nan, np.float32)
-    for number, name in enumerate(names):
-        if name in table.column_names:
-            values[:, number] = table[name]
-    return values
-
-
-def constant(value: str, rows: int) -> pa.Array:
-    return pa.DictionaryArray.from_arrays(np.zeros(rows, np.int8), [value])

@@ -62,7 +62,8 @@ def identity_folders(request: Request, format_name: str) -> pa.Table:
             f"{folder} holds {', '.join(sorted(tops))}, which are not identities. Name the folder that holds those."
         )
     # A cover picture or a contact sheet beside the folders belongs to nobody.
-    if len(loose := photos["file"].filter(pc.equal(photos["identity"], ""))):
+    loose = photos["file"].filter(pc.equal(photos["identity"], ""))
+    if len(loose):
         log.warning("Left out %d photo(s) in no identity's folder, such as %s.", len(loose), loose[0])
     photos = photos.filter(pc.not_equal(photos["identity"], ""))
     if request.options.format is None and (doubt := _doubt(photos, folder)):
@@ -98,4 +99,4 @@ def _doubt(photos: pa.Table, folder: Path) -> str | None:
 def read(request: Request) -> Catalog:
     photos = identity_folders(request, "folders")
     faces, table = with_landmarks(photos, own_table(request.path), request.options)
-    return Catalog("folders", dataset_name(request.path), request.path, faces, landmark_file=table)
+    return Catalog(dataset_name(request.path), request.path, faces, landmark_file=table)

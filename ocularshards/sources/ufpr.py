@@ -13,7 +13,8 @@ from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
 from ocularshards.progress import log
 from ocularshards.shards.manifest import FOLDS, PAIRS
-from ocularshards.sources.catalog import Catalog, Request, constant
+from ocularshards.sources.catalog import Catalog, Request
+from ocularshards.sources.readers.columns import constant
 from ocularshards.sources.readers.pairs import read_pairs
 from ocularshards.sources.readers.photos import list_photos, subfolders
 from ocularshards.sources.readers.text_tables import TextTable
@@ -56,7 +57,7 @@ def read(request: Request) -> Catalog:
         "face": np.unique([source[:-1] for source in sources], return_inverse=True)[1].astype(np.int32),
         "status": np.array([Status.kept if source in files else Status.missing_photo for source in sources], np.uint8),
     }
-    return Catalog("ufpr", "ufpr", folder, pa.table(faces), tables=tables)
+    return Catalog("ufpr", folder, pa.table(faces), content="eyes", tables=tables)
 
 
 def _child(folder: Path, name: str) -> Path | None:

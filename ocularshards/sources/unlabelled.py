@@ -36,10 +36,10 @@ def read(path: Path, options: LandmarkOptions) -> Catalog:
             if names.find(rows["source"], photos["source"]).drop_null():
                 log.info("The landmarks of %s are from %s.", path, file)
                 located = attach(photos, rows, file, None).set_column(0, "source", faces["source"])
-                return Catalog("folders", "photos", folder, located, landmark_file=file)
+                return Catalog("photos", folder, located, landmark_file=file)
     if options.landmarks and options.detect in (None, "never"):
         raise OcularshardsError(f"{options.landmarks} has no row for {path}. Add one, or pass --detect missing.")
-    return Catalog("folders", "photos", folder, faces)
+    return Catalog("photos", folder, faces)
 
 
 def _names_its_neighbours(file: Path, rows: pa.Table) -> bool:

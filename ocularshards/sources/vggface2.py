@@ -11,6 +11,7 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.progress import log
 from ocularshards.sources import pose
 from ocularshards.sources.catalog import Catalog, Request
+from ocularshards.sources.filters import PAPER_FILTERS, Filters
 from ocularshards.sources.folders import own_table
 from ocularshards.sources.readers import archives
 from ocularshards.sources.readers.landmarks import attach, read_boxes, read_landmarks
@@ -29,6 +30,10 @@ def recognises(path: Path) -> bool:
 
 def read(request: Request) -> Catalog:
     options = request.options
+    if options.pose_list is not None and options.split != "pose":
+        raise OcularshardsError("--pose-list is for --split pose.")
+    # The Pose protocol counts every face of its list.
+    filters = Filters() if options.split == "pose" else PAPER_FILTERS
     part, photos_at = _locate(request.path, options.split)
     split = options.split or part
     log.info("Reading VGGFace2's %s split from %s.", split, photos_at)
@@ -45,7 +50,9 @@ def read(request: Request) -> Catalog:
     if listing is not None:
         root, faces = photos_at, listing.result()
     else:
-        unwanted = [] if table is None else table["source"].filter(request.drops(table)).to_pylist()
+        unwanted = []
+        if table is not None and options.detect != "always":
+            unwanted = table["source"].filter(filters.under(options).statuses(table) != Status.kept).to_pylist()
         root, faces = request.scratch, archives.spool_photos(photos_at, request.scratch, unwanted)
     if table is not None and path is not None:
         absent = Status.missing_photo if options.landmarks is None else Status.not_in_source
@@ -55,7 +62,7 @@ def read(request: Request) -> Catalog:
     if listed is not None:
         faces = pose.select(faces, listed)
     looked_for = request.path / "bb_landmark" / f"loose_landmark_{part}.csv"
-    return Catalog("vggface2", "vggface2", root, faces, split, path or looked_for)
+    return Catalog("vggface2", root, faces, filters=filters, split=split, landmark_file=path or looked_for)
 
 
 def _holds_identities(folder: Path) -> bool:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.progress import Progress
+from ocularshards.sources.aligned import sample_sizes, with_template
 from ocularshards.sources.catalog import Catalog, Request
 from ocularshards.sources.folders import dataset_name
 from ocularshards.sources.readers.archives import SUFFIXES, unpacked
@@ -25,6 +26,12 @@ def _tars(path: Path) -> list[Path]:
 def recognises(path: Path) -> bool:
     """A backup beside folders of photos does not make those a set of tars."""
     return bool(_tars(path)) and not (path.is_dir() and any(walk(path)))
+
+
+def read(request: Request) -> Catalog:
+    """Where the faces are 112×112, they are taken to be aligned."""
+    catalog = list_samples(request)
+    return with_template(catalog, request, sample_sizes(catalog))
 
 
 def list_samples(request: Request) -> Catalog:
@@ -49,7 +56,7 @@ def list_samples(request: Request) -> Catalog:
     faces = faces.set_column(0, "source", sources)
     faces = faces.append_column("identity", pc.list_element(pc.split_pattern(sources, "/", max_splits=1), 0))
     folder = request.path if request.path.is_dir() else request.path.parent
-    return Catalog("webdataset", dataset_name(folder), request.scratch, faces)
+    return Catalog(dataset_name(folder), request.scratch, faces)
 
 
 def _spool_tar(task: tuple[Path, Path]) -> tuple[Path, pa.Table]:

@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg
 from numpy.typing import ArrayLike, NDArray
 
-from ocularshards.building.task import DRAWN_MARK
+from ocularshards.building.task import SYNTHETIC_MARK
 
 Floats = NDArray[np.float64]
 Pixels = NDArray[np.uint8]
@@ -162,9 +162,9 @@ def _photograph(pixels: Pixels, view: View, rng: np.random.Generator) -> Pixels:
 
 
 def as_jpeg(pixels: Pixels, quality: int = 75) -> bytes:
-    """With the comment that marks every set built from it as drawn."""
+    """With the comment that marks every set built from it as synthetic."""
     jpeg: bytes = simplejpeg.encode_jpeg(pixels, quality, "RGB", "420")
     end_of_jfif = 4 + int.from_bytes(jpeg[4:6])
     return b"".join(
-        (jpeg[:end_of_jfif], b"\xff\xfe", (len(DRAWN_MARK) + 2).to_bytes(2), DRAWN_MARK, jpeg[end_of_jfif:])
+        (jpeg[:end_of_jfif], b"\xff\xfe", (len(SYNTHETIC_MARK) + 2).to_bytes(2), SYNTHETIC_MARK, jpeg[end_of_jfif:])
     )

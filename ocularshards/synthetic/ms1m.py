@@ -1,4 +1,4 @@
-"""Drawn faces in MS1M's layout."""
+"""Synthetic faces in MS1M's layout."""
 
 import struct
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ocularshards.sources.ms1m import SIDE, TEMPLATE
+from ocularshards.sources.aligned import SIDE, TEMPLATE
 from ocularshards.sources.readers.recordio import MAGIC
 from ocularshards.synthetic.faces import Person, View, as_jpeg, draw
 
@@ -47,7 +47,8 @@ def write_records(root: Path, albums: Iterable[Sequence[bytes]]) -> None:
             packed = {jpeg: record([label], jpeg) for jpeg in set(album)}
             for key, jpeg in enumerate(album, end):
                 write(key, packed[jpeg])
-            spans.append((end, end := end + len(album)))
+            spans.append((end, end + len(album)))
+            end += len(album)
         write(0, record([end, end + len(spans)]))
         for key, span in enumerate(spans, end):
             write(key, record(span))

@@ -1,4 +1,4 @@
-"""Drawn eyes in UFPR-Periocular's layout, with open-world lists of the same make-up."""
+"""Synthetic eyes in UFPR-Periocular's layout, with open-world lists of the same make-up."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations, product

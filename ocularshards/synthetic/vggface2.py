@@ -1,4 +1,4 @@
-"""Drawn faces in VGGFace2's layout."""
+"""Synthetic faces in VGGFace2's layout."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

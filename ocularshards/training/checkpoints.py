@@ -2,11 +2,11 @@
 
 import io
 import pickle
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from msgspec.structs import replace
 
@@ -15,7 +15,7 @@ from ocularshards.files import publish
 from ocularshards.models.model import Card
 from ocularshards.models.storage import MODEL, save_model
 from ocularshards.records import Record, decode, encode
-from ocularshards.training.run_config import Setup
+from ocularshards.training.run_config import RunConfig
 from ocularshards.training.schedule import Position
 
 FORMAT_VERSION = 2
@@ -23,7 +23,7 @@ CHECKPOINT = "checkpoint.pt"
 
 
 class Header(Record, frozen=True):
-    setup: Setup
+    config: RunConfig = msgspec.field(name="setup")
     card: Card
     position: Position
     format_version: int = FORMAT_VERSION
@@ -60,18 +60,17 @@ class Saver:
             writing.result()
 
     def _write(self, header: Header, state: dict[str, Any], with_model: bool) -> None:
-        torch.save({"header": encode(header).decode(), "state": state}, buffer := io.BytesIO())
-        files: list[Callable[[], None]] = [lambda: publish(self._folder / CHECKPOINT, buffer.getvalue())]
-        if with_model:
-            weights = {
-                name.removeprefix("model."): value
-                for name, value in state["tensors"].items()
-                if name.startswith("model.")
-            }
-            files.append(
-                lambda: save_model(self._folder / MODEL, replace(header.card, step=header.position.step), weights)
-            )
-        # A kill may fall between the two. A run's first model must not be there without a checkpoint, where it would
-        # look like someone else's. After that, no checkpoint may know of a model that is not there.
-        for write in reversed(files) if header.position.step else files:
-            write()
+        buffer = io.BytesIO()
+        torch.save({"header": encode(header).decode(), "state": state}, buffer)
+        # A kill may fall between the two files. A run's first model must not be there without a checkpoint, where it
+        # would look like someone else's. After that, no checkpoint may know of a model that is not there.
+        if with_model and header.position.step:
+            self._write_model(header, state)
+        publish(self._folder / CHECKPOINT, buffer.getvalue())
+        if with_model and not header.position.step:
+            self._write_model(header, state)
+
+    def _write_model(self, header: Header, state: dict[str, Any]) -> None:
+        tensors = state["tensors"]
+        weights = {name.removeprefix("model."): tensors[name] for name in tensors if name.startswith("model.")}
+        save_model(self._folder / MODEL, replace(header.card, step=header.position.step), weights)

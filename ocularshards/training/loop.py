@@ -23,7 +23,7 @@ from ocularshards.training.supervision import Stopped, Supervisor
 from ocularshards.training.validation import Validation
 
 # The host meets the device and the other ranks this often, to log, to notice trouble and to hear signals.
-_STRETCH_SECONDS = 2.0
+_SYNC_SECONDS = 2.0
 _PLOT_SECONDS = 600
 
 
@@ -46,13 +46,11 @@ class Loop:
 
     def run(self) -> Position:
         position, per_epoch = self.header.position, self.schedule.steps_per_epoch
-        limit = (
-            self.schedule.last_step
-            if self.options.max_steps is None
-            else min(self.options.max_steps, self.schedule.last_step)
-        )
+        limit = self.schedule.last_step
+        if self.options.max_steps is not None:
+            limit = min(limit, self.options.max_steps)
         self._saved_at = self._plotted_at = time.monotonic()
-        saved, stride, signal = position, 1, 0
+        saved, steps_per_sync, signal = position, 1, 0
         if not position.step:
             self._save(position)
         with Progress("Training", limit, "steps", done=position.step) as progress:
@@ -63,16 +61,16 @@ class Loop:
                 elif position.step >= limit:
                     break
                 else:
-                    steps = min(stride, limit - position.step, per_epoch - position.step % per_epoch)
-                    row, signal, checkpoint_due = self._stretch(position, steps)
+                    steps = min(steps_per_sync, limit - position.step, per_epoch - position.step % per_epoch)
+                    row, signal, checkpoint_due = self._take_steps(position, steps)
                     position = replace(position, step=position.step + steps)
-                    # Every rank has the same row, and so takes the same stride.
-                    stride = max(
-                        1, min(8 * stride, int(_STRETCH_SECONDS * row["images_per_second"] / self.schedule.batch_size))
-                    )
+                    # Every rank has the same row, and so takes the same number.
+                    steps_per_second = row["images_per_second"] / self.schedule.batch_size
+                    steps_per_sync = max(1, min(8 * steps_per_sync, int(_SYNC_SECONDS * steps_per_second)))
                     progress.advance(steps, _describe(row))
                     if checkpoint_due:
-                        self._save(saved := position)
+                        self._save(position)
+                        saved = position
         if position != saved:
             self._save(position)
         self.saver.wait()
@@ -84,7 +82,7 @@ class Loop:
             self.metrics.plot()
         return position
 
-    def _stretch(self, position: Position, steps: int) -> tuple[Row, int, bool]:
+    def _take_steps(self, position: Position, steps: int) -> tuple[Row, int, bool]:
         """Take some steps without waiting for the device. Returns their row, any signal, and whether to save."""
         step, stopwatch, rate = self.step, Stopwatch(self.ranks.device), 0.0
         for number in range(position.step, position.step + steps):
@@ -93,11 +91,12 @@ class Loop:
             stopwatch.mark()
             self._seed(number)
             rate = self.schedule.rate(number, position.rate_index)
-            step(rate, self.schedule.margin_strength(number))
+            step.task.set_margin_strength(self.schedule.margin_strength(number))
+            step(rate)
         loss = step.loss_sum.item() / steps
         step.loss_sum.zero_()
         due = time.monotonic() - self._saved_at >= 60 * self.options.checkpoint_minutes
-        # Read once: a signal that comes after the ranks have agreed waits for the next stretch.
+        # Read once: a signal that comes after the ranks have agreed waits for their next meeting.
         signal = self.supervisor.signal
         loss, seconds, waited, due_ranks, signalled = self.ranks.total(loss, *stopwatch.read(), due, signal)
         self.supervisor.beat()
@@ -121,7 +120,7 @@ class Loop:
         device = self.ranks.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(
-            int(np.random.SeedSequence([self.header.setup.seed, number, 3, self.ranks.rank]).generate_state(1)[0])
+            int(np.random.SeedSequence([self.header.config.seed, number, 3, self.ranks.rank]).generate_state(1)[0])
         )
 
     def _close_epoch(self, position: Position) -> tuple[Position, int]:
@@ -149,7 +148,7 @@ class Loop:
 
     def _save(self, position: Position, *, best: bool = False) -> None:
         self._saved_at = time.monotonic()
-        if difference := self.ranks.disagreement(self.step.model):
+        if difference := self.ranks.disagreement(self.step.task):
             raise OcularshardsError(
                 f"The ranks' weights have come apart by step {position.step:,}: {difference}. A GPU or the network may "
                 f"be faulty. The checkpoint in {self.folder} is from before that, and the same command goes on from it."

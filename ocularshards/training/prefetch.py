@@ -6,18 +6,23 @@ from pathlib import Path
 from ocularshards.caches import home_cache
 from ocularshards.errors import needs
 from ocularshards.files import StrPath
+from ocularshards.options import BuildOptions
 from ocularshards.shards.remote import fetch
 
 
 def prefetch(data: Sequence[StrPath] = (), nets: Sequence[str] = (), cache: StrPath | None = None) -> list[Path]:
-    """Download the ImageNet weights of `nets` and the sets at the URLs `data`. Returns the sets' local folders.
+    """Download what nodes without a network will need. Returns the sets' local folders.
 
-    They are for other nodes, so the default `cache` is in the home folder.
+    Args:
+        data: The URLs of sets.
+        nets: Networks whose pretrained weights to fetch.
+        cache: The folder for the sets. They are for other nodes, so the default is in the home folder.
     """
     for net in nets:
         # Sets alone need no torch.
         with needs("train"):
-            from ocularshards.models.pretrained import imagenet_weights
-
-        imagenet_weights(net)
+            from ocularshards.models.backbones import backbone_spec
+        spec = backbone_spec(net)
+        size = spec.native_size or BuildOptions.size
+        spec.start_pretrained(spec.make(size, {}), net, size)
     return [fetch(url, cache or home_cache()) for url in data]

@@ -67,5 +67,5 @@ def record_start(
         },
     }
     earlier = earlier_starts(folder) if header.position.step else []
-    record = {"setup": msgspec.to_builtins(header.setup), "starts": [*earlier, start]}
+    record = {"setup": msgspec.to_builtins(header.config), "starts": [*earlier, start]}
     publish(folder / RUN, json.dumps(record, indent=2).encode() + b"\n")

@@ -32,9 +32,11 @@ class Schedule:
 
     def rate(self, step: int, rate_index: int) -> float:
         """A batch larger than the recipe's gets a larger rate, which is warmed up for at least an epoch."""
-        spec, growth = self.recipe.schedule, max(1.0, self.batch_size / self.recipe.batch_size)
+        spec = self.recipe.schedule
+        growth = max(1.0, self.batch_size / self.recipe.batch_size)
         rate = spec.rates[rate_index] * (growth if self.recipe.optimizer.kind == "sgd" else math.sqrt(growth))
-        warmup = max(spec.warmup_epochs, growth > 1) * self.steps_per_epoch
+        warmup_epochs = max(spec.warmup_epochs, 1) if growth > 1 else spec.warmup_epochs
+        warmup = warmup_epochs * self.steps_per_epoch
         if step + 1 < warmup:
             return rate * (step + 1) / warmup
         if spec.kind == "cosine":

@@ -15,6 +15,7 @@ import torch
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.machine import cores_of_rank
+from ocularshards.models.backbones import backbone_spec
 from ocularshards.options import Decoder, TrainOptions
 from ocularshards.progress import log
 from ocularshards.training.ranks import Ranks
@@ -44,7 +45,7 @@ class Choice:
 
 def choose_decoder(options: TrainOptions) -> Decoder:
     """nvJPEG's kernels cost SqueezeNet's short step a tenth of its speed, and the other networks a hundredth."""
-    return options.decoder or ("cpu" if options.net == "squeezenet" and cores_of_rank() >= 12 else "hybrid")
+    return options.decoder or ("cpu" if backbone_spec(options.net).short_step and cores_of_rank() >= 12 else "hybrid")
 
 
 def candidate_routes(options: TrainOptions, step: Step, ranks: Ranks) -> list[Route]:
@@ -62,7 +63,7 @@ def _obstacles(step: Step, ranks: Ranks) -> dict[str, str]:
     obstacles = {}
     if step.dtype != torch.bfloat16:
         obstacles["fused"] = "the fused kernels need bf16, which cards before Ampere lack"
-    elif not fits(step.model.card.net, step.images):
+    elif not fits(str(backbone_spec(step.model.card.net).fused_pass), step.images):
         obstacles["fused"] = f"there are no fused kernels for {step.model.card.net} at {len(step.images)} crops a GPU"
     if torch.cuda.get_device_capability() < (7, 0):
         obstacles["compiled"] = "Triton needs Volta or newer"
@@ -83,7 +84,7 @@ def speed_up(step: Step, routes: list[Route], ranks: Ranks, timeout: float, note
         return Choice()
     started, failed = time.monotonic(), {}
     with Watchdog(max(timeout, _COMPILING_SECONDS), "It or another hangs in its first steps.") as watchdog:
-        ranks.take_leaders(step.model.state_dict().values())
+        ranks.take_leaders(step.task.state_dict().values())
         start = step.state()
         attempts = _Attempts(step, ranks, StepCheck(step, ranks), watchdog, timeout)
         for route in routes:
@@ -143,7 +144,7 @@ class _Attempts:
                 or self._together("warming up", partial(self._warm_up, route), stream)
                 or (self._together("capturing", self.step.capture, stream) if route.captured else None)
                 or self._together("the check", self.check.mismatch)
-                or self._together("the check", partial(self.ranks.disagreement, self.step.model))
+                or self._together("the check", partial(self.ranks.disagreement, self.step.task))
             )
             # An illegal access, for one, spoils the GPU for the rest of the process.
             if failure and self._together("the plain step", self._back_to_plain):

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
-from ocularshards.models.heads import Margin
-from ocularshards.models.model import Model
-from ocularshards.training.recipe import OptimizerSpec, Recipe
+from ocularshards.models.backbones import backbone_spec
+from ocularshards.training.recipe import OptimizerSpec
 from ocularshards.training.routes import Route
+from ocularshards.training.task import Task
 
 
 def precision(device: torch.device) -> torch.dtype:
@@ -25,21 +24,22 @@ def precision(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-class Objective(nn.Module):
-    """From a batch to its mean loss. The loss is inside, so that it is compiled with the rest."""
+class RoutedLoss(nn.Module):
+    """A task's loss, by the kernels of a route. The objective is compiled with the rest."""
 
-    def __init__(self, model: Model, smoothing: float, dtype: torch.dtype, route: Route):
+    def __init__(self, task: Task, dtype: torch.dtype, route: Route):
         super().__init__()
-        self.model, self._smoothing, self._dtype = model, smoothing, dtype
+        self.task, self._dtype = task, dtype
         self._fused: Callable[..., Tensor] | None = None
         if route.fused:
             from ocularshards.kernels.networks import FusedBackbone
 
-            self._fused = FusedBackbone(model.card.net, model.backbone, dtype)
+            fused_pass = backbone_spec(task.model.card.net).fused_pass
+            self._fused = FusedBackbone(str(fused_pass), task.model.backbone, dtype)
         self._rest: Callable[[Tensor, Tensor], Tensor] = self._loss
         if route.compiled:
-            # With the eager random numbers, dropout does not spoil the check against the plain step.
             warnings.filterwarnings("ignore", r"\s*(Online softmax is disabled|TensorFloat32 tensor cores)")
+            # With the eager random numbers, dropout does not spoil the check against the plain step.
             self._rest = torch.compile(self._loss, dynamic=False, options={"fallback_random": True})
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
@@ -48,33 +48,37 @@ class Objective(nn.Module):
             return self._rest(inputs, labels)
 
     def _loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        features = inputs if self._fused else self.model.backbone(inputs.to(self._dtype))
-        return functional.cross_entropy(
-            self.model.head(features, labels).float(), labels, label_smoothing=self._smoothing
-        )
+        results = self.task.from_features(inputs, labels) if self._fused else self.task(inputs.to(self._dtype), labels)
+        return results["loss"]
 
 
 class Step:
-    """Fill `images` and `labels`, then call it. `weight` is this rank's share of the batch over an equal share."""
+    """Fill `images` and `labels`, then call it.
 
-    def __init__(self, model: Model, recipe: Recipe, images: Tensor, labels: Tensor, weight: float = 1.0):
-        self.model, self.images, self.labels = model, images, labels
+    Args:
+        task: On the device of `images`.
+        optimizer: The recipe's.
+        images: With `labels`, the buffers that every step reads.
+        weight: This rank's share of the batch over an equal share.
+    """
+
+    def __init__(self, task: Task, optimizer: OptimizerSpec, images: Tensor, labels: Tensor, weight: float = 1.0):
+        self.task, self.model = task, task.model
+        self.images, self.labels = images, labels
         self.dtype = precision(images.device)
         self.loss_sum = torch.zeros((), device=images.device)
-        self._smoothing, self._weight = recipe.label_smoothing, weight
+        self._weight = weight
         # A tensor, because a graph would keep a Python number for ever.
         self._rate, self._rate_value = torch.zeros((), device=images.device), 0.0
-        self._optimizer = _optimizer(model, recipe.optimizer, self._rate)
+        self._optimizer = _optimizer(task, optimizer, self._rate)
         self.scaler = torch.amp.GradScaler(enabled=self.dtype == torch.float16)
-        self._objective: nn.Module = Objective(model, self._smoothing, self.dtype, Route())
+        self._loss: nn.Module = RoutedLoss(task, self.dtype, Route())
         self._graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, rate: float, margin_strength: float = 1.0) -> None:
+    def __call__(self, rate: float) -> None:
         if rate != self._rate_value:
             self._rate.fill_(rate)
             self._rate_value = rate
-        if isinstance(self.model.head, Margin):
-            self.model.head.strength.fill_(margin_strength)
         if self._graph is None:
             self._run()
         else:
@@ -82,7 +86,7 @@ class Step:
 
     def _run(self) -> None:
         self._optimizer.zero_grad()
-        loss = self._objective(self.images, self.labels)
+        loss = self._loss(self.images, self.labels)
         loss = loss if self._weight == 1 else loss * self._weight
         self.scaler.scale(loss).backward()
         self.scaler.step(self._optimizer)
@@ -93,7 +97,7 @@ class Step:
         """Change to the kernels of `route`, for this rank alone and uncaptured."""
         self.release()
         self.undistribute()
-        self._objective = Objective(self.model, self._smoothing, self.dtype, route)
+        self._loss = RoutedLoss(self.task, self.dtype, route)
 
     def distribute(self, group: distributed.ProcessGroup | None, *, compressed: bool = False) -> None:
         """Average gradients over the ranks of `group`, or all of them, in buckets while the backward pass goes on.
@@ -104,19 +108,19 @@ class Step:
         buffers: dict[str, Any] = {
             "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
         }
-        self._objective = DistributedDataParallel(
-            self._objective, process_group=group, gradient_as_bucket_view=True, static_graph=True, **buffers
+        self._loss = DistributedDataParallel(
+            self._loss, process_group=group, gradient_as_bucket_view=True, static_graph=True, **buffers
         )
         if compressed:
             hook = (
                 default_hooks.bf16_compress_hook if self.dtype == torch.bfloat16 else default_hooks.fp16_compress_hook
             )
-            self._objective.register_comm_hook(group, hook)
+            self._loss.register_comm_hook(group, hook)
 
     def undistribute(self) -> None:
-        if isinstance(self._objective, DistributedDataParallel):
-            self._objective._remove_autograd_hooks()
-            self._objective = self._objective.module
+        if isinstance(self._loss, DistributedDataParallel):
+            self._loss._remove_autograd_hooks()
+            self._loss = self._loss.module
         self._optimizer.zero_grad()
         # Autograd's nodes for the parameters remember their stream, and live as long as anything refers to them.
         gc.collect()
@@ -133,12 +137,11 @@ class Step:
             self._graph = None
 
     def tensors(self) -> dict[str, Tensor]:
-        """The live tensors that a step changes: the model's, and the optimizer's."""
-        tensors = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
-        for name, parameter in self.model.named_parameters():
-            tensors |= {
-                f"optimizer.{name}.{key}": value for key, value in self._optimizer.state.get(parameter, {}).items()
-            }
+        """The live tensors that a step changes, as model.*, objective.* and optimizer.*."""
+        tensors = dict(self.task.state_dict())
+        for name, parameter in self.task.named_parameters():
+            for key, value in self._optimizer.state.get(parameter, {}).items():
+                tensors[f"optimizer.{name.removeprefix('model.')}.{key}"] = value
         return tensors
 
     def state(self) -> dict[str, Any]:
@@ -155,9 +158,9 @@ class Step:
         self.loss_sum.zero_()
 
 
-def _optimizer(model: Model, spec: OptimizerSpec, rate: Tensor) -> torch.optim.Optimizer:
+def _optimizer(task: Task, spec: OptimizerSpec, rate: Tensor) -> torch.optim.Optimizer:
     """With all of its state allocated and zero, so that the first step is like any other."""
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    parameters = [parameter for parameter in task.parameters() if parameter.requires_grad]
     decayed = [parameter for parameter in parameters if spec.decay_all or parameter.ndim > 1]
     spared = [parameter for parameter in parameters if not spec.decay_all and parameter.ndim <= 1]
     groups = [

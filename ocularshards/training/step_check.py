@@ -19,7 +19,7 @@ _KINDS = {
     "loss": "loss",
     "statistics": r"model\..*\.running_(mean|var)",
     "momentum": r"optimizer\..*\.(momentum_buffer|exp_avg)",
-    "head": r"model\.head\..*(weight|bias)",
+    "head": r"(model\.head|objective)\..*(weight|bias)",
     "weights": r"model\.backbone\..*(weight|bias)",
 }
 
@@ -35,7 +35,7 @@ class StepCheck:
         _activate_units(step.model)
         self._start = step.state()
         with ExitStack() as hooks:
-            for parameter in step.model.parameters() if ranks.joined else ():
+            for parameter in step.task.parameters() if ranks.joined else ():
                 if parameter.requires_grad:
                     hook = parameter.register_post_accumulate_grad_hook(lambda each: ranks.average(each.grad))
                     hooks.enter_context(hook)

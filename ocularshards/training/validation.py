@@ -1,12 +1,14 @@
 """The end of an epoch: the loss on the held-out faces, and the EER on another set."""
 
+import json
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
-from torch.nn import functional
+from torch import Tensor
 
 from ocularshards.evaluation.monitoring import eer_monitor
-from ocularshards.loading.loader import Sweep
+from ocularshards.loading.loader import SequentialLoader
 from ocularshards.options import Decoder
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.training.ranks import Ranks
@@ -23,7 +25,10 @@ class Validation:
     ):
         self._step, self._ranks, self._watched = step, ranks, watched is not None
         mine = slice(ranks.rank, None, ranks.size)
-        self._batches = Sweep(shards, part.rows[mine], part.classes[mine], len(step.labels), ranks.device, decoder)
+        self._crops = len(part.rows[mine])
+        self._batches = SequentialLoader(
+            shards, part.rows[mine], part.classes[mine], len(step.labels), ranks.device, decoder
+        )
         self._eer: Callable[[Callable[[], None]], float] | None = None
         if watched is not None and ranks.leads:
             self._eer = eer_monitor(step.model, watched, ranks.device)
@@ -36,18 +41,18 @@ class Validation:
             if supervisor.signal:
                 raise InterruptedError
 
-        model, device = self._step.model, self._ranks.device
+        task, device = self._step.task, self._ranks.device
         # The ranks' batch-norm statistics differ. The leader's are the ones that are saved.
-        self._ranks.take_leaders(model.buffers())
-        sums, results, interrupted = torch.zeros(3, dtype=torch.float64, device=device), {}, False
-        model.eval()
+        self._ranks.take_leaders(task.buffers())
+        sums: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=device))
+        results: dict[str, float] = {}
+        interrupted = False
+        task.eval()
         try:
             with torch.no_grad(), torch.autocast(device.type, self._step.dtype, device.type == "cuda"):
                 for images, labels in self._batches:
-                    logits = model.head(model.backbone(images), labels).float()
-                    sums[0] += functional.cross_entropy(logits, labels, reduction="sum")
-                    sums[1] += (logits.argmax(1) == labels).sum()
-                    sums[2] += len(labels)
+                    for name, mean in task(images, labels).items():
+                        sums[name] += mean.double() * len(labels)
                     alive()
             if self._eer is not None:
                 results["eer"] = self._eer(alive)
@@ -56,8 +61,15 @@ class Validation:
                 supervisor.rest()
         except InterruptedError:
             interrupted = True
-        model.train()
-        loss, correct, count, stopping = self._ranks.total(*sums.tolist(), interrupted)
-        if count:
-            results |= {"val_loss": loss / count, "val_accuracy": 100 * correct / count, "val_crops": int(count)}
-        return None if stopping else results
+        task.train()
+        crops, stopping = self._ranks.total(self._crops, interrupted)
+        if stopping:
+            return None
+        if crops:
+            # By name, because a rank without crops does not know what the objective gives.
+            parts = self._ranks.gather(json.dumps({name: total.item() for name, total in sums.items()}))
+            for part in map(json.loads, parts):
+                for name, total in part.items():
+                    results[f"val_{name}"] = results.get(f"val_{name}", 0) + total / crops
+            results["val_crops"] = int(crops)
+        return results

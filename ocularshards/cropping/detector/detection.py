@@ -9,25 +9,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ocularshards.cropping.detector.network import CLOSE_UP, GLANCE, Network
+from ocularshards.cropping.detector.network import CLOSE_UP, COARSE, Network
 from ocularshards.cropping.detector.onnx_graph import Shape
 from ocularshards.cropping.eye_pattern import eye_pattern
 from ocularshards.cropping.geometry import ROUGH_SHARE, Affine, box_around
 from ocularshards.cropping.photo import Photo
 
-# A glance finds the face, and a close-up places its eyes: to 3% of their distance, as 640 px does.
+# A coarse pass finds the face, and a close-up places its eyes: to 3% of their distance, as 640 px does.
 SIDE = max(CLOSE_UP)
 _CLOSE_UP_COVER = 1.15
-# If a glance fails: an input's side, and how many times the photo's it covers. A tight face needs a margin to be seen.
+# If that fails: an input's side, and how many times the photo's it covers. A tight face needs a margin to be seen.
 _FURTHER_VIEWS = ((SIDE, 2.0), (320, 1.0), (640, 1.0))
 _THRESHOLD = 0.5
-# Detectors also see upright faces in turned ones, and in skin. Those get lower scores, above all at a glance, and lack
-# the pattern of eyes. A face that reaches this is clear. Any other is looked at from each side.
+# Detectors also see upright faces in turned ones, and in skin. Those get lower scores, above all in a coarse pass, and
+# lack the pattern of eyes. A face that reaches this is clear. Any other is looked at from each side.
 _CLEAR = 0.745
-# The same for a glance alone, and for one that only has to show that a face is too small.
-_CLEAR_GLANCE, _CLEAR_AND_TINY = 0.7, 0.55
+# The same for a coarse pass alone, and for one that only has to show that a face is too small.
+_CLEAR_COARSE, _CLEAR_AND_TINY = 0.7, 0.55
 _PATTERN_WEIGHT = 0.2
-# What the close-up, the pattern and half the glance must add up to from the best side.
+# What the close-up, the pattern and half the coarse pass must add up to from the best side.
 _CONFIRMED = 0.76
 _QUARTER_TURNS = (1j, -1, -1j)
 _DIAGONALS = tuple(cmath.rect(1, math.radians(degrees)) for degrees in (45, -45, 135, -135))
@@ -42,8 +42,8 @@ class Detection(NamedTuple):
     height: float
     # The direction in the photo of the input's x axis.
     turn: complex = 1
-    # The score of a glance at it, where that came first and saw it.
-    glance: float = 0
+    # The score of a coarse pass at it, where that came first and saw it.
+    coarse_score: float = 0
 
     @property
     def eye_line(self) -> complex:
@@ -100,15 +100,16 @@ class _Search:
 
     def near(self, hint: Sequence[float]) -> Detection | None:
         hinted = Detection(tuple(hint), 0, *_box_of(hint))
-        if abs(lean := cmath.phase(hinted.eye_line)) > 2 * _MOST_LEAN:
+        lean = cmath.phase(hinted.eye_line)
+        if abs(lean) > 2 * _MOST_LEAN:
             hinted = hinted._replace(turn=cmath.rect(1, lean))
-        if self._tiny(hinted) and (face := self._around(hinted, GLANCE)) and self._tiny(face):
-            return face._replace(glance=face.score)
+        if self._tiny(hinted) and (face := self._around(hinted, COARSE)) and self._tiny(face):
+            return face._replace(coarse_score=face.score)
         if (face := self._around(hinted, CLOSE_UP)) is None:
             return None
         if max(math.dist(hint[at : at + 2], face.landmarks[at : at + 2]) for at in (0, 2)) < 0.12 * face.height:
-            # Landmarks from elsewhere that agree are as good as a glance.
-            return face._replace(glance=1)
+            # Landmarks from elsewhere that agree are as good as a coarse pass.
+            return face._replace(coarse_score=1)
         # The view was framed by wrong landmarks.
         return self._around(face, CLOSE_UP) or face
 
@@ -129,29 +130,31 @@ class _Search:
 
     def closer(self, face: Detection) -> Detection | None:
         close = self._around(face, CLOSE_UP)
-        return close and close._replace(glance=face.glance)
+        return close and close._replace(coarse_score=face.coarse_score)
 
     def is_clear(self, face: Detection) -> bool:
         # The eyes of a face this low are too close together whichever way up it is.
-        low = face.glance and 0.4 * face.height < self.least_eye_distance
-        if self._tiny(face) and (low or face.glance >= _CLEAR_AND_TINY):
+        low = face.coarse_score and 0.4 * face.height < self.least_eye_distance
+        if self._tiny(face) and (low or face.coarse_score >= _CLEAR_AND_TINY):
             return True
-        missing = _CLEAR - max((face.score + face.glance) / 2, face.score - 0.12)
+        missing = _CLEAR - max((face.score + face.coarse_score) / 2, face.score - 0.12)
         # A mouth has some of the pattern too, so that makes up for only so much.
         return missing <= 0 or (missing < 0.08 and missing <= self._pattern(face))
 
     def from_each_side(self, face: Detection) -> Detection | None:
         """The face from the side where it is clearest, or None where it is no face from any."""
-        own = self._glance(face)
-        if own >= _CLEAR_GLANCE or (own >= _CLEAR_AND_TINY and (self._tiny(face) or self._pattern(face) >= 0.08)):
+        own = self._coarse_score(face)
+        if own >= _CLEAR_COARSE or (own >= _CLEAR_AND_TINY and (self._tiny(face) or self._pattern(face) >= 0.08)):
             return self.levelled(face)
         for turns in (_QUARTER_TURNS, _DIAGONALS):
-            sides = [(self._glance(side), side) for side in (face._replace(turn=face.turn * turn) for turn in turns)]
-            best_glance = max(own, *(glance for glance, _ in sides))
+            sides = [
+                (self._coarse_score(side), side) for side in (face._replace(turn=face.turn * turn) for turn in turns)
+            ]
+            best_coarse = max(own, *(coarse_score for coarse_score, _ in sides))
             seen = [
-                (close.score + self._pattern(close) + glance / 2, close)
-                for glance, side in ((own, face), *sides)
-                if glance >= best_glance - 0.15 and (close := self._close_up(side, face))
+                (close.score + self._pattern(close) + coarse_score / 2, close)
+                for coarse_score, side in ((own, face), *sides)
+                if coarse_score >= best_coarse - 0.15 and (close := self._close_up(side, face))
             ]
             evidence, best = max(seen, key=itemgetter(0), default=(0, face))
             if evidence >= _CONFIRMED:
@@ -163,8 +166,8 @@ class _Search:
         """Of one `side` of `face`, which has had its own."""
         return face if side is face and not self._tiny(face) else self._around(side, CLOSE_UP)
 
-    def _glance(self, face: Detection) -> float:
-        seen = self._around(face._replace(height=1.3 * face.height), GLANCE, threshold=0)
+    def _coarse_score(self, face: Detection) -> float:
+        seen = self._around(face._replace(height=1.3 * face.height), COARSE, threshold=0)
         return seen.score if seen else 0
 
     def _pattern(self, face: Detection) -> float:
@@ -185,8 +188,8 @@ class _Search:
 
     def _whole_views(self, target: complex, turn: complex) -> Iterator[Detection]:
         photo, longest = self.photo, max(self.photo.width, self.photo.height)
-        if face := _look(self.network, photo, _middle(photo), longest, GLANCE, target, turn=turn):
-            yield face._replace(glance=face.score)
+        if face := _look(self.network, photo, _middle(photo), longest, COARSE, target, turn=turn):
+            yield face._replace(coarse_score=face.score)
         for side, cover in _FURTHER_VIEWS:
             if side > SIDE and side > 3 * longest:
                 return

@@ -21,7 +21,7 @@ Levels = tuple[tuple[int, tuple[int, ...]], ...]
 # The least score of a candidate.
 _FAINTEST = 0.3
 # Nearly all inputs have one of these two shapes, which get sessions of their own.
-GLANCE, CLOSE_UP = (48, 48), (128, 96)
+COARSE, CLOSE_UP = (48, 48), (128, 96)
 # By the number of outputs.
 _SCRFD_LEVELS: dict[int, Levels] = {
     9: tuple((stride, (stride, stride)) for stride in (8, 16, 32)),
@@ -73,7 +73,7 @@ class Network:
     def __call__(self, pixels: Pixels, *, large: bool = False) -> Candidates:
         """With `large`, faces under 64 px may be missed."""
         planes, (height, width, _) = cv2.split(pixels), pixels.shape
-        key = (height, width) if (height, width) in (GLANCE, CLOSE_UP) else None, large
+        key = (height, width) if (height, width) in (COARSE, CLOSE_UP) else None, large
         if key not in self._sessions:
             self._sessions[key] = self._session(*key)
         session, levels = self._sessions[key]

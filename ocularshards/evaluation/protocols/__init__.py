@@ -1,31 +1,42 @@
 """One module for each protocol."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.protocols import all_pairs, listed, pose, ufpr
 from ocularshards.evaluation.trials import Protocol
 from ocularshards.options import EvaluateOptions
-from ocularshards.shards.manifest import PAIRS
 from ocularshards.shards.shardset import ShardSet
+
+
+@dataclass(frozen=True, slots=True)
+class ProtocolSpec:
+    make: Callable[[ShardSet, EvaluateOptions], Protocol]
+    # Whether a set has what it needs, and what such a set is built from.
+    suits: Callable[[ShardSet], bool] = lambda shards: True
+    needs: str = ""
+
+
+# By the name that --protocol takes. The default is the first that suits the set.
+PROTOCOLS = {
+    "ufpr": ProtocolSpec(ufpr.protocol, lambda shards: shards.manifest.has_pairs, ufpr.NEEDS),
+    "pose": ProtocolSpec(pose.protocol, lambda shards: shards.has_poses, pose.NEEDS),
+    "all-pairs": ProtocolSpec(all_pairs.protocol),
+}
 
 
 def choose(shards: ShardSet, options: EvaluateOptions) -> Protocol:
     """The protocol that is named, or else the set's own."""
-    own = "ufpr" if shards.has_table(PAIRS) else "pose" if shards.manifest.options.split == "pose" else "all-pairs"
-    name = str(options.protocol or own)
-    match name.lower():
-        case "all-pairs":
-            return all_pairs.protocol(shards, options.max_pairs, options.seed)
-        case "pose" | "ufpr" if name.lower() != own:
-            source = (
-                "VGGFace2 with --split pose" if name.lower() == "pose" else "UFPR with its experimentalProtocol folder"
+    name = str(options.protocol or next(name for name, spec in PROTOCOLS.items() if spec.suits(shards)))
+    if spec := PROTOCOLS.get(name.lower()):
+        if not spec.suits(shards):
+            raise OcularshardsError(
+                f"The {name} protocol needs a set built from {spec.needs}, and {shards.folder} is not."
             )
-            raise OcularshardsError(f"The {name} protocol needs a set built from {source}, and {shards.folder} is not.")
-        case "pose":
-            return pose.protocol(shards)
-        case "ufpr":
-            return ufpr.protocol(shards)
+        return spec.make(shards, options)
     if not Path(name).is_file():
-        raise OcularshardsError(f"--protocol must be all-pairs, pose, ufpr, or a file of pairs, not {name!r}.")
+        names = ", ".join(sorted(PROTOCOLS))
+        raise OcularshardsError(f"--protocol must be {names}, or a file of pairs, not {name!r}.")
     return listed.protocol(shards, Path(name))

@@ -4,12 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocularshards.evaluation.trials import Faces, Protocol
+from ocularshards.options import EvaluateOptions
 from ocularshards.shards.shardset import ShardSet
 
 Numbers = NDArray[np.int64]
 
 
-def protocol(shards: ShardSet, max_pairs: int, seed: int) -> Protocol:
+def protocol(shards: ShardSet, options: EvaluateOptions) -> Protocol:
+    max_pairs, seed = options.max_pairs, options.seed
     faces, rng = Faces.of(shards), np.random.default_rng(seed)
     # In the order of identities, a face's later partners are a run of genuine ones and then a run of impostors.
     order = _distinct_photos(faces, shards)

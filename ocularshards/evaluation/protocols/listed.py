@@ -15,14 +15,14 @@ from ocularshards.sources.readers.pairs import read_pairs
 
 
 def protocol(shards: ShardSet, path: Path) -> Protocol:
-    """Names are those of photos, whose eyes are averaged; in UFPR, those of single eyes."""
+    """Names are those of photos, whose eyes are averaged, or in a set of single eyes those of the eyes."""
     pairs, inputs = read_pairs(path), shards.table(FACES, columns=["source", "identity"])
     first, second = (
         _find(pairs[column].combine_chunks(), inputs["source"], path, shards) for column in ("first", "second")
     )
     identity = np.asarray(inputs["identity"].combine_chunks().dictionary_encode().indices)
     genuine = np.asarray(pairs["genuine"]) if "genuine" in pairs.column_names else identity[first] == identity[second]
-    if shards.manifest.options.format == "ufpr":
+    if shards.manifest.has_single_eyes:
         crops, sources = np.append(np.arange(len(shards)), -1)[None], shards.index("source")["source"]
     else:
         faces = Faces.of(shards)

@@ -4,12 +4,15 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ocularshards.evaluation.trials import Faces, Protocol
+from ocularshards.options import EvaluateOptions
 from ocularshards.shards.manifest import FACES
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.sources.pose import PER_POSE, POSES
 
+NEEDS = "VGGFace2 with --split pose"
 
-def protocol(shards: ShardSet) -> Protocol:
+
+def protocol(shards: ShardSet, options: EvaluateOptions) -> Protocol:
     faces = Faces.of(shards)
     # faces.parquet has a row for each line of the list, kept or not.
     listed = pc.index_in(shards.table(FACES, columns=["source"])["source"], faces.sources).fill_null(-1)

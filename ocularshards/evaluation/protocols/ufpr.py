@@ -8,9 +8,11 @@ import pyarrow.compute as pc
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.trials import Protocol, Trials, make_trials
-from ocularshards.shards.manifest import FACES, PAIRS
+from ocularshards.options import EvaluateOptions
+from ocularshards.shards.manifest import FACES, OPEN_WORLD, PAIRS
 from ocularshards.shards.shardset import ShardSet
 
+NEEDS = "UFPR with its experimentalProtocol folder"
 AS_LISTED, NO_OWN_EYE, BOTH_EYES = "pair files", "no own-eye impostors", "both eyes averaged"
 NOTE = (
     f"“{AS_LISTED}” is the headline: one eye at a time, as in the paper's Table 1. “{NO_OWN_EYE}” leaves out the "
@@ -18,14 +20,15 @@ NOTE = (
 )
 
 
-def protocol(shards: ShardSet) -> Protocol:
+def protocol(shards: ShardSet, options: EvaluateOptions) -> Protocol:
     # Pairs are sorted out by name, so that one whose photo was lost still counts as expected.
     names = shards.table(FACES, columns=["source"])["source"].combine_chunks()
     rows = np.asarray(pc.index_in(names, shards.index("source")["source"]).fill_null(-1))
     trials: list[Trials] = []
     for fold in (1, 2, 3):
-        wanted = [("protocol", "=", "open_world"), ("fold", "=", fold)]
-        if len(pairs := shards.table(PAIRS, columns=["first", "second", "genuine"], filters=wanted)):
+        wanted = [("protocol", "=", OPEN_WORLD), ("fold", "=", fold)]
+        pairs = shards.table(PAIRS, columns=["first", "second", "genuine"], filters=wanted)
+        if len(pairs):
             trials += _countings(pairs, fold, names, rows)
     if not trials:
         raise OcularshardsError(f"{shards.folder} was built without the pair files of open_world.")

@@ -27,11 +27,12 @@ def write_report(
     # A name in a script that the font lacks gets boxes in the figures, and is right in the tables.
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
         for plot in figures.plots(findings):
-            plot.figure.savefig(pdf := io.BytesIO(), format="pdf")
+            pdf, svg = io.BytesIO(), io.BytesIO()
+            plot.figure.savefig(pdf, format="pdf")
             publish(out / "figures" / f"{plot.name}.pdf", pdf.getvalue())
             # The first save has laid it out.
             plot.figure.set_layout_engine("none")
-            plot.figure.savefig(svg := io.BytesIO(), format="svg")
+            plot.figure.savefig(svg, format="svg")
             shown.append({"name": plot.name, "caption": plot.caption, "source": _embedded("svg+xml", svg.getvalue())})
     mistakes = {} if pictures is None else {model: _pictures(own, pictures) for model, own in findings.mistakes.items()}
     pages = jinja2.Environment(

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ocularshards.evaluation.fusion import SCALINGS, WEIGHTS
 from ocularshards.evaluation.report.tables import METRIC_NAMES
-from ocularshards.evaluation.results import Curves, Findings, Result, Sweep, grouped
+from ocularshards.evaluation.results import Curves, Findings, Result, WeightSweep, grouped
 
 # Names are text, never mathematics; and publishers refuse Type 3 fonts.
 STYLE: Any = {
@@ -104,7 +104,7 @@ def _distributions(curves: Sequence[Curves]) -> Figure:
     return figure
 
 
-def _sweeps(sweeps: Sequence[Sweep]) -> Figure:
+def _sweeps(sweeps: Sequence[WeightSweep]) -> Figure:
     pairs = sorted(grouped(sweeps, lambda sweep: (sweep.first, sweep.second)), key=lambda own: min(own[0].eers))
     figure, panels = _panels(len(SCALINGS), 2)
     lines = {}

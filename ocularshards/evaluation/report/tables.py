@@ -24,7 +24,7 @@ class Table:
 
 
 def make_tables(results: Sequence[Result], paired: Sequence[Difference], real_protocol: str | None) -> list[Table]:
-    """`real_protocol` is None where faces are drawn, so that the paper's numbers are never beside theirs."""
+    """`real_protocol` is None where faces are synthetic, so that the paper's numbers are never beside theirs."""
     # A single fold is shown only for a model that has no mean over folds.
     averaged = {result.model for result in results if result.fold == "mean"}
     overall = [result for result in results if not (isinstance(result.fold, int) and result.model in averaged)]

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 from ocularshards.cropping.geometry import BOX, LANDMARKS
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
-from ocularshards.sources.catalog import constant, matrix
 from ocularshards.sources.readers import names
+from ocularshards.sources.readers.columns import constant, matrix
 from ocularshards.sources.readers.photos import identity_of
 from ocularshards.sources.readers.text_tables import TextTable
 

@@ -12,8 +12,8 @@ from ocularshards.sources.readers.text_tables import TextTable
 
 _GENUINE = ("1", "true", "yes", "same", "match", "genuine")
 _IMPOSTOR = ("0", "-1", "false", "no", "different", "mismatch", "impostor")
-# What tells a name from a word of a header or a title: a folder, an extension, or the make-up of UFPR's names.
-_NAME = re.compile(r"[^\t;,|]*([/\\]|\.[a-z]{3,4}$|\d{3}S\d)[^\t;,|]*", re.IGNORECASE)
+# What tells a name from a word of a header or a title: a folder, an extension, or a code of digits and letters.
+_NAME = re.compile(r"[^\t;,|]*([/\\]|\.[a-z]{3,4}$|\d{3}[a-z]\d)[^\t;,|]*", re.IGNORECASE)
 _MARK_HEADER = re.compile(r"(is[_ ]?)?(same|genuine|match)([_ ]?person)?|label|target|mark|y", re.IGNORECASE)
 _OTHER_HEADER = re.compile(r"|#|no\.?|row|index|(pair[_ ]?)?id|pair|fold|split|score|distance", re.IGNORECASE)
 

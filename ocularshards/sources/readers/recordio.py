@@ -14,13 +14,13 @@ class BadRecord(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class ImageRecord:
     labels: tuple[float, ...]
-    # Empty in the records that only keep the books.
+    # Empty in the records that only list ranges of keys.
     payload: bytes
 
 
-def read_record(file: io.RawIOBase | io.BufferedIOBase, offset: int) -> Record:
+def read_record(file: io.RawIOBase | io.BufferedIOBase, offset: int) -> ImageRecord:
     """The record at `offset`. A writer splits one wherever it holds the magic number, which is put back here."""
     file.seek(offset)
     parts: list[bytes] = []
@@ -40,4 +40,4 @@ def read_record(file: io.RawIOBase | io.BufferedIOBase, offset: int) -> Record:
         labels = struct.unpack_from(f"<{count}f", body, _HEADER.size) if count else (label,)
     except struct.error:
         raise BadRecord from None
-    return Record(labels, body[_HEADER.size + 4 * count :])
+    return ImageRecord(labels, body[_HEADER.size + 4 * count :])

@@ -12,7 +12,7 @@ import pyarrow.feather
 from xxhash import xxh3_64_hexdigest
 
 from ocularshards.files import publishing
-from ocularshards.sources.catalog import constant
+from ocularshards.sources.readers.columns import constant
 
 # A photo's name, and its bytes unless it is not wanted.
 Member = tuple[str, bytes | None]

@@ -17,6 +17,12 @@ _HEAD_LINES = 200
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 
 
+def _split(line: str, separator: str) -> list[str]:
+    line = line.strip() if separator == " " else line
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
 class TextTable:
     """A table that begins at the first line whose cells satisfy `begins`, under any separator."""
 
@@ -31,34 +37,31 @@ class TextTable:
             raise OcularshardsError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from None
         except OSError as error:
             raise OcularshardsError(f"Cannot read {path}: {error.strerror}.") from None
-        for self._skipped, line in enumerate(head):
-            for self._separator in _SEPARATORS:
-                self.first = self._cells(line)
-                if not line.startswith("# ") and begins(self.first):
-                    self._width = len(next(csv.reader([line], delimiter=self._separator)))
-                    self._above = head[: self._skipped]
+        for number, line in enumerate(head):
+            for separator in _SEPARATORS:
+                cells = _split(line, separator)
+                if not line.startswith("# ") and begins(cells):
+                    self.first, self._separator = cells, separator
+                    self._skipped, self._above = number, head[:number]
+                    self._width = len(next(csv.reader([line], delimiter=separator)))
                     return
         raise OcularshardsError(f"{path} does not begin as expected. It should hold {expected}.")
 
     @property
     def header(self) -> list[str]:
         """The cells of the last line above the table that is not empty, if it has as many as the table."""
-        lines = (self._cells(line) for line in reversed(self._above) if not line.startswith("# "))
+        lines = (_split(line, self._separator) for line in reversed(self._above) if not line.startswith("# "))
         cells = next(filter(any, lines), [])
         return cells if len(cells) == len(self.first) else []
 
     def refuse_above(self, is_data: Callable[[list[str]], bool]) -> None:
         """A mistyped first row must not pass for a title."""
         for number, line in enumerate(self._above, 1):
-            if len(cells := self._cells(line)) == len(self.first) and is_data(cells) and not line.startswith("# "):
+            cells = _split(line, self._separator)
+            if len(cells) == len(self.first) and is_data(cells) and not line.startswith("# "):
                 raise OcularshardsError(
                     f"{self.path}, line {number}: {line.strip()!r} is neither a header nor a whole row."
                 )
-
-    def _cells(self, line: str) -> list[str]:
-        line = line.strip() if self._separator == " " else line
-        cells = next(csv.reader([line], delimiter=self._separator, skipinitialspace=True), [])
-        return [cell.strip() for cell in cells]
 
     def batches(self, columns: list[int]) -> Iterator[list[pa.Array]]:
         """The trimmed text of `columns` from the first line on, in order, without empty rows and comments."""
@@ -99,7 +102,7 @@ class TextTable:
             raise OcularshardsError(f"{self.path} is not a table in UTF-8: {error}.") from None
 
     def _row(self, number: int, line: str, columns: list[int]) -> list[str]:
-        cells = [] if line.lstrip().startswith("# ") else self._cells(line)
+        cells = [] if line.lstrip().startswith("# ") else _split(line, self._separator)
         if any(cells[len(self.first) :]):
             raise OcularshardsError(
                 f"{self.path}, line {number}: {len(cells)} cells, where the table has {len(self.first)}. "

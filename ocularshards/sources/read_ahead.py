@@ -57,7 +57,8 @@ def _read_patiently(face: Face, root: Path, pauses: Iterator[float]) -> bytes:
         try:
             return face.read(root)
         except Rejected as rejection:
-            if not isinstance(error := rejection.__cause__, OSError):
+            error = rejection.__cause__
+            if not isinstance(error, OSError):
                 raise
             gone = not _has_files(root)
             if gone or error.errno not in _LASTING:

@@ -1,0 +1,67 @@
+"""The registry of backbones: modules that take images to one vector of features each."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ocularshards.errors import OcularshardsError, needs
+from ocularshards.models.backbones import face, paper
+from ocularshards.models.backbones.spec import BackboneSpec
+from ocularshards.models.factories import accepts, call_factory, import_factory
+
+TIMM = "timm:"
+
+# By the name that --net takes.
+BACKBONES = {
+    "squeezenet": BackboneSpec(
+        paper.squeezenet, paper.load_squeezenet, fused_pass="squeezenet", traceable=True, short_step=True
+    ),
+    "mobilenetv2": BackboneSpec(paper.mobilenetv2, paper.load_mobilenetv2, fused_pass="mobilenetv2", traceable=True),
+    "resnet50": BackboneSpec(paper.resnet50, paper.load_resnet50, fused_pass="resnet50", traceable=True),
+    "mobilefacenet": BackboneSpec(face.mobilefacenet, traceable=True),
+    "iresnet18": BackboneSpec(partial(face.iresnet, (2, 2, 2, 2)), traceable=True),
+    "iresnet50": BackboneSpec(partial(face.iresnet, (3, 4, 14, 3)), traceable=True),
+}
+FUSED = [name for name, spec in BACKBONES.items() if spec.fused_pass]
+
+
+def is_factory(name: str) -> bool:
+    """Whether `name` is the user's own code, as module:factory."""
+    return ":" in name and not name.startswith(TIMM)
+
+
+def backbone_spec(name: str) -> BackboneSpec:
+    """Of a built-in name, timm:NAME or module:factory. No factory is imported before it builds."""
+    if name in BACKBONES:
+        return BACKBONES[name]
+    if is_factory(name):
+        return BackboneSpec(lambda size, **arguments: call_factory(name, **arguments))
+    if name.startswith(TIMM):
+        with needs("eval"):
+            from ocularshards.models.backbones.timm_models import timm_spec
+        return timm_spec(name.removeprefix(TIMM))
+    raise OcularshardsError(
+        f"The network must be one of {', '.join(BACKBONES)}, timm:NAME or module:factory, not {name!r}."
+    )
+
+
+def make_backbone(name: str, size: int = 113, arguments: Mapping[str, Any] | None = None) -> nn.Module:
+    """An untrained backbone.
+
+    Args:
+        name: As --net takes it.
+        size: The side of a crop.
+        arguments: The recipe's [net] table. With None, a factory is called without arguments, as format 1 has it.
+    """
+    spec = backbone_spec(name)
+    if arguments is None:
+        return spec.make(size, {})
+    builder = import_factory(name) if is_factory(name) else spec.build
+    for key in arguments:
+        if not accepts(builder, key):
+            raise OcularshardsError(f"net.{key} would have no effect: {name} takes no such argument.")
+    if is_factory(name) and accepts(builder, "input_size", by_name=True):
+        arguments = {**arguments, "input_size": size}
+    return spec.make(size, arguments)

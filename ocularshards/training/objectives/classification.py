@@ -1,0 +1,20 @@
+"""Telling the training identities apart."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Classification(nn.Module):
+    """Cross-entropy on the head's logits. Validation has no smoothing, and gives the accuracy in percent too."""
+
+    def __init__(self, features: int, classes: int, label_smoothing: float = 0.0):
+        super().__init__()
+        self.label_smoothing = label_smoothing
+
+    def forward(self, head: nn.Module, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        logits = head(features, labels).float()
+        smoothing = self.label_smoothing if self.training else 0.0
+        results = {"loss": functional.cross_entropy(logits, labels, label_smoothing=smoothing)}
+        if not self.training:
+            results["accuracy"] = 100 * (logits.argmax(1) == labels).double().mean()
+        return results

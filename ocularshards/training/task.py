@@ -1,0 +1,38 @@
+"""A model together with its objective: all that a run trains."""
+
+from torch import Tensor, nn
+
+from ocularshards.models.model import Model
+from ocularshards.training.objectives import make_objective
+from ocularshards.training.recipe import Recipe
+
+
+def _has_margin(module: nn.Module) -> bool:
+    return "margin_strength" in dict(module.named_buffers(recurse=False))
+
+
+class Task(nn.Module):
+    """From a batch of the loader's images and labels to the objective's results, in training and in validation."""
+
+    def __init__(self, model: Model, recipe: Recipe):
+        super().__init__()
+        self.model = model
+        classes = len(model.card.identities)
+        self.objective = make_objective(recipe.objective, model.features, classes, recipe.label_smoothing)
+        self._modules_with_margin = [module for module in self.modules() if _has_margin(module)]
+
+    @property
+    def has_margin(self) -> bool:
+        return bool(self._modules_with_margin)
+
+    def forward(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return self.from_features(self.model.backbone(images), labels)
+
+    def from_features(self, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        results: dict[str, Tensor] = self.objective(self.model.head, features, labels)
+        return results
+
+    def set_margin_strength(self, strength: float) -> None:
+        """Fill each buffer named `margin_strength`, in place, so that a captured step follows the warm-up."""
+        for module in self._modules_with_margin:
+            module.get_buffer("margin_strength").fill_(strength)
