@@ -10,14 +10,14 @@ from ocularshards import BuildOptions, ShardSet, build
 from ocularshards.cropping.geometry import box_around
 from ocularshards.shards.writing import Sample, write_shard
 from ocularshards.synthetic import ms1m, ufpr
-from ocularshards.synthetic.vggface2 import draw_split, names_for
+from ocularshards.synthetic.vggface2 import names_for, write_split
 
 TABLE = Path("bb_landmark/loose_landmark_train.csv")
 
 
 def synthetic_photos(folder: Path, identities: int, photos: int, eye_distance: float) -> Path:
     if not (folder / TABLE).exists():
-        draw_split(folder, "train", names_for(range(identities), photos), eye_distance=eye_distance)
+        write_split(folder, "train", names_for(range(identities), photos), eye_distance=eye_distance)
     return folder
 
 
@@ -87,7 +87,7 @@ def ms1m_tars(folder: Path, total: int) -> Path:
 
 def ufpr_eyes(folder: Path, subjects: int) -> Path:
     """The eyes of four synthetic subjects, under the names of many."""
-    ufpr.draw_eyes(folder, 4)
+    ufpr.write_eyes(folder, 4)
     for path in sorted((folder / "periocularCropped").iterdir()):
         for subject in range(int(path.name[1:5]) + 4, subjects + 1, 4):
             shutil.copyfile(path, path.with_name(f"C{subject:04d}{path.name[5:]}"))

@@ -94,7 +94,9 @@ def _on_cpu(settings: Settings, stages: Sequence[str], shards: ShardSet, net: st
             (album / f"{row}.jpg").write_bytes(jpeg)
 
         def contender(pool: ProcessPoolExecutor, kind: str) -> Contender:
-            return lambda: float(pool.submit(_cpu_round, kind, shards.folder, Path(folder), net, batch_size).result())
+            return lambda: float(
+                pool.submit(_cpu_round, kind, Path(shards.name), Path(folder), net, batch_size).result()
+            )
 
         if "train" in stages:
             yield race(

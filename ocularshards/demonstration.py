@@ -9,7 +9,7 @@ from ocularshards.files import StrPath, guard_output
 from ocularshards.options import BuildOptions, TrainOptions
 from ocularshards.progress import log
 from ocularshards.shards.preview import preview
-from ocularshards.synthetic.vggface2 import draw_split, names_for
+from ocularshards.synthetic.vggface2 import names_for, write_split
 from ocularshards.training.run import train
 
 _MARKER = "DRAWN.txt"
@@ -40,7 +40,7 @@ def demo(folder: StrPath = "demo") -> Demo:
     (folder / _MARKER).write_text("Made by `ocularshards demo`. Every face here is synthetic.\n")
     for split, names in _SPLITS.items():
         log.info("Making %d synthetic photos for the %s set.", len(names), split)
-        draw_split(folder / "photos", split, names, eye_distance=72)
+        write_split(folder / "photos", split, names, eye_distance=72)
     for options in (BuildOptions(split="train", size=_SIZE), BuildOptions(split="test", size=_SIZE)):
         counts = build(folder / "photos", folder / f"{options.split}-set", options).counts
         dropped = ", ".join(f"{count} {reason}" for reason, count in counts.rejected.items())

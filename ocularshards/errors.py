@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 _EXTRAS = {
     "eval": ("torch", "torchvision", "timm", "safetensors", "numba", "matplotlib", "jinja2"),
-    "train": ("nvidia", "huggingface_hub", "tensorboard", "fsspec"),
+    "train": ("nvidia", "huggingface_hub", "tensorboard"),
     "detect": ("insightface", "onnxruntime", "onnx"),
     "cluster": ("dask", "distributed"),
     "export": ("onnxscript",),
@@ -16,6 +16,12 @@ class OcularshardsError(Exception):
     """A problem that the user can mend. The message names the cause and the file."""
 
     exit_code = 1
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, to quote in one of ours."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300].rstrip('.')}"
 
 
 @contextmanager

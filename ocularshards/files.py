@@ -15,6 +15,18 @@ SIGNATURE = "written by ocularshards"
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
 
 
+def is_url(data: StrPath) -> bool:
+    return isinstance(data, str) and "://" in data
+
+
+def without_secrets(text: object) -> str:
+    """A URL without its user, password and query. Any other text stays as it is."""
+    scheme, mark, rest = str(text).partition("://")
+    place, _, query = rest.partition("?")
+    # There is no telling whether that @ ends a password with a ? in it, or is part of the query.
+    return scheme + mark + ("..." if "@" in query else place.rpartition("@")[2])
+
+
 @contextmanager
 def publishing(path: Path, scratch: Path | None = None, *, synced: bool = True) -> Iterator[Path]:
     """Yield a temporary path (in `scratch`, or beside `path`) that replaces `path` once it is whole.

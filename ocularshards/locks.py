@@ -37,7 +37,7 @@ def locked(path: Path, busy: str | None = None) -> Iterator[None]:
 
 def _acquire(path: Path, held: ExitStack, *, wait: bool) -> None:
     try:
-        held.enter_context(FileLock(path, fallback_to_soft=False).acquire(blocking=wait))
+        held.enter_context(FileLock(path, fallback_to_soft=False).acquire(blocking=wait, poll_interval=0.002))
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise

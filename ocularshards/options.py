@@ -17,7 +17,10 @@ BatchSize = Annotated[int, Meta(ge=2, le=65536)]
 Count = Annotated[int, Meta(ge=1)]
 NonNegative = Annotated[float, Meta(ge=0)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
+Gigabytes = Annotated[float, Meta(gt=0, le=1e9)]
 Timeout = Annotated[float, Meta(ge=1)]
+CACHE = "The folder for what is fetched of remote sets. Default: on the node's disk, in $TMPDIR or /var/tmp."
+CACHE_LIMIT = "The most that the cache may take. Default: four fifths of the disk's room."
 TRUST_CODE = "Let a model of your own network or head import and run the module:factory that its file names."
 
 
@@ -129,9 +132,8 @@ class TrainOptions(Options):
     min_faces: Count | None = option(None, "Leave out identities with fewer faces. Default: the recipe's.", "N")
     eval_data: str | Path | None = option(None, "A set whose EER is measured after each epoch.", "SET")
     checkpoint_minutes: NonNegative = option(10.0, "Time between checkpoints.", "MINUTES")
-    cache: str | Path | None = option(
-        None, "The folder for remote sets. Default: on the node's disk, in $TMPDIR or /var/tmp.", "DIR"
-    )
+    cache: str | Path | None = option(None, CACHE, "DIR")
+    cache_limit: Gigabytes | None = option(None, CACHE_LIMIT, "GB")
     device: Device = option("auto", "Where to train.")
     compile: bool | None = option(None, "On a GPU, use torch.compile. Default: where it works.")
     fused: bool | None = option(
@@ -166,6 +168,8 @@ class EvaluateOptions(Options):
     calibrate: bool | None = option(
         None, "Replace the thresholds that `compare` uses. Default: unless they are from a better or larger test."
     )
+    cache: str | Path | None = option(None, CACHE, "DIR")
+    cache_limit: Gigabytes | None = option(None, CACHE_LIMIT, "GB")
     trust_code: bool = option(False, TRUST_CODE)
     device: Device = option("auto", "Where networks and scoring run.")
 

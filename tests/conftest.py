@@ -5,8 +5,9 @@ import pytest
 from hypothesis import settings
 
 import ocularshards
+from bench import inputs
 from ocularshards import BuildOptions
-from ocularshards.synthetic.vggface2 import draw_split, names_for
+from ocularshards.synthetic.vggface2 import names_for, write_split
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -37,8 +38,8 @@ def real():
 def photos(tmp_path_factory):
     """Synthetic faces in VGGFace2's layout: 24 identities to train on, and 10 others."""
     root = tmp_path_factory.mktemp("synthetic") / "vggface2"
-    draw_split(root, "train", names_for(range(24), 14), eye_distance=70)
-    draw_split(root, "test", names_for(range(100, 110), 8), eye_distance=70)
+    write_split(root, "train", names_for(range(24), 14), eye_distance=70)
+    write_split(root, "test", names_for(range(100, 110), 8), eye_distance=70)
     return root
 
 
@@ -54,6 +55,15 @@ def test_set(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sets") / "test"
     ocularshards.build(photos, folder, BuildOptions(split="test", workers=1))
     return folder
+
+
+@pytest.fixture(scope="session")
+def many_shards(photos, tmp_path_factory):
+    """About 5,000 small crops in 64 shards."""
+    folder = tmp_path_factory.mktemp("sets")
+    options = BuildOptions(size=33, shard_size=40, min_eye_distance=0, check_landmarks=False, workers=1)
+    ocularshards.build(inputs.repeated(photos, folder / "photos", 2688), folder / "many", options)
+    return folder / "many"
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from support import ROOT, cli
 import ocularshards
 from ocularshards.cli import main
 from ocularshards.synthetic import ms1m, ufpr
-from ocularshards.synthetic.vggface2 import draw_split, names_for
+from ocularshards.synthetic.vggface2 import names_for, write_split
 
 PAGES = [
     "README.md",
@@ -37,10 +37,10 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
     """On synthetic faces, with one step of a tiny network, and with a stand-in for each download."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "scrfd_500m.onnx").write_bytes(pytest.importorskip("retinaface.weights").WEIGHTS)
-    draw_split(vgg := tmp_path / "data/vggface2", "train", names_for(range(3), 5), eye_distance=120)
-    draw_split(vgg, "test", names_for([9, 8], 30), posed=True)
+    write_split(vgg := tmp_path / "data/vggface2", "train", names_for(range(3), 5), eye_distance=120)
+    write_split(vgg, "test", names_for([9, 8], 30), posed=True)
     ms1m.write_records(tmp_path / "data/ms1m", ms1m.aligned_photos(3, 5))
-    ufpr.draw_eyes(tmp_path / "data/ufpr", 1, 113)
+    ufpr.write_eyes(tmp_path / "data/ufpr", 1, 113)
     shutil.copytree(vgg / "train", "my-photos")
     for name, photo in zip(("a.jpg", "b.jpg"), sorted(vgg.glob("train/*/*")), strict=False):
         shutil.copy(photo, name)

@@ -20,7 +20,7 @@ from ocularshards.evaluation.report.latex import latex
 from ocularshards.evaluation.report.tables import make_tables
 from ocularshards.evaluation.results import Difference, Result
 from ocularshards.synthetic import ufpr
-from ocularshards.synthetic.vggface2 import draw_split, names_for
+from ocularshards.synthetic.vggface2 import names_for, write_split
 
 QUICK = EvaluateOptions(resamples=50)
 
@@ -202,7 +202,7 @@ def test_seen_identities_and_mirrored_crops_are_noticed(model, train_set, photos
     build(photos, tmp_path / "small", BuildOptions(split="test", size=64, workers=1))
     assert "--size 113" in cli("evaluate", model, "--data", tmp_path / "small", "--out", tmp_path / "c", fails=True)
 
-    ufpr.draw_eyes(tmp_path / "ufpr", 4, 113)
+    ufpr.write_eyes(tmp_path / "ufpr", 4, 113)
     scores = []
     for letter in "LR":
         build(tmp_path / "ufpr", tmp_path / letter, BuildOptions(left_letter=letter, workers=1))
@@ -215,7 +215,7 @@ def test_seen_identities_and_mirrored_crops_are_noticed(model, train_set, photos
 
 def test_the_pose_protocol_and_its_shortfall(tmp_path):
     listed = names_for([5, 3, 4], 30)
-    draw_split(tmp_path / "root", "test", listed, posed=True)
+    write_split(tmp_path / "root", "test", listed, posed=True)
     (tmp_path / "root/test" / f"{listed[1]}.jpg").write_bytes(b"")
     build(tmp_path / "root", tmp_path / "set", BuildOptions(split="pose", workers=1))
     found = evaluate(
@@ -238,7 +238,7 @@ def test_the_pose_protocol_and_its_shortfall(tmp_path):
 
 @pytest.mark.slow
 def test_ufpr_at_full_size_in_its_three_countings(tmp_path):
-    ufpr.draw_eyes(root := tmp_path / "ufpr", 1, 40)
+    ufpr.write_eyes(root := tmp_path / "ufpr", 1, 40)
     for path in list((root / "periocularCropped").iterdir()):
         for subject in range(2, 1123):
             path.with_name(f"C{subject:04d}{path.name[5:]}").hardlink_to(path)
@@ -270,7 +270,7 @@ def test_ufpr_at_full_size_in_its_three_countings(tmp_path):
 
 
 def test_runs_on_ufpr_keep_to_their_folds_and_get_a_joint_mean(tmp_path):
-    ufpr.draw_eyes(root := tmp_path / "ufpr", 6, 113)
+    ufpr.write_eyes(root := tmp_path / "ufpr", 6, 113)
     ufpr.write_lists(root, 6)
     build(root, data := tmp_path / "set", BuildOptions(workers=1))
     training = ("train", "--data", data, "--net", "tiny:net", "--epochs", 1, "--batch-size", 16, "--out")

@@ -131,7 +131,7 @@ def test_ddp_on_nccl_matches_the_plain_step(tmp_path, route):
     step, ranks = new_step("squeezenet"), Ranks(CUDA, joined=True)
     try:
         check_loss(step, route, ranks)
-        ranks.take_leaders(step.model.buffers())
+        ranks.broadcast(step.model.buffers())
         assert ranks.total(2, 3) == [2, 3]
     finally:
         step.release()

@@ -5,47 +5,20 @@ import msgspec
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from nvidia.dali import Pipeline
 
 from ocularshards import Augmentation, BuildOptions, Loader, OcularshardsError, ShardSet, build
 from ocularshards.loading import pipeline
 from ocularshards.loading.augmentation import DRAWS
 from ocularshards.loading.loader import SequentialLoader
-from ocularshards.loading.order import Order
 from ocularshards.shards.manifest import Geometry
+from ocularshards.shards.reader import StreamReader
 
 EVERYTHING = Augmentation(10, 0.1, 0.1, 0.3, 0.3, 0.3, 10, 0.2, 0.5, 0.5, 0.5, 0.5, random_crop=True)
 
 
 def pixels(images):
     return images.permute(0, 2, 3, 1).numpy() * 128 + 127.5
-
-
-@given(st.integers(16, 300), st.integers(8, 16), st.integers(1, 8), st.integers(0, 2**32 - 1), st.integers(0, 3))
-def test_any_number_of_ranks_sees_the_same_batches_and_no_crop_twice(size, batch_size, ranks, seed, epoch):
-    order, seen = Order(size, batch_size, seed), []
-    shares, whole = [order.share(rank, ranks) for rank in range(ranks)], range(batch_size)
-    for step in range(epoch * order.steps_per_epoch, (epoch + 1) * order.steps_per_epoch):
-        assert np.array_equal(np.concatenate([order.crops(step, share) for share in shares]), order.crops(step, whole))
-        assert np.array_equal(
-            np.concatenate([order.draws(step, share, 3) for share in shares]), order.draws(step, whole, 3)
-        )
-        seen += order.crops(step, whole).tolist()
-    assert len(set(seen)) == len(seen) == size - size % batch_size
-
-
-def test_the_order_is_pinned_and_adjacent_seeds_share_no_epoch():
-    """If this changes, stored runs no longer go on where they stopped."""
-    assert Order(10, 10, 7).crops(1, range(10)).tolist() == [9, 0, 8, 6, 7, 1, 3, 4, 2, 5]
-    assert not np.array_equal(Order(99, 99, 7).crops(1, range(99)), Order(99, 99, 8).crops(0, range(99)))
-
-
-def test_batches_of_a_set_sorted_by_identity_are_as_mixed_as_a_uniform_draw():
-    order = Order(400 * 200, 128, 0)
-    identities = np.mean([len(set(order.crops(step, range(128)) // 200)) for step in range(200)])
-    assert identities == pytest.approx(400 * (1 - (399 / 400) ** 128), rel=0.01)
 
 
 @pytest.mark.parametrize("crop", ["eyes", "face"])
@@ -94,7 +67,9 @@ def test_turning_and_scaling_keep_the_eye_in_place():
 
 def test_a_sweep_gives_each_crop_exactly_once_every_time(test_set):
     shards, rows = ShardSet(test_set), np.arange(3, 40)
-    sweep = SequentialLoader(shards, rows, rows, 16, torch.device("cpu"), "cpu")
+    sweep = SequentialLoader(
+        StreamReader(shards.layout, rows), rows, rows, shards.manifest.options.geometry, 16, torch.device("cpu"), "cpu"
+    )
     for _ in range(3):
         assert torch.cat([labels for _, labels in sweep]).tolist() == rows.tolist()
 

@@ -19,7 +19,7 @@ from ocularshards.evaluation import protocols
 from ocularshards.sources.aligned import TEMPLATE
 from ocularshards.sources.readers import recordio
 from ocularshards.sources.readers.landmarks import read_landmarks
-from ocularshards.synthetic.vggface2 import draw_split
+from ocularshards.synthetic.vggface2 import write_split
 
 EYES = ("p1x", "p1y", "p2x", "p2y")
 
@@ -88,7 +88,7 @@ def test_records_read_back_as_mxnet_reads_them(real, tmp_path):
 
 def test_faces_synthetic_under_the_genuine_pose_list_give_the_papers_counts(real, tmp_path):
     listed = [line.removesuffix(".jpg") for line in (real / "test_posetemp_imglist.txt").read_text().split()]
-    draw_split(tmp_path / "root", "test", listed, eye_distance=14, posed=True)
+    write_split(tmp_path / "root", "test", listed, eye_distance=14, posed=True)
     build(tmp_path / "root", tmp_path / "set", BuildOptions(split="pose", size=33, check_landmarks=False))
     shards = ShardSet(tmp_path / "set")
     trials = protocols.choose(shards, EvaluateOptions()).trials

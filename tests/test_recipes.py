@@ -13,6 +13,8 @@ from support import cli, load_model, metrics
 
 import ocularshards
 from ocularshards import Augmentation, BuildOptions, OcularshardsError, TrainOptions, train
+from ocularshards.models.backbones import BACKBONES
+from ocularshards.models.heads import HEADS
 from ocularshards.training.checkpoints import read_checkpoint
 from ocularshards.training.recipe_files import BUILT_IN, RecipeSource, parse_setting, read_recipe
 
@@ -51,7 +53,15 @@ def test_any_setting_gives_a_recipe_or_a_refusal(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "value"), [("adamw", "adamw"), ('"adamw"', "adamw"), (".05", 0.05), ("None", None), ("a:b=c", "a:b=c")]
+    ("text", "value"),
+    [
+        ("adamw", "adamw"),
+        ('"adamw"', "adamw"),
+        (".05", 0.05),
+        ("[.1, -.5]", [0.1, -0.5]),
+        ("None", None),
+        ("a:b=c", "a:b=c"),
+    ],
 )
 def test_values_as_they_are_typed(text, value):
     assert parse_setting(f"key={text}") == ("key", value)
@@ -117,3 +127,24 @@ def test_a_timm_network_trains_and_is_used_without_trust(train_set, test_set, tm
     assert ocularshards.embed(tmp_path / "run", test_set, tmp_path / "d.parquet") == len(
         ocularshards.ShardSet(test_set)
     )
+
+
+def test_a_run_that_starts_from_another_has_its_network(train_set, tmp_path):
+    options = replace(TINY, net="tiny:wide_net", head="tiny:SubCentres", max_steps=0)
+    train(train_set, tmp_path / "a", replace(options, set=["net.width=6", "head.centres=2"]))
+    train(train_set, tmp_path / "b", replace(options, init=tmp_path / "a"))
+    first, second = (load_model(tmp_path / name) for name in "ab")
+    torch.testing.assert_close(second.backbone.state_dict(), first.backbone.state_dict())
+    assert second.head.centres == 1
+
+
+def test_a_run_goes_on_with_keys_that_have_had_no_effect(train_set, tmp_path):
+    (recipe := tmp_path / "mine.toml").write_text("[schedule]\nkind = 'cosine'\nrates = [0.01]\n")
+    train(train_set, tmp_path / "run", replace(TINY, recipe=recipe, max_steps=1))
+    recipe.write_text(recipe.read_text() + "patience = 3\n[head]\nmargin = 0.5")
+    assert train(train_set, tmp_path / "run", replace(TINY, recipe=recipe, max_steps=2)).step == 2
+
+
+def test_the_help_names_each_backbone_and_head():
+    shown = cli("train", "--help")
+    assert [name for name in (*BACKBONES, *HEADS) if name not in shown] == []

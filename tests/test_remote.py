@@ -15,7 +15,7 @@ from moto.server import ThreadedMotoServer
 from support import COMMAND, cli, contents, free_port, run
 
 from ocularshards import OcularshardsError, prefetch, verify
-from ocularshards.shards.remote import without_secrets
+from ocularshards.files import without_secrets
 
 SECRET = "a-very-secret-key"
 
@@ -35,13 +35,14 @@ def bucket(train_set, monkeypatch):
     server.stop()
 
 
-def test_training_from_s3_and_no_credential_anywhere(bucket, tmp_path):
+def test_training_from_s3_and_no_credential_anywhere(bucket, tmp_path, monkeypatch):
     options = ("--net", "tiny:net", "--max-steps", 2, "--cache", tmp_path / "cache")
     output = run(*COMMAND, "train", "--data", "s3://bucket/set", "--out", tmp_path / "run", *options)
-    assert "Fetching" in output and "step 2" in output
-    bucket.pipe("bucket/set/shard-00001.tar", b"rotten")
+    assert "step 2" in output
+    bucket.pipe("bucket/set/shard-00001.tar", bytes(bucket.size("bucket/set/shard-00001.tar")))
+    monkeypatch.setattr("ocularshards.shards.store._LONGEST_PAUSE_SECONDS", 0)
     output += cli("prefetch", "--data", "s3://bucket/set", "--cache", tmp_path / "other", fails=True)
-    assert "s3://bucket/set/shard-00001.tar: its checksum is not the manifest's" in output
+    assert "s3://bucket/set/shard-00001.tar is damaged: its checksum is not the manifest's" in output
     assert not list(tmp_path.glob("other/*/manifest.json"))
     assert "there is no such file" in cli("prefetch", "--data", "s3://bucket/absent", fails=True)
     assert SECRET not in output and not any(SECRET.encode() in data for data in contents(tmp_path).values())
@@ -84,7 +85,7 @@ def test_a_node_fetches_each_file_once_retries_and_keeps_a_urls_secrets(train_se
         with pytest.raises(OcularshardsError) as error:
             prefetch([url.replace("/?", "/absent?")], cache=tmp_path / "cache")
         assert "access was denied" in cli("prefetch", "--data", url.partition("?")[0], fails=True)
-        output += cli("verify", url, fails=True)
+        output += cli("info", url)
         server.shutdown()
     assert verify(folder) == verify(train_set)
     assert [requests.count(f"/shard-0000{number}.tar?token={SECRET}") for number in range(3)] == [1, 1, 3]

@@ -16,7 +16,7 @@ from bench import inputs
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, build, info
 from ocularshards.sources.aligned import TEMPLATE
 from ocularshards.synthetic import ms1m, ufpr
-from ocularshards.synthetic.vggface2 import draw_split, names_for
+from ocularshards.synthetic.vggface2 import names_for, write_split
 
 
 def quickly(source, out, **options):
@@ -259,7 +259,7 @@ def test_a_build_that_loses_much_to_errors_fails_until_that_is_accepted(photos, 
 
 def test_the_pose_split_is_unfiltered_in_the_lists_order_with_three_quarter_faces_at_80_px(tmp_path):
     listed = names_for([7, 2], 30)[::-1]
-    draw_split(tmp_path / "root", "test", listed, posed=True)
+    write_split(tmp_path / "root", "test", listed, posed=True)
     quickly(tmp_path / "root", tmp_path / "pose", split="pose")
     shards = ShardSet(tmp_path / "pose")
     index = shards.index("source", "pose", "position").to_pylist()
@@ -326,7 +326,7 @@ def test_thumbnails_of_112_px_are_not_cut_with_ms1ms_template(photos, tmp_path):
 
 
 def test_ufpr_is_resized_mirrored_and_keeps_its_lists(tmp_path):
-    ufpr.draw_eyes(root := tmp_path / "UFPR-Periocular", 6)
+    ufpr.write_eyes(root := tmp_path / "UFPR-Periocular", 6)
     ufpr.write_lists(root, 6)
     counts = quickly(root, tmp_path / "set").counts
     assert (counts.faces, counts.crops, counts.identities) == (90, 180, 6)

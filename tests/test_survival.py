@@ -12,8 +12,9 @@ import pytest
 import torch
 from support import COMMAND, ROOT, TORCHRUN, descendants, free_port, metrics, run, started, torchrun, wait_for
 
-from ocularshards import ShardSet, TrainOptions
+from ocularshards import TrainOptions
 from ocularshards.loading.order import Order
+from ocularshards.shards.union import SetUnion
 from ocularshards.training.checkpoints import read_checkpoint
 from ocularshards.training.run_config import make_config
 from ocularshards.training.split import split
@@ -69,8 +70,8 @@ def rank_processes(agent):
 
 @pytest.mark.slow
 def test_after_a_kill_other_ranks_go_on_with_the_same_samples_in_the_same_order(training, test_set, tmp_path):
-    shards = ShardSet(test_set)
-    parts = split(shards, make_config(TrainOptions(), shards))
+    sets = SetUnion.of(test_set)
+    parts = split(sets, make_config(TrainOptions(), sets))
     order = Order(len(parts.train.rows), BATCH, 0)
     expected = [
         parts.train.classes[order.crops(step, range(BATCH))].tolist() for step in range(4 * order.steps_per_epoch)

@@ -14,9 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, TrainOptions, build, train
 from ocularshards.locks import locked
+from ocularshards.shards.union import SetUnion
 from ocularshards.synthetic import ms1m
 from ocularshards.training.recipe_files import read_recipe
-from ocularshards.training.run_config import make_config, with_batch
+from ocularshards.training.run_config import continued, make_config, with_batch
 from ocularshards.training.schedule import Position, Schedule
 from ocularshards.training.split import held_out, split
 
@@ -34,10 +35,10 @@ def test_the_papers_rates_step_down_after_two_stalls_and_training_ends_with_the_
 
 
 def test_more_gpus_get_a_larger_batch_with_its_rate_scaled_and_warmed_up(train_set):
-    config = make_config(TrainOptions(), ShardSet(train_set))
-    configs = [with_batch(config, TrainOptions(), 500, gpus, None) for gpus in (0, 1, 8)]
+    config = make_config(TrainOptions(), SetUnion.of(train_set))
+    configs = [with_batch(config, None, 500, gpus=gpus) for gpus in (0, 1, 8)]
     assert [config.batch_size for config in configs] == [128, 128, 1024]
-    assert with_batch(config, TrainOptions(), 500, 2, configs[2]).batch_size == 1024
+    assert continued(configs[2], config, None, Path()).batch_size == 1024
     assert [Schedule(configs[2].recipe, 1024, 100).rate(step, 0) for step in (0, 49, 100)] == pytest.approx(
         [0.0008, 0.04, 0.08]
     )
@@ -48,11 +49,11 @@ def test_the_margin_recipe_warms_up_and_takes_larger_batches_on_larger_sets(trai
     schedule = Schedule(read_recipe("arcface"), 32, 100)
     assert [schedule.rate(step, 0) for step in (49, 100, 800, 1500)] == pytest.approx([0.002, 0.004, 0.002, 0])
     assert [schedule.margin_strength(step) for step in (99, 399, 999)] == [0.25, 1, 1]
-    config = make_config(options := TrainOptions(recipe="arcface"), ShardSet(train_set))
-    large = with_batch(config, options, 1_907_572, 1, None)
+    config = make_config(TrainOptions(recipe="arcface"), SetUnion.of(train_set))
+    large = with_batch(config, None, 1_907_572, gpus=1)
     assert large.batch_size == 512
     # A run keeps the batch that it began with, also where that was chosen for the whole set.
-    assert with_batch(config, options, 1500, 1, large) == large
+    assert continued(large, config, None, Path()) == large
 
 
 def test_the_batch_is_chosen_for_the_crops_that_are_trained_on(train_set, tmp_path):
@@ -71,16 +72,17 @@ def test_each_identity_gives_its_two_percent_and_the_fractions_carry_over(counts
 
 def test_the_split_keeps_a_faces_eyes_together_and_follows_the_caps(train_set):
     shards = ShardSet(train_set)
-    parts, faces = split(shards, make_config(TINY, shards)), shards.column("face")
+    sets = SetUnion([shards])
+    parts, faces = split(sets, make_config(TINY, sets)), shards.column("face")
     assert sorted([*parts.train.rows, *parts.validation.rows]) == list(range(len(shards)))
     assert len(parts.validation.rows) == len(shards) // 100 * 2
     assert not {*faces[parts.train.rows]} & {*faces[parts.validation.rows]}
-    capped = split(shards, make_config(replace(TINY, max_identities=5, max_faces=3), shards))
+    capped = split(sets, make_config(replace(TINY, max_identities=5, max_faces=3), sets))
     rows, classes = (
         np.append(getattr(capped.train, name), getattr(capped.validation, name)) for name in ("rows", "classes")
     )
     assert np.bincount(classes).tolist() == [6] * 5
-    assert [capped.identities[number] for number in classes] == shards.column("identity")[rows].tolist()
+    assert [capped.identities[number][1] for number in classes] == shards.column("identity")[rows].tolist()
 
 
 def test_a_run_learns_keeps_its_best_model_and_records_itself(train_set, test_set, tmp_path):
@@ -174,20 +176,29 @@ def test_a_users_own_head_gives_the_descriptors(train_set, tmp_path):
         (["--batch-size", "9000"], "Choose another --batch-size"),
         (["--fold", "1"], "--fold is for a set that came with folds"),
         (["--min-faces", "99"], "0 identities with 99 or more faces"),
-        (["--data", "."], "--data is given 2 times"),
+        (["--data", "."], "is not a shard set"),
         (["--recipe", "empty.toml"], "empty.toml is empty"),
-        (["--recipe", "margin.toml"], "head.margin would have no effect with the head tiny:Head"),
+        (["--recipe", "margin.toml"], "head.margin would have no effect: the head tiny:Head takes no arguments"),
         (["--set", "epochs"], "--set takes KEY=VALUE"),
         (["--set", "weight_decay=0.1"], "Is it optimizer.weight_decay?"),
         (["--set", "optimizer.momentum=2"], "optimizer.momentum must be a number, above 0 and below 1, not 2."),
         (["--set", "schedule.rates=0.1"], "schedule.rates must be a list in brackets"),
         (["--set", "epochs.most=3"], "epochs is no table"),
         (["--set", "head=3"], "head must be a table"),
-        (["--set", "head.margin=0.2"], "head.margin would have no effect with the head softmax"),
+        (["--set", "head.margin=0.2"], "head.margin would have no effect: the head softmax"),
         (["--set", "margin_warmup_epochs=2", "--head", "tiny:Head"], "no buffer named margin_strength"),
         (["--set", "net.depth=3"], "net.depth would have no effect"),
-        (["--set", "objective.kind=classification", "--set", "objective.gamma=2"], "objective.gamma would have no"),
-        (["--set", "objective.gamma=2"], "There is no key objective.gamma"),
+        (
+            ["--set", "objective.gamma=2"],
+            "objective.gamma would have no effect: the objective classification takes only",
+        ),
+        (["--set", "objective.label_smoothing=5"], "objective.label_smoothing must be a number between 0 and 1"),
+        (["--set", "head.arguments.margin=1"], "There is no key head.arguments"),
+        (["--set", "head.centres=2.5", "--head", "tiny:SubCentres"], "tiny:SubCentres cannot be made with centres=2.5"),
+        (["--set", "objective.kind=tiny:CentreLoss", "--set", "label_smoothing=.1"], "with label_smoothing=0.1"),
+        (["--set", "objective.kind=tiny:Headless", "--recipe", "demo"], "The objective does not use the head cosface"),
+        (["--net", "iresnet18", "--set", "net.embedding=0"], "net.embedding must be a whole number between 1 and"),
+        (["--recipe", "paper", "--eval-data", "a", "--eval-data", "b"], "--eval-data is given 2 times"),
         (["--set", "epochs=3", "--epochs", "4"], "disagree"),
         (["--net", "tiny:net_for_112"], "It takes 112 px: build the set with --size 112"),
     ],

@@ -9,7 +9,7 @@ import pytest
 from support import COMMAND, ROOT, cli, run, torchrun
 
 from ocularshards.synthetic import ms1m, ufpr
-from ocularshards.synthetic.vggface2 import draw_split, names_for
+from ocularshards.synthetic.vggface2 import names_for, write_split
 
 
 @pytest.mark.slow
@@ -26,10 +26,10 @@ def test_the_demo_learns_to_tell_unseen_people_apart_and_the_python_examples_run
 
 @pytest.mark.slow
 def test_reproducing_the_paper_on_synthetic_data(tmp_path, squeezenet_weights):
-    draw_split(tmp_path / "vgg", "train", names_for(range(2), 4), eye_distance=120)
-    draw_split(tmp_path / "vgg", "test", names_for([9, 8], 30), posed=True)
+    write_split(tmp_path / "vgg", "train", names_for(range(2), 4), eye_distance=120)
+    write_split(tmp_path / "vgg", "test", names_for([9, 8], 30), posed=True)
     ms1m.write_records(tmp_path / "ms1m", ms1m.aligned_photos(2, 3))
-    ufpr.draw_eyes(tmp_path / "ufpr", 6, 113)
+    ufpr.write_eyes(tmp_path / "ufpr", 6, 113)
     ufpr.write_lists(tmp_path / "ufpr", 6)
     script = (sys.executable, ROOT / "train/reproduce.py", "vgg", "ms1m", "ufpr")
     plan = run(*script, "--dry-run", cwd=tmp_path).splitlines()

@@ -92,3 +92,8 @@ class CentreLoss(nn.Module):
         distance = (features - self.centres[labels]).square().sum(1).mean()
         loss = nn.functional.cross_entropy(head(features, labels), labels) + self.weight * distance
         return {"loss": loss, "distance": distance}
+
+
+class Headless(CentreLoss):
+    def forward(self, head, features, labels):
+        return {"loss": (features - self.centres[labels]).square().mean()}

@@ -17,7 +17,7 @@ import click
 
 from ocularshards.cli.common import command
 from ocularshards.errors import OcularshardsError
-from ocularshards.shards.remote import without_secrets
+from ocularshards.files import without_secrets
 from ocularshards.training.routes import RouteNotes
 
 NETS = ("resnet50", "mobilenetv2", "squeezenet")

@@ -16,8 +16,16 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.files import guard_output, publish, remove_partials, sync
 from ocularshards.locks import locked
 from ocularshards.records import Record, changed_fields, decode, encode
-from ocularshards.shards.manifest import FORMAT_VERSION, MANIFEST, UNFINISHED, File, SetOptions, Shard, read_manifest
-from ocularshards.shards.verification import problem_with
+from ocularshards.shards.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    UNFINISHED,
+    File,
+    SetOptions,
+    Shard,
+    problem_with,
+    read_manifest,
+)
 from ocularshards.shards.writing import publish_file
 
 # What became of each face. A crop of the right eye has the second place in the last three, any other the first.

@@ -7,14 +7,14 @@ import click
 
 import ocularshards
 from ocularshards.cli.common import command, options_of
-from ocularshards.options import TRUST_CODE, EvaluateOptions, LandmarkOptions
+from ocularshards.options import CACHE, CACHE_LIMIT, TRUST_CODE, EvaluateOptions, LandmarkOptions
 
 _trust_code = click.option("--trust-code", is_flag=True, help=TRUST_CODE)
 
 
 @command("ocularshards evaluate run other-run --data test-set --out report")
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
-@click.option("--data", required=True, metavar="SET", help="The set to test on.")
+@click.option("--data", required=True, metavar="SET", help="The folder or URL of the set to test on.")
 @click.option("--out", required=True, metavar="DIR", help="The report's folder.")
 @options_of(EvaluateOptions)
 def evaluate(runs: tuple[str, ...], data: str, out: str, **options: Any) -> None:
@@ -48,10 +48,16 @@ def evaluate(runs: tuple[str, ...], data: str, out: str, **options: Any) -> None
 @click.argument("data", metavar="SET_OR_PHOTOS")
 @click.argument("out", metavar="OUT.parquet")
 @options_of(LandmarkOptions)
+@click.option("--cache", metavar="DIR", help=CACHE)
+@click.option("--cache-limit", type=float, metavar="GB", help=CACHE_LIMIT)
 @_trust_code
-def embed(run: str, data: str, out: str, trust_code: bool, **options: Any) -> None:
+def embed(
+    run: str, data: str, out: str, cache: str | None, cache_limit: float | None, trust_code: bool, **options: Any
+) -> None:
     """Write a descriptor for each crop of a set, or each eye in some photos."""
-    count = ocularshards.embed(run, data, out, LandmarkOptions(**options), trust_code=trust_code)
+    count = ocularshards.embed(
+        run, data, out, LandmarkOptions(**options), cache=cache, cache_limit=cache_limit, trust_code=trust_code
+    )
     click.echo(f"Wrote {count:,} descriptors to {out}.")
 
 

@@ -11,17 +11,21 @@ from ocularshards.options import TrainOptions, TuneOptions
 
 
 @command("torchrun --nproc-per-node 8 -m ocularshards train --data train-set --out run --net resnet50 --init imagenet")
-@click.option("--data", required=True, metavar="SET", help="A set's folder, or its fsspec URL.")
+@click.option("--data", required=True, multiple=True, metavar="SET", help="A set's folder or URL. May be repeated.")
 @click.option("--out", required=True, metavar="RUN", help="The run's folder.")
 @options_of(TrainOptions)
-def train(data: str, out: str, **options: Any) -> None:
+def train(data: tuple[str, ...], out: str, **options: Any) -> None:
     """Train a network, in one process or under torchrun.
 
     The same command goes on from the last checkpoint.
     """
     position = ocularshards.train(data, out, TrainOptions(**options))
     if os.environ.get("RANK", "0") == "0":
-        click.echo(f"{out} is at step {position.step:,}. Its model is {click.format_filename(out)}/model.safetensors.")
+        from ocularshards.models.storage import MODEL, read_card
+
+        kept = read_card(out).step
+        best = "" if kept == position.step else f", from step {kept:,}, where the validation loss was lowest"
+        click.echo(f"{out} is at step {position.step:,}. Its model is {click.format_filename(out)}/{MODEL}{best}.")
 
 
 @command("ocularshards tune --net mobilenetv2 --batch-size 128")

@@ -10,6 +10,7 @@ import click
 import ocularshards
 from ocularshards.cli.common import command, options_of
 from ocularshards.cropping.status import MEANINGS, Status
+from ocularshards.files import without_secrets
 from ocularshards.machine import NO_IDLE_THREADS
 from ocularshards.options import BuildOptions
 
@@ -17,8 +18,8 @@ from ocularshards.options import BuildOptions
 def describe(folder: str) -> str:
     facts = ocularshards.info(folder)
     lines = [
-        f"{folder}: {facts['faces']:,} faces, {facts['crops']:,} crops, {facts['identities']:,} identities "
-        f"of {facts['dataset']}{' (synthetic faces)' if facts['drawn'] else ''}, "
+        f"{without_secrets(folder)}: {facts['faces']:,} faces, {facts['crops']:,} crops, "
+        f"{facts['identities']:,} identities of {facts['dataset']}{' (synthetic faces)' if facts['drawn'] else ''}, "
         f"in {facts['shards']:,} shard(s), {facts['bytes'] / 1e6:,.1f} MB"
     ]
     if facts["rejected"]:
@@ -60,7 +61,9 @@ def info(folder: str, as_json: bool) -> None:
 @click.argument("folder", metavar="SET")
 def verify(folder: str) -> None:
     """Check every byte of a set against its manifest."""
-    click.echo(f"{folder}: all {len(ocularshards.verify(folder).files):,} files are as they were built.")
+    click.echo(
+        f"{without_secrets(folder)}: all {len(ocularshards.verify(folder).files):,} files are as they were built."
+    )
 
 
 @command("ocularshards preview train-set sheet.png")

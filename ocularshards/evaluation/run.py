@@ -30,7 +30,6 @@ from ocularshards.inference.thresholds import Thresholds, save_thresholds
 from ocularshards.options import EvaluateOptions
 from ocularshards.progress import Progress, log
 from ocularshards.records import encode
-from ocularshards.shards.remote import fetch
 from ocularshards.shards.shardset import ShardSet
 
 
@@ -50,11 +49,12 @@ def evaluate(
 
     Args:
         runs: One or more of: a run's folder, a model file, or a Parquet file of descriptors.
-        data: The set to test on.
+        data: The folder or URL of the set to test on.
         out: The report's folder.
         options: Those of `ocularshards evaluate`.
     """
-    options, out, shards = options or EvaluateOptions(), Path(out), ShardSet(fetch(data))
+    options, out = options or EvaluateOptions(), Path(out)
+    shards = ShardSet(data, options.cache, options.cache_limit)
     device = choose_device(options.device)
     named = [runs] if isinstance(runs, str | os.PathLike) else runs
     candidates = gather(named, shards, trust_code=options.trust_code)
@@ -109,9 +109,7 @@ def _write(
     publish(
         out / "comparisons.json", encode({"differences": paired, "weights": fusion.WEIGHTS, "sweeps": findings.sweeps})
     )
-    synthetic = shards.manifest.synthetic or any(
-        candidate.card and candidate.card.people.startswith("drawn ") for candidate in candidates
-    )
+    synthetic = shards.manifest.synthetic or any(each.card and each.card.is_synthetic for each in candidates)
     tables = make_tables(findings.results, paired, None if synthetic else protocol)
     write_report(
         out,
@@ -166,7 +164,7 @@ def _score(
     """Save a candidate's scores."""
     mine = [each for each in saved if candidate.takes(each.trials)]
     if not mine:
-        raise OcularshardsError(f"{shards.folder} has no pairs for the fold that {candidate.name} was trained on.")
+        raise OcularshardsError(f"{shards.name} has no pairs for the fold that {candidate.name} was trained on.")
     needed = rows_needed([each.trials for each in mine], len(shards))
     seen, warnings, mirrored, thresholds = [], [], None, None
     if card := candidate.card:

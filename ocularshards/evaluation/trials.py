@@ -119,12 +119,12 @@ def scorable(trials: Trials, available: NDArray[np.bool_], shards: ShardSet) -> 
     trials = trials.among(available)
     if complete and not all(trials.counts) and not available.all():
         raise OcularshardsError(
-            f"The descriptors cover {available.sum():,} of the {len(available):,} crops of {shards.folder}, "
+            f"The descriptors cover {available.sum():,} of the {len(available):,} crops of {shards.name}, "
             f"which leaves “{trials.name}” without pairs. A pair needs both eyes of both faces."
         )
     if not all(trials.counts):
         raise OcularshardsError(
-            f"“{trials.name}” of {shards.folder} has {trials.counts[0]:,} genuine and {trials.counts[1]:,} impostor "
+            f"“{trials.name}” of {shards.name} has {trials.counts[0]:,} genuine and {trials.counts[1]:,} impostor "
             "pairs. An error rate needs both: two identities, and two faces of one."
         )
     return trials

@@ -1,5 +1,6 @@
 """Computing descriptors, and the Parquet file that holds them."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -49,12 +50,6 @@ def describe(model: Model, jpegs: Iterable[bytes], device: torch.device, *, mirr
         yield running.cpu().numpy()
 
 
-def stored_jpegs(shards: ShardSet, rows: NDArray[np.integer]) -> Iterator[bytes]:
-    for start in range(0, len(rows), 1024):
-        shards.announce(rows[start + 1024 : start + 2048])
-        yield from shards.jpegs(rows[start : start + 1024])
-
-
 def describe_rows(
     model: Model,
     shards: ShardSet,
@@ -63,14 +58,22 @@ def describe_rows(
     advance: Callable[[int], None],
     *,
     mirrored: bool = False,
+    allocate: Callable[[tuple[int, int]], Floats] = lambda shape: np.empty(shape, np.float32),
 ) -> Floats:
-    found, done = None, 0
+    """The descriptors of `rows`, in an array from `allocate`. Crops are read in their stored order."""
+    places: deque[int] = deque()
+
+    def jpegs() -> Iterator[bytes]:
+        for part, stored in shards.scan(rows):
+            places.extend(part.tolist())
+            yield from stored
+
+    found = None
     model = model.folded() if device.type == "cpu" else model
-    for batch in describe(model, stored_jpegs(shards, rows), device, mirrored=mirrored):
+    for batch in describe(model, jpegs(), device, mirrored=mirrored):
         if found is None:
-            found = np.empty((len(rows), batch.shape[1]), np.float32)
-        found[done : done + len(batch)] = batch
-        done += len(batch)
+            found = allocate((len(rows), batch.shape[1]))
+        found[[places.popleft() for _ in batch]] = batch
         advance(len(batch))
     assert found is not None
     return found
@@ -137,7 +140,7 @@ def rows_of(path: Path, shards: ShardSet) -> NDArray[np.int32]:
     rows: NDArray[np.int32] = table[source.fill_null(-1), side.fill_null(-1)]
     if not (rows >= 0).any():
         first = index.slice(0, 1).to_pylist()[0]
-        raise OcularshardsError(f"No row of {path} is a crop of {shards.folder}, whose first is {first}.")
+        raise OcularshardsError(f"No row of {path} is a crop of {shards.name}, whose first is {first}.")
     twice = np.bincount(rows[rows >= 0]) > 1
     if twice.any():
         raise OcularshardsError(f"{path} has two rows for {index.slice(int(twice.argmax()), 1).to_pylist()[0]}.")

@@ -1,7 +1,9 @@
 """A model as an ONNX file that needs nothing of ours to run."""
 
+import io
 import logging
 import warnings
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import msgspec
@@ -9,7 +11,7 @@ import onnxruntime
 import onnxscript  # noqa: F401 (torch's exporter needs it, and would say so less clearly)
 import torch
 
-from ocularshards.errors import OcularshardsError
+from ocularshards.errors import OcularshardsError, one_line
 from ocularshards.files import SIGNATURE, StrPath, guard_file, publishing
 from ocularshards.models.storage import load_model
 
@@ -32,15 +34,19 @@ def export(run: StrPath, out: StrPath, *, trust_code: bool = False) -> float:
     size = model.card.geometry.size
     crops = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            model,
-            (crops[:2],),
-            input_names=["crops"],
-            output_names=["descriptors"],
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            verbose=False,
-        )
+    try:
+        # The exporter prints whole graphs where it fails.
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            program = torch.onnx.export(
+                model,
+                (crops[:2],),
+                input_names=["crops"],
+                output_names=["descriptors"],
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise OcularshardsError(f"PyTorch cannot export {run} ({one_line(error.__cause__ or error)}).") from None
     assert program is not None
     program.model.doc_string = SIGNATURE
     program.model.metadata_props["geometry"] = msgspec.json.encode(model.card.geometry).decode()

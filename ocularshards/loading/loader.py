@@ -1,8 +1,7 @@
 """Batches of a set as torch tensors, through DALI."""
 
-from collections import deque
-from collections.abc import Iterator
-from itertools import count, cycle, islice
+from collections.abc import Generator, Iterator, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -13,18 +12,18 @@ from nvidia.dali.plugin.pytorch import feed_ndarray
 from torch import Tensor
 
 from ocularshards.devices import choose_device
-from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath
 from ocularshards.loading import pipeline
 from ocularshards.loading.augmentation import DRAWS, Augmentation
-from ocularshards.loading.order import Order
+from ocularshards.loading.batches import JpegBatches
 from ocularshards.machine import cores_of_rank
 from ocularshards.options import Decoder
-from ocularshards.shards.shardset import ShardSet
+from ocularshards.shards.manifest import Geometry
+from ocularshards.shards.reader import Reader, Rows
+from ocularshards.shards.union import Data, SetUnion
 
-# A batch's rows in the set, their labels, and the arguments of their augmentation.
-Selection = tuple[NDArray[np.integer], NDArray[np.integer], dict[str, NDArray[Any]]]
-_READ_AHEAD = 8
+# A batch's JPEGs, their labels, and the arguments of their augmentation.
+Inputs = tuple[list[bytes], NDArray[np.integer], dict[str, NDArray[Any]]]
 
 
 def empty_batch(crops: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -35,28 +34,27 @@ def empty_batch(crops: int, size: int, device: torch.device) -> tuple[Tensor, Te
 
 
 class Feed:
-    """A running pipeline over an endless sequence of selections."""
+    """A running pipeline over an endless sequence of inputs."""
 
     def __init__(
         self,
-        shards: ShardSet,
-        selections: Iterator[Selection],
+        inputs: Iterator[Inputs],
+        argument_names: Sequence[str],
+        geometry: Geometry,
+        batch_size: int,
         device: torch.device,
         decoder: Decoder,
         threads: int | None,
     ):
         self._device = device
-        upcoming = deque(islice(selections, _READ_AHEAD))
         gpu = device.type == "cuda"
+        # On a GPU, one core is left to the thread that launches the steps.
+        threads = threads or (min(8, max(1, cores_of_rank() - 1)) if gpu else cores_of_rank())
+        number = None
+        if gpu:
+            number = torch.cuda.current_device() if device.index is None else device.index
         self._pipeline = pipeline.define(
-            _batches(shards, upcoming, selections),
-            list(upcoming[0][2]),
-            shards.manifest.options.geometry,
-            len(upcoming[0][0]),
-            # One core is left to the thread that launches the steps.
-            threads or (min(8, max(1, cores_of_rank() - 1)) if gpu else cores_of_rank()),
-            decoder if gpu else None,
-            (torch.cuda.current_device() if device.index is None else device.index) if gpu else None,
+            map(_as_arrays, inputs), argument_names, geometry, batch_size, threads, decoder if gpu else None, number
         )
         self._pipeline.build()
 
@@ -67,23 +65,16 @@ class Feed:
             feed_ndarray(output.as_tensor(), target, stream)
 
 
-def _batches(shards: ShardSet, upcoming: deque[Selection], selections: Iterator[Selection]) -> Iterator[list[Any]]:
-    for later in selections:
-        shards.announce(later[0])
-        upcoming.append(later)
-        rows, labels, arguments = upcoming.popleft()
-        yield [
-            [np.frombuffer(jpeg, np.uint8) for jpeg in shards.jpegs(rows)],
-            labels.astype(np.int64),
-            *arguments.values(),
-        ]
+def _as_arrays(inputs: Inputs) -> list[Any]:
+    jpegs, labels, arguments = inputs
+    return [[np.frombuffer(jpeg, np.uint8) for jpeg in jpegs], labels.astype(np.int64), *arguments.values()]
 
 
 class Loader:
     """Shuffled, augmented and normalised batches of (images, labels). Iterating gives the rest of the current epoch.
 
     Args:
-        data: The set.
+        data: A set, its folder or its URL; or a list of those.
         batch_size: The global batch, of which each rank gets its share.
         seed: Seeds the order and the augmentation.
         step: The batches taken so far. It is the whole state: a loader goes on from it exactly, on any number of ranks.
@@ -92,6 +83,10 @@ class Loader:
         augmentation: How much to vary the crops. Default: not at all.
         rows: The crops to use, by their row in the set. Default: all.
         labels: A label for each of `rows`. Default: the set's.
+        held_out: Rows that will be read between epochs. From a URL, their crops are kept as their blocks pass by.
+        window: How many blocks are mixed at a time, or 0 for the whole set. Default: chosen, and kept in `window`.
+        cache: For a URL, the folder for what is fetched. Default: on the node's own disk.
+        cache_limit: The most GB in that folder. The default window shrinks to fit it.
         device: Where the batches go. Default: the current GPU, if there is one.
         decoder: How JPEGs are decoded for a GPU.
         threads: DALI's threads. Default: from this rank's share of the cores.
@@ -99,7 +94,7 @@ class Loader:
 
     def __init__(
         self,
-        data: ShardSet | StrPath,
+        data: Data | SetUnion,
         batch_size: int,
         *,
         seed: int = 0,
@@ -107,36 +102,47 @@ class Loader:
         rank: int = 0,
         world_size: int = 1,
         augmentation: Augmentation | None = None,
-        rows: NDArray[np.integer] | None = None,
+        rows: Rows | None = None,
         labels: NDArray[np.integer] | None = None,
+        held_out: Rows | None = None,
+        window: int | None = None,
+        cache: StrPath | None = None,
+        cache_limit: float | None = None,
         device: torch.device | str | None = None,
         decoder: Decoder = "hybrid",
         threads: int | None = None,
     ):
-        shards = data if isinstance(data, ShardSet) else ShardSet(data)
-        rows = np.arange(len(shards), dtype=np.int32) if rows is None else rows
-        if not 0 <= rank < world_size <= batch_size <= len(rows):
-            raise OcularshardsError(
-                f"Rank {rank} of {world_size} cannot share batches of {batch_size} from the {len(rows):,} crops of "
-                f"{shards.folder}."
-            )
-        self.step = step
-        self.order = Order(len(rows), batch_size, seed)
         self.device = torch.device(device) if device else _usual_device()
         pipeline.check_dali(self.device)
-        self._share, self._size = self.order.share(rank, world_size), shards.manifest.options.size
-        labels = shards.labels[rows] if labels is None else labels
-        if augmentation and shards.manifest.options.crop != "face":
+        self.batches = JpegBatches(
+            data,
+            batch_size,
+            seed=seed,
+            step=step,
+            rank=rank,
+            world_size=world_size,
+            rows=rows,
+            labels=labels,
+            held_out=held_out,
+            window=window,
+            cache=cache,
+            cache_limit=cache_limit,
+        )
+        self.step, self.order, self.window = step, self.batches.order, self.batches.window
+        geometry = self.batches.sets.geometry
+        augmentation = augmentation or Augmentation()
+        if geometry.crop != "face":
             augmentation = replace(augmentation, random_crop=False)
-        selections = _shuffled(self.order, step, self._share, rows, labels, augmentation, self._size)
-        self._feed = Feed(shards, selections, self.device, decoder, threads)
+        names = list(augmentation.arguments(np.zeros((1, DRAWS)), geometry.size))
+        self._inputs = _augmented(self.batches, step, augmentation if names else None)
+        self._feed = Feed(self._inputs, names, geometry, len(self.batches.share), self.device, decoder, threads)
 
     def __len__(self) -> int:
         return self.order.steps_per_epoch
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for _ in range(len(self) - self.step % len(self)):
-            batch = empty_batch(len(self._share), self._size, self.device)
+            batch = empty_batch(len(self.batches.share), self.batches.sets.geometry.size, self.device)
             self.read_into(*batch)
             yield batch
 
@@ -145,24 +151,22 @@ class Loader:
         self._feed.read_into(images, labels)
         self.step += 1
 
+    def close(self) -> None:
+        """Stop fetching ahead."""
+        self._inputs.close()
+
 
 def _usual_device() -> torch.device:
     return choose_device("auto", torch.cuda.current_device() if torch.cuda.is_available() else 0)
 
 
-def _shuffled(
-    order: Order,
-    first: int,
-    share: range,
-    rows: NDArray[np.integer],
-    labels: NDArray[np.integer],
-    augmentation: Augmentation | None,
-    size: int,
-) -> Iterator[Selection]:
-    varied = augmentation if augmentation != Augmentation() else None
-    for step in count(first):
-        picked = order.crops(step, share)
-        yield rows[picked], labels[picked], varied.arguments(order.draws(step, share, DRAWS), size) if varied else {}
+def _augmented(batches: JpegBatches, first: int, augmentation: Augmentation | None) -> Generator[Inputs, None, None]:
+    for step, (jpegs, labels) in enumerate(batches, first):
+        arguments = {}
+        if augmentation:
+            draws = batches.order.draws(step, batches.share, DRAWS)
+            arguments = augmentation.arguments(draws, batches.sets.geometry.size)
+        yield jpegs, labels, arguments
 
 
 class SequentialLoader:
@@ -170,19 +174,20 @@ class SequentialLoader:
 
     def __init__(
         self,
-        shards: ShardSet,
-        rows: NDArray[np.integer],
+        reader: Reader,
+        rows: Rows,
         labels: NDArray[np.integer],
+        geometry: Geometry,
         batch_size: int,
         device: torch.device,
         decoder: Decoder,
     ):
-        parts: list[Selection] = [
-            (rows[at : at + batch_size], labels[at : at + batch_size], {}) for at in range(0, len(rows), batch_size)
-        ]
-        self._counts, self._size, self._device = [len(part[0]) for part in parts], shards.manifest.options.size, device
+        parts = [slice(at, at + batch_size) for at in range(0, len(rows), batch_size)]
+        self._counts, self._size, self._device = [len(rows[part]) for part in parts], geometry.size, device
         if parts:
-            self._feed = Feed(shards, cycle(parts), device, decoder, None)
+            jpegs = reader.batches((rows[part] for part in cycle(parts)), ahead=min(2, len(parts) - 1))
+            inputs: Iterator[Inputs] = ((each, labels[part], {}) for each, part in zip(jpegs, cycle(parts)))
+            self._feed = Feed(inputs, [], geometry, self._counts[0], device, decoder, None)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for crops in self._counts:

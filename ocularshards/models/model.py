@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
 
-from ocularshards.errors import OcularshardsError
+from ocularshards.errors import OcularshardsError, one_line
 from ocularshards.models.backbones import backbone_spec, is_factory, make_backbone
 from ocularshards.models.heads import HeadSpec, make_head
 from ocularshards.records import Record
-from ocularshards.shards.manifest import Geometry
+from ocularshards.shards.manifest import SYNTHETIC, Geometry
 from ocularshards.shards.shardset import MEAN, STD
 
 FORMAT_VERSION = 2
@@ -41,6 +41,8 @@ class Card(Record, frozen=True):
     photos: bytes | None = None
     # The recipe's [net] table. Format 1 has none.
     net_arguments: dict[str, Any] | None = None
+    # After training on sets of several names, `people` joins those, and this has the one of each class.
+    people_of_classes: list[str] | None = None
     format_version: int = FORMAT_VERSION
 
     @property
@@ -49,8 +51,22 @@ class Card(Record, frozen=True):
         return [name for name in (self.net, self.head.kind) if is_factory(name)]
 
     @property
+    def classes(self) -> list[tuple[str, str]]:
+        """For each class, whose people it is of, and its identity's name there."""
+        return list(zip(self.people_of_classes or [self.people] * len(self.identities), self.identities, strict=True))
+
+    @property
+    def is_synthetic(self) -> bool:
+        """Whether it was trained on synthetic faces."""
+        return any(people.startswith(SYNTHETIC) for people, _ in self.classes)
+
+    @property
     def seen(self) -> dict[str, list[str]]:
-        return self.earlier | {self.people: sorted({*self.identities, *self.earlier.get(self.people, [])})}
+        """By data set, the identities that this model and those before it were trained on."""
+        seen = {people: set(identities) for people, identities in self.earlier.items()}
+        for people, identity in self.classes:
+            seen.setdefault(people, set()).add(identity)
+        return {people: sorted(identities) for people, identities in seen.items()}
 
 
 class Model(nn.Module):
@@ -93,10 +109,11 @@ def _sized_backbone(card: Card) -> tuple[nn.Module, int]:
     except OcularshardsError:
         raise
     except Exception as error:  # A user's network raises any kind.
-        first_line = str(error).strip().partition("\n")[0]
-        failure = f"{card.net} fails on crops of {card.geometry.size} px ({type(error).__name__}: {first_line})."
+        given = "".join(f" with net.{key}={value!r}" for key, value in (card.net_arguments or {}).items())
+        failure = f"{card.net}{given} fails on crops of {card.geometry.size} px ({one_line(error)})."
     native_size = backbone_spec(card.net).native_size
-    for side in (_USUAL_SIZES[0], native_size) if native_size else _USUAL_SIZES:
+    other_sizes = (112, native_size) if native_size else _USUAL_SIZES
+    for side in other_sizes:
         with suppress(Exception):
             attempt(side)
             advice = f"It takes {side} px: build the set with --size {side}."

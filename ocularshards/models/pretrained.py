@@ -26,11 +26,16 @@ def start_from(model: Model, path: Path) -> None:
             raise OcularshardsError(f"The weights in {path} do not fit this run's {part}: {error}") from None
 
     load("backbone", lambda _, value: value)
-    places = {identity: place for place, identity in enumerate(before.identities)}
-    alike = (now.head.kind, now.head.embedding, now.people) == (before.head.kind, before.head.embedding, before.people)
-    # Only in the built-in heads do we know which tensors have a row for each identity.
-    known = now.identities == before.identities if now.head.is_factory else {*now.identities} <= places.keys()
-    if alike and known:
-        rows = [places[identity] for identity in now.identities]
+    places = {identity: place for place, identity in enumerate(before.classes)}
+    if now.head.is_factory:
+        # Only in the built-in heads do we know which tensors have a row for each identity.
+        shapes = {f"head.{name}": tensor.shape for name, tensor in model.head.state_dict().items()}
+        stored = {name: tensor.shape for name, tensor in weights.items() if name.startswith("head.")}
+        fits = now.classes == before.classes and shapes == stored
+    else:
+        fits = now.head.embedding == before.head.embedding and all(each in places for each in now.classes)
+    keeps_head = fits and now.head.kind == before.head.kind
+    if keeps_head:
+        rows = [places[identity] for identity in now.classes]
         load("head", lambda name, value: value[rows] if name.startswith("classes.") else value)
-    log.info("The head is %s.", "kept: the identities are the same" if alike and known else "new")
+    log.info("The head is %s.", "kept: the identities are the same" if keeps_head else "new")

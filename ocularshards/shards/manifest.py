@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from ocularshards.errors import OcularshardsError
+from ocularshards.files import sha256
 from ocularshards.records import Record, decode, encode
 
 FORMAT_VERSION = 1
@@ -17,6 +18,8 @@ FACES = "faces.parquet"
 FOLDS = "folds.parquet"
 PAIRS = "pairs.parquet"
 UNFINISHED = ".unfinished"
+# Stands before the name of a synthetic set's people.
+SYNTHETIC = "drawn "
 # The `protocol` in those two tables whose test identities are kept out of training.
 OPEN_WORLD = "open_world"
 
@@ -82,6 +85,13 @@ class Manifest(Record, frozen=True):
         return [*self.tables, *self.shards, *(shard.dali_index for shard in self.shards)]
 
     @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def table(self, name: str) -> File:
+        return next(file for file in self.tables if file.name == name)
+
+    @property
     def checksum(self) -> str:
         """Names the content of the set, wherever it lies."""
         return hashlib.sha256(" ".join(file.sha256 for file in self.files).encode()).hexdigest()
@@ -105,7 +115,7 @@ class Manifest(Record, frozen=True):
     @property
     def people(self) -> str:
         """Identities of two sets are the same people only where this agrees."""
-        return f"drawn {self.dataset}" if self.synthetic else self.dataset
+        return SYNTHETIC + self.dataset if self.synthetic else self.dataset
 
     def as_json(self) -> bytes:
         return encode(self)
@@ -122,6 +132,18 @@ def read_manifest(folder: Path) -> Manifest:
         raise OcularshardsError(f"{folder} is an unfinished build. Run the same build command again to finish it.")
     if re.match(r"[\w+:]{2,}:$", folder.parts[0] if folder.parts else ""):
         # Not quoted, because it may hold a password.
-        raise OcularshardsError("This needs a set's folder, not a URL. `ocularshards prefetch --data URL` gives one.")
+        raise OcularshardsError("A URL must be given as text: Path drops one of its slashes.")
     problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
     raise OcularshardsError(f"{folder} is not a shard set: {problem}. `ocularshards build` makes one.")
+
+
+def problem_with(folder: Path, file: File, *, content: bool) -> str | None:
+    """How a file in `folder` differs from its record: in its size, or with `content` in any byte."""
+    path = folder / file.name
+    if not path.is_file():
+        return f"{path} is missing."
+    if (size := path.stat().st_size) != file.size:
+        return f"{path} has {size:,} bytes, not the {file.size:,} that were built. Was it copied in part?"
+    if content and sha256(path) != file.sha256:
+        return f"{path} is damaged: its checksum is not the manifest's."
+    return None

@@ -8,7 +8,7 @@ from PIL import Image, PngImagePlugin
 
 from ocularshards.files import SIGNATURE, StrPath, guard_file, publishing
 from ocularshards.shards.shardset import ShardSet
-from ocularshards.shards.statistics import mean_crop, sample_rows
+from ocularshards.shards.statistics import mean_crop, sample_crops
 
 _COLUMNS, _ROWS, _GAP = 12, 6, 2
 
@@ -17,7 +17,7 @@ def preview(folder: StrPath, sheet: StrPath) -> None:
     """Write a contact sheet: the mean crop at double size with the place of the eye marked, then a sample of crops.
 
     Args:
-        folder: The set.
+        folder: The set's folder or URL.
         sheet: The PNG or JPEG file to write.
     """
     shards, sheet = ShardSet(folder), Path(sheet)
@@ -31,8 +31,8 @@ def preview(folder: StrPath, sheet: StrPath) -> None:
     cv2.putText(mean, "mean", (6, double - 8), cv2.FONT_HERSHEY_SIMPLEX, 0.5, (255, 255, 255), 1, cv2.LINE_AA)
     canvas[:double, :double] = mean
     cells = [(row, column) for row in range(_ROWS) for column in range(_COLUMNS) if max(row, column) > 1]
-    for (row, column), crop in zip(cells, sample_rows(len(shards), len(cells)), strict=False):
-        canvas[row * cell : row * cell + size, column * cell : column * cell + size] = shards[crop][0]
+    for (row, column), crop in zip(cells, sample_crops(shards, len(cells)), strict=False):
+        canvas[row * cell : row * cell + size, column * cell : column * cell + size] = crop
     text = PngImagePlugin.PngInfo()
     text.add_text("Comment", SIGNATURE)
     kind = "PNG" if sheet.suffix.lower() == ".png" else "JPEG"

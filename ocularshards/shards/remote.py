@@ -1,117 +1,194 @@
-"""Sets in object storage, fetched once for each node into a cache."""
+"""Sets behind an fsspec URL, whose blocks are fetched into the node's cache as they are needed."""
 
-import shutil
-import time
+import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ocularshards.caches import home_cache, node_cache
-from ocularshards.errors import OcularshardsError, needs
-from ocularshards.files import StrPath, publish, publishing, remove_partials, sha256
-from ocularshards.locks import locked
-from ocularshards.progress import Progress, log
-from ocularshards.shards.manifest import MANIFEST, File, parse_manifest
-from ocularshards.shards.verification import problem_with
+import pyarrow as pa
+from xxhash import xxh3_64_hexdigest
+
+from ocularshards.caches import home_cache
+from ocularshards.errors import OcularshardsError
+from ocularshards.files import StrPath, is_url, without_secrets
+from ocularshards.shards.cache import KEPT, Cache
+from ocularshards.shards.manifest import MANIFEST, File, Manifest, parse_manifest, problem_with
+from ocularshards.shards.store import Block, Crops, LocalCopy, Store, WrongLength
 
 T = TypeVar("T")
-_ATTEMPTS = 5
-_THREADS = 16
+# A mistyped address looks like a store that is away, so the manifest is not waited for as long as the rest.
+_OPENING_SECONDS = 20.0
+# A request costs about as much as this many bytes more of another.
+_REQUEST_BYTES = 64 << 10
 
 
-def is_url(data: StrPath) -> bool:
-    return isinstance(data, str) and "://" in data
-
-
-def without_secrets(text: object) -> str:
-    """A URL without its user, password and query. Any other text stays as it is."""
-    scheme, mark, rest = str(text).partition("://")
-    place, _, query = rest.partition("?")
-    # There is no telling whether that @ ends a password with a ? in it, or is part of the query.
-    return scheme + mark + ("..." if "@" in query else place.rpartition("@")[2])
-
-
-def fetch(data: StrPath, cache: StrPath | None = None) -> Path:
-    """The local folder of a set. An fsspec URL is fetched into `cache`, unless it is there already.
-
-    The default is the node's own cache, unless `prefetch` has put the set into the home folder's.
-    """
+def open_store(
+    data: StrPath, cache: StrPath | None = None, cache_limit: float | None = None, *, use_prefetched: bool = True
+) -> Store:
+    """The store of a folder or a URL. A URL whose set `prefetch` has downloaded is read from that folder."""
     if not is_url(data):
-        return Path(data)
-    remote = _Remote(str(data))
-    text = remote.retrying(MANIFEST, lambda: remote.files.cat_file(remote.path(MANIFEST)))
-    manifest = parse_manifest(text, f"{remote.name}/{MANIFEST}")
-    name = manifest.checksum[:24]
-    if cache is None:
-        cache = home_cache() if (home_cache() / name / MANIFEST).exists() else node_cache() / "sets"
-    folder = Path(cache).expanduser() / name
-    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with locked(folder / ".lock"):
-        remove_partials(folder)
-        wanted = [file for file in manifest.files if problem_with(folder, file, content=False)]
-        size = sum(file.size for file in wanted)
-        if size > shutil.disk_usage(folder).free:
-            raise OcularshardsError(f"{folder} has no room for the {size / 1e9:.1f} GB of {remote.name}. Use --cache.")
-        if wanted:
-            log.info("Fetching %d files (%.2f GB) of %s into %s", len(wanted), size / 1e9, remote.name, folder)
-        with ThreadPoolExecutor(_THREADS) as threads, Progress("Fetching", len(wanted), "files") as progress:
-            for _ in threads.map(lambda file: remote.download(file, folder), wanted):
-                progress.advance(1)
-        publish(folder / MANIFEST, text)
-    return folder
+        return Store.of_folder(Path(data))
+    remote = RemoteStore(str(data), Cache(cache, cache_limit))
+    parents = [remote.cache.folder] if cache else [remote.cache.folder, home_cache()]
+    for parent in parents if use_prefetched else ():
+        folder = folder_for(remote.manifest, parent)
+        complete = (folder / MANIFEST).exists()
+        if complete and not any(problem_with(folder, file, content=False) for file in remote.manifest.files):
+            return Store.of_folder(folder)
+    return remote
 
 
-class _Remote:
-    """Errors of storage libraries quote URLs and headers, so only their kind is ever passed on."""
+def folder_for(manifest: Manifest, parent: Path) -> Path:
+    """Where a whole copy of a set goes."""
+    return parent / manifest.checksum[:24]
 
-    def __init__(self, url: str):
-        with needs("train"):
-            import fsspec
 
+class RemoteStore(Store):
+    is_remote = True
+    reads_until_damaged = 7
+    threads = 16
+
+    def __init__(self, url: str, cache: Cache):
+        self.cache = cache
         self.name = without_secrets(url).rstrip("/")
         base, mark, query = url.partition("?")
-        self._query = mark + query if base.startswith("http") or "::http" in base else ""
+        is_http = base.startswith("http") or "::http" in base
+        self._base, self._query = base.rstrip("/"), mark + query if is_http else ""
+        self._connect()
+        self.gives_up = lambda seconds: seconds > _OPENING_SECONDS
+        self.manifest_text = self.retrying(MANIFEST, partial(self._get, MANIFEST, None, None))
+        # Simple web servers answer a request for a range with the whole file.
+        self._has_ranges = not is_http or len(self.retrying(MANIFEST, partial(self._get, MANIFEST, 0, 1))) == 1
+        super().__init__(self.name, parse_manifest(self.manifest_text, f"{self.name}/{MANIFEST}"))
+
+    def check_sizes(self) -> None:
+        """Not here, where it would take a request for each file."""
+
+    def problem_with(self, file: File) -> str | None:
         try:
-            self.files: Any
-            self.files, self._root = fsspec.core.url_to_fs(base.rstrip("/"))
+            self.copy(file, None)
+        except OcularshardsError as error:
+            return str(error)
+        return None
+
+    def open_table(self, file: File) -> pa.NativeFile:
+        name = file.sha256[:24] + ".parquet"
+        with self.cache.fetching(name):
+            path = self.cache.find(name)
+            if path and file.name not in self._checked_tables:
+                cached = File(name, file.size, file.sha256)
+                path = None if problem_with(Path(path).parent, cached, content=True) else path
+            self._checked_tables.add(file.name)
+            if path:
+                return pa.OSFile(path)
+            self.cache.remove(name)
+            with self.cache.adding(name, file.size) as target:
+                self.copy(file, target, threads=8)
+                target.flush()
+                # Opened now, because it can be evicted as soon as it has its name.
+                return pa.OSFile(target.name)
+
+    def extent(self, block: Block) -> Block:
+        return block if self._has_ranges else Block(block.shard, 0, block.shard.size)
+
+    def room(self) -> float:
+        return self.cache.limit
+
+    def fetch_block(self, block: Block) -> LocalCopy:
+        extent = self.extent(block)
+        path = self._cached(_name_of(extent), lambda: self.read(*extent))
+        return LocalCopy(path, extent.start)
+
+    def fetch_crops(self, block: Block, crops: Crops) -> LocalCopy:
+        """They get a file of their own, which is cut from the block if that is in the cache."""
+        spans: list[tuple[int, int]] = crops[["offset", "size"]].tolist()
+
+        def gather() -> bytes:
+            extent, data = self.extent(block), b""
+            few = self._has_ranges and 8 * sum(size for _, size in spans) < block.end - block.start
+            if few and not self.cache.find(_name_of(extent)):
+                return b"".join(self.read(block.shard, offset, offset + size) for offset, size in spans)
+            with Path(self.fetch_block(block).path).open("rb", buffering=0) as file:
+                for offset, size in spans:
+                    file.seek(offset - extent.start)
+                    data += file.read(size)
+            return data
+
+        name = f"{_name_of(block)}-{xxh3_64_hexdigest(repr(spans).encode())}{KEPT}"
+        places = accumulate((size for _, size in spans), initial=0)
+        moved = {offset: place for (offset, _), place in zip(spans, places, strict=False)}
+        return LocalCopy(self._cached(name, gather), moved=moved)
+
+    def discard(self, block: Block, copy: LocalCopy) -> None:
+        for name in (Path(copy.path).name, _name_of(self.extent(block))):
+            self.cache.remove(name)
+
+    def _cached(self, name: str, content: Callable[[], bytes]) -> str:
+        """The path of a file in the cache. Of a node's ranks, the first to need it fetches it."""
+        failures = 0
+        while (path := self.cache.find(name)) is None:
+            try:
+                with self.cache.fetching(name):
+                    if self.cache.find(name) is None:
+                        data = content()
+                        with self.cache.adding(name, len(data)) as file:
+                            file.write(data)
+            except OSError as error:
+                # After a failure the cache measures the disk again, and makes room.
+                failures += 1
+                if failures > 2:
+                    raise OcularshardsError(
+                        f"Cannot write to the cache {self.cache.folder}: {error.strerror}."
+                    ) from None
+        return path
+
+    def _connect(self) -> None:
+        import fsspec
+
+        try:
+            self._files: Any
+            self._files, self._root = fsspec.core.url_to_fs(self._base)
         except ImportError as error:
             raise OcularshardsError(f"Cannot open {self.name}: {error}") from None
         except Exception as error:
             unknown = str(error).startswith("Protocol not known")
             reason = "fsspec knows no such protocol" if unknown else type(error).__name__
             raise OcularshardsError(f"Cannot open {self.name}: {reason}.") from None
+        self._process = os.getpid()
 
-    def path(self, name: str) -> str:
-        return f"{self._root}/{name}{self._query}"
+    def _get(self, name: str, start: int | None, end: int | None, seconds: float) -> bytes:
+        # fsspec's connections do not survive a fork, such as a DataLoader's.
+        if self._process != os.getpid():
+            self._connect()
+        timeout = {"timeout": seconds} if self._files.async_impl else {}
+        data: bytes = self._files.cat_file(f"{self._root}/{name}{self._query}", start=start, end=end, **timeout)
+        return data
 
-    def download(self, file: File, folder: Path) -> None:
-        def attempt() -> None:
-            self.files.get_file(self.path(file.name), str(partial))
-            if sha256(partial) != file.sha256:
-                raise ChecksumMismatch
+    def _read_once(self, file: File, start: int, end: int, seconds: float) -> bytes:
+        if self._has_ranges:
+            return self._get(file.name, start, end, seconds)
+        return self._get(file.name, None, None, seconds)[start:end]
 
-        with publishing(folder / file.name) as partial:
-            self.retrying(file.name, attempt)
+    def _chunk_ranges(self, file: File) -> list[tuple[int, int]]:
+        return super()._chunk_ranges(file) if self._has_ranges else [(0, file.size)]
 
-    def retrying(self, name: str, action: Callable[[], T]) -> T:
-        for attempt in range(_ATTEMPTS):
-            time.sleep(0.25 * (2**attempt - 1))
-            try:
-                return action()
-            except ChecksumMismatch:
-                reason = "its checksum is not the manifest's"
-            except Exception as error:
-                if _is_denial(error):
-                    reason = "access was denied. Check the credentials"
-                    break
-                if isinstance(error, FileNotFoundError):
-                    # Hugging Face, for one, answers for a private repository as for none.
-                    reason = "there is no such file, or it is private and the credentials give no access"
-                    break
-                status = getattr(error, "status", None)
-                reason = f"the server answered {status}" if isinstance(status, int) else type(error).__name__
-        raise OcularshardsError(f"Cannot fetch {self.name}/{name}: {reason}.")
+    def _explain(self, name: str, error: BaseException) -> tuple[str, bool]:
+        """Errors of storage libraries quote URLs and headers, so only their kind is ever passed on."""
+        if isinstance(error, WrongLength | TimeoutError):
+            return super()._explain(name, error)
+        if _is_denial(error):
+            return "access was denied. Check the credentials", True
+        if isinstance(error, FileNotFoundError):
+            # Hugging Face, for one, answers for a private repository as for none.
+            return "there is no such file, or it is private and the credentials give no access", True
+        status = getattr(error, "status", None)
+        return f"the server answered {status}" if isinstance(status, int) else type(error).__name__, False
+
+
+def _name_of(block: Block) -> str:
+    return f"{block.shard.sha256[:24]}-{block.start}-{block.end}"
 
 
 def _is_denial(error: BaseException) -> bool:
@@ -122,9 +199,6 @@ def _is_denial(error: BaseException) -> bool:
         isinstance(error, PermissionError)
         or code in (401, 403)
         or str(error).startswith(("Forbidden", "Anonymous caller"))
+        or type(error).__name__ == "NoCredentialsError"
         or (error.__cause__ is not None and _is_denial(error.__cause__))
     )
-
-
-class ChecksumMismatch(Exception):
-    pass

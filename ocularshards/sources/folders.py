@@ -62,9 +62,9 @@ def identity_folders(request: Request, format_name: str) -> pa.Table:
             f"{folder} holds {', '.join(sorted(tops))}, which are not identities. Name the folder that holds those."
         )
     # A cover picture or a contact sheet beside the folders belongs to nobody.
-    loose = photos["file"].filter(pc.equal(photos["identity"], ""))
-    if len(loose):
-        log.warning("Left out %d photo(s) in no identity's folder, such as %s.", len(loose), loose[0])
+    strays = photos["file"].filter(pc.equal(photos["identity"], ""))
+    if len(strays):
+        log.warning("Left out %d photo(s) in no identity's folder, such as %s.", len(strays), strays[0])
     photos = photos.filter(pc.not_equal(photos["identity"], ""))
     if request.options.format is None and (doubt := _doubt(photos, folder)):
         top = photos["identity"][0].as_py()

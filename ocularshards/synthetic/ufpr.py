@@ -15,7 +15,7 @@ def eye_name(subject: int, image: int, letter: str) -> str:
     return f"C{subject:04d}S{image // _PER_SESSION + 1}I{image + 1:02d}{letter}.jpg"
 
 
-def draw_eyes(root: Path, subjects: int, size: int = 224, seed: int = 2) -> None:
+def write_eyes(root: Path, subjects: int, size: int = 224, seed: int = 2) -> None:
     """Thirty files for each subject. L is the subject's left."""
     (root / "periocularCropped").mkdir(parents=True, exist_ok=True)
     for subject, image in product(range(1, subjects + 1), range(_SESSIONS * _PER_SESSION)):

@@ -29,7 +29,7 @@ def names_for(identities: Iterable[int], photos: int) -> list[str]:
     return [f"n{identity:06d}/{photo + 1:04d}_01" for identity in identities for photo in range(photos)]
 
 
-def draw_split(
+def write_split(
     root: Path, split: str, names: Sequence[str], *, seed: int = 0, eye_distance: float = 44, posed: bool = False
 ) -> None:
     """Photos, landmarks and boxes for names like n000001/0001_01.

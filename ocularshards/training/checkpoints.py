@@ -42,10 +42,13 @@ def read_checkpoint(folder: Path) -> tuple[Header, dict[str, Any]] | None:
 
 
 class Saver:
-    """Writes one state at a time in a thread. A file is replaced only once the new one is whole."""
+    """Writes one state at a time in a thread. A file is replaced only once the new one is whole.
 
-    def __init__(self, folder: Path):
-        self._folder = folder
+    `card` takes the place of each header's, once it is ready.
+    """
+
+    def __init__(self, folder: Path, card: Future[Card]):
+        self._folder, self._card = folder, card
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -60,6 +63,7 @@ class Saver:
             writing.result()
 
     def _write(self, header: Header, state: dict[str, Any], with_model: bool) -> None:
+        header = replace(header, card=self._card.result())
         buffer = io.BytesIO()
         torch.save({"header": encode(header).decode(), "state": state}, buffer)
         # A kill may fall between the two files. A run's first model must not be there without a checkpoint, where it

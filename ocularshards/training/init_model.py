@@ -1,4 +1,4 @@
-"""The model that a new run starts with."""
+"""The model that a run starts with, and what its card says of the training data."""
 
 from pathlib import Path
 
@@ -11,34 +11,41 @@ from ocularshards.models.backbones import backbone_spec
 from ocularshards.models.model import FORMAT_VERSION, Card, Model
 from ocularshards.models.pretrained import start_from
 from ocularshards.models.storage import read_card
+from ocularshards.progress import log
 from ocularshards.shards.photo_sample import sample_of
-from ocularshards.shards.shardset import ShardSet
-from ocularshards.shards.statistics import asymmetry
+from ocularshards.shards.statistics import OPPOSITE, asymmetry, facing_correlation
+from ocularshards.shards.union import SetUnion
 from ocularshards.training.run_config import RunConfig, family
 from ocularshards.training.split import Split
 
 
-def new_model(config: RunConfig, shards: ShardSet, parts: Split, start: Path | None) -> Model:
-    """The same on every rank. It inherits from the model at `start` the record of whom that one has seen."""
+def new_model(config: RunConfig, sets: SetUnion, parts: Split, start: Path | None) -> Model:
+    """The same on every rank. It inherits from the model at `start` the record of whom that one has seen.
+
+    Its card still lacks what `completed_card` adds.
+    """
     earlier = None if start is None else read_card(start)
     inherited = earlier.fold if earlier else None
     if inherited and config.fold not in (None, inherited):
         raise OcularshardsError(
             f"{start} was trained on fold {inherited}, which holds the test subjects of fold {config.fold}."
         )
+    people_of_classes = [people for people, _ in parts.identities]
+    names = list(dict.fromkeys(people_of_classes))
     card = Card(
         net=config.net,
         head=config.recipe.head,
-        geometry=shards.manifest.options.geometry,
-        people=shards.manifest.people,
-        identities=parts.identities,
-        asymmetry=asymmetry(shards),
+        geometry=sets.geometry,
+        people=" + ".join(names),
+        identities=[identity for _, identity in parts.identities],
+        asymmetry=[],
         earlier=earlier.seen if earlier else {},
         fold=config.fold or inherited,
         family=family(config, earlier.family if earlier else None),
         seed=config.seed,
+        photos=earlier.photos if earlier else None,
         net_arguments=config.recipe.net,
-        photos=photos_seen(shards, parts, earlier.photos if earlier else None),
+        people_of_classes=people_of_classes if len(names) > 1 else None,
     )
     torch.manual_seed(config.seed)
     model = Model(card)
@@ -49,13 +56,24 @@ def new_model(config: RunConfig, shards: ShardSet, parts: Split, start: Path | N
     return model
 
 
-def resumed_model(card: Card, config: RunConfig, shards: ShardSet, parts: Split, checkpoint: Path) -> Model:
-    """Without its weights, and with its card in today's format."""
+def resumed_model(card: Card, config: RunConfig, checkpoint: Path) -> Model:
+    """Without its weights."""
     # Only what the user has named for this run may be imported.
-    if (card.net, card.net_arguments or {}, card.head.kind) != (config.net, config.recipe.net, config.recipe.head.kind):
+    stored = card.net, card.net_arguments or {}, card.head.kind
+    if stored != (config.net, config.recipe.net, config.recipe.head.kind):
         raise OcularshardsError(f"{checkpoint} is damaged: its model is not the one that its run describes.")
-    return Model(replace(card, photos=card.photos or photos_seen(shards, parts, None), format_version=FORMAT_VERSION))
+    return Model(replace(card, format_version=FORMAT_VERSION))
 
 
-def photos_seen(shards: ShardSet, parts: Split, earlier: bytes | None) -> bytes:
-    return sample_of(shards.photo_checksums()[np.append(parts.train.rows, parts.validation.rows)], earlier or b"")
+def completed_card(card: Card, sets: SetUnion, parts: Split) -> Card:
+    """With the photos that are trained on, and the way that their crops face. Training need not wait for these."""
+    if card.photos is None or not card.asymmetry:
+        checksums = sets.photo_checksums()[np.append(parts.train.rows, parts.validation.rows)]
+        card = replace(card, photos=sample_of(checksums, card.photos or b""))
+    if not card.asymmetry:
+        largest, *others = sorted(sets.sets, key=len, reverse=True)
+        card = replace(card, asymmetry=asymmetry(largest))
+        for other in others if sets.geometry.crop == "eyes" else ():
+            if facing_correlation(card.asymmetry, asymmetry(other)) < OPPOSITE:
+                log.warning("The crops of %s face the other way from those of %s.", other.name, largest.name)
+    return card

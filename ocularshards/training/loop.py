@@ -4,7 +4,6 @@ import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from signal import SIGTERM
 
 import numpy as np
 import torch
@@ -27,6 +26,16 @@ _SYNC_SECONDS = 2.0
 _PLOT_SECONDS = 600
 
 
+@dataclass(frozen=True, slots=True)
+class _Taken:
+    """What came of some steps. It is the same on all ranks."""
+
+    steps: int
+    row: Row | None = None
+    checkpoint_due: bool = False
+    must_end: bool = False
+
+
 @dataclass(slots=True)
 class Loop:
     folder: Path
@@ -38,8 +47,8 @@ class Loop:
     loader: Loader
     validation: Validation
     supervisor: Supervisor
-    saver: Saver
-    # The leader's alone.
+    # These two are the leader's alone.
+    saver: Saver | None
     metrics: Metrics | None
     _saved_at: float = 0.0
     _plotted_at: float = 0.0
@@ -50,44 +59,59 @@ class Loop:
         if self.options.max_steps is not None:
             limit = min(limit, self.options.max_steps)
         self._saved_at = self._plotted_at = time.monotonic()
-        saved, steps_per_sync, signal = position, 1, 0
+        saved, steps_per_sync, ending = position, 1, None
         if not position.step:
             self._save(position)
         with Progress("Training", limit, "steps", done=position.step) as progress:
-            while not self.schedule.finished(position) and not signal:
+            while not self.schedule.finished(position) and ending is None:
                 if position.step == (position.closed_epochs + 1) * per_epoch:
-                    position, signal = self._close_epoch(position)
-                    saved = saved if signal else position
+                    if closed := self._close_epoch(position):
+                        saved = position = closed
+                    else:
+                        ending = self._ending(position)
                 elif position.step >= limit:
                     break
                 else:
                     steps = min(steps_per_sync, limit - position.step, per_epoch - position.step % per_epoch)
-                    row, signal, checkpoint_due = self._take_steps(position, steps)
-                    position = replace(position, step=position.step + steps)
-                    # Every rank has the same row, and so takes the same number.
-                    steps_per_second = row["images_per_second"] / self.schedule.batch_size
-                    steps_per_sync = max(1, min(8 * steps_per_sync, int(_SYNC_SECONDS * steps_per_second)))
-                    progress.advance(steps, _describe(row))
-                    if checkpoint_due:
+                    taken = self._take_steps(position, steps)
+                    position = replace(position, step=position.step + taken.steps)
+                    if taken.row:
+                        # Every rank has the same row, and so takes the same number.
+                        steps_per_second = taken.row["images_per_second"] / self.schedule.batch_size
+                        steps_per_sync = max(1, min(8 * steps_per_sync, int(_SYNC_SECONDS * steps_per_second)))
+                        progress.advance(steps, _describe(taken.row))
+                    if taken.must_end:
+                        ending = self._ending(position)
+                    elif taken.checkpoint_due:
                         self._save(position)
                         saved = position
         if position != saved:
             self._save(position)
-        self.saver.wait()
+        if self.saver:
+            self.saver.wait()
         # No rank leaves before the checkpoint is whole: torchrun would end the leader.
         self.ranks.total(0)
-        if signal:
-            raise Stopped(signal, position.step)
+        if ending:
+            raise ending
         if self.metrics:
             self.metrics.plot()
         return position
 
-    def _take_steps(self, position: Position, steps: int) -> tuple[Row, int, bool]:
-        """Take some steps without waiting for the device. Returns their row, any signal, and whether to save."""
-        step, stopwatch, rate = self.step, Stopwatch(self.ranks.device), 0.0
+    def _take_steps(self, position: Position, steps: int) -> _Taken:
+        """Take some steps without waiting for the device, and then meet the other ranks."""
+        step, supervisor, stopwatch, rate = self.step, self.supervisor, Stopwatch(self.ranks.device), 0.0
+        if self.ranks.joined:
+            step.remember()
         for number in range(position.step, position.step + steps):
             stopwatch.mark()
-            self.loader.read_into(step.images, step.labels)
+            if supervisor.failure is None:
+                try:
+                    self.loader.read_into(step.images, step.labels)
+                except OcularshardsError as error:
+                    supervisor.failure = str(error)
+                    if not self.ranks.joined:
+                        return _Taken(number - position.step, must_end=True)
+            # A rank without data goes on with its last batch, because the others wait for it. All then roll back.
             stopwatch.mark()
             self._seed(number)
             rate = self.schedule.rate(number, position.rate_index)
@@ -96,10 +120,13 @@ class Loop:
         loss = step.loss_sum.item() / steps
         step.loss_sum.zero_()
         due = time.monotonic() - self._saved_at >= 60 * self.options.checkpoint_minutes
-        # Read once: a signal that comes after the ranks have agreed waits for their next meeting.
-        signal = self.supervisor.signal
-        loss, seconds, waited, due_ranks, signalled = self.ranks.total(loss, *stopwatch.read(), due, signal)
-        self.supervisor.beat()
+        loss, seconds, waited, due_ranks, signalled, failed = self.ranks.total(
+            loss, *stopwatch.read(), due, supervisor.signal, supervisor.failure is not None
+        )
+        supervisor.beat()
+        if failed:
+            step.roll_back()
+            return _Taken(0, must_end=True)
         end = position.step + steps
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss}", end)
@@ -113,7 +140,15 @@ class Loop:
         }
         if self.metrics:
             self.metrics.add(row)
-        return row, (signal or SIGTERM) if signalled else 0, due_ranks > 0
+        return _Taken(steps, row, checkpoint_due=due_ranks > 0, must_end=signalled > 0)
+
+    def _ending(self, position: Position) -> OcularshardsError:
+        """Once the ranks have agreed to end early: the signal that one got, or why one could not read."""
+        self.supervisor.beat()
+        if signalled := self.ranks.first_of(str(self.supervisor.signal or "")):
+            return Stopped(int(signalled[1]), position.step)
+        _, failure = self.ranks.first_of(self.supervisor.failure) or (0, "")
+        return OcularshardsError(f"{failure} The run is saved at step {position.step:,}, and goes on from there.")
 
     def _seed(self, number: int) -> None:
         """Dropout follows from the step too, so that a resumed run has no random state to restore."""
@@ -123,11 +158,11 @@ class Loop:
             int(np.random.SeedSequence([self.header.config.seed, number, 3, self.ranks.rank]).generate_state(1)[0])
         )
 
-    def _close_epoch(self, position: Position) -> tuple[Position, int]:
-        """Validate and save. A signal cuts that short, and leaves it to the run that goes on."""
+    def _close_epoch(self, position: Position) -> Position | None:
+        """Validate and save. None where that was cut short, and is left to the run that goes on."""
         results = self.validation.run(self.supervisor)
         if results is None:
-            return position, self.supervisor.signal or SIGTERM
+            return None
         position, best = replace(position, closed_epochs=position.closed_epochs + 1), False
         if "val_loss" in results:
             if not math.isfinite(results["val_loss"]):
@@ -144,7 +179,7 @@ class Loop:
                 self.metrics.plot()
                 self._plotted_at = time.monotonic()
         self._save(position, best=best)
-        return position, 0
+        return position
 
     def _save(self, position: Position, *, best: bool = False) -> None:
         self._saved_at = time.monotonic()
@@ -156,7 +191,7 @@ class Loop:
         if position.step > self.header.position.step:
             # The run gets ahead on this route, so a later hang is more likely a lost node's doing.
             self.supervisor.note_hang = None
-        if self.ranks.leads:
+        if self.saver:
             state = self.step.state()
             # The loss shows what a step did to the weights only a step later.
             if not all(np.isfinite(tensor.numpy()).all() for tensor in state["tensors"].values()):

@@ -7,7 +7,7 @@ from ocularshards.caches import home_cache
 from ocularshards.errors import needs
 from ocularshards.files import StrPath
 from ocularshards.options import BuildOptions
-from ocularshards.shards.remote import fetch
+from ocularshards.shards.download import download
 
 
 def prefetch(data: Sequence[StrPath] = (), nets: Sequence[str] = (), cache: StrPath | None = None) -> list[Path]:
@@ -25,4 +25,4 @@ def prefetch(data: Sequence[StrPath] = (), nets: Sequence[str] = (), cache: StrP
         spec = backbone_spec(net)
         size = spec.native_size or BuildOptions.size
         spec.start_pretrained(spec.make(size, {}), net, size)
-    return [fetch(url, cache or home_cache()) for url in data]
+    return [download(url, cache or home_cache()) for url in data]

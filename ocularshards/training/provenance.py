@@ -13,10 +13,9 @@ from nvidia import dali
 
 from ocularshards import __version__
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath, publish
+from ocularshards.files import publish, without_secrets
 from ocularshards.machine import processor, usable_cores
 from ocularshards.options import TrainOptions
-from ocularshards.shards.remote import without_secrets
 from ocularshards.training.checkpoints import Header
 from ocularshards.training.ranks import Ranks
 from ocularshards.training.speedups import Choice
@@ -52,9 +51,9 @@ def earlier_starts(folder: Path) -> list[Any]:
 
 
 def record_start(
-    folder: Path, header: Header, data: StrPath, options: TrainOptions, ranks: Ranks, choice: Choice
+    folder: Path, header: Header, data: list[str], options: TrainOptions, ranks: Ranks, choice: Choice
 ) -> None:
-    given = {"data": data, **dataclasses.asdict(options)}
+    given = {"data": data[0] if len(data) == 1 else data, **dataclasses.asdict(options)}
     start = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "step": header.position.step,

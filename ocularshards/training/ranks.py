@@ -50,7 +50,7 @@ class Ranks:
         distributed.all_reduce(sums)
         tensor.copy_(sums / self.size)
 
-    def take_leaders(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.joined else ():
             distributed.broadcast(tensor, 0)
 

@@ -1,7 +1,8 @@
 """Reading a recipe from TOML, with the changes that the command line makes."""
 
+import re
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,11 @@ from typing import Any
 from ocularshards.constraints import record_from
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath
-from ocularshards.models.factories import accepts, import_factory
-from ocularshards.models.heads import HEADS
+from ocularshards.models.factories import checked_arguments, import_factory, refusal_of
+from ocularshards.models.heads import HEADS, HeadSpec
 from ocularshards.options import TrainOptions
 from ocularshards.progress import log
-from ocularshards.training.objectives import OBJECTIVES
+from ocularshards.training.objectives import OBJECTIVES, ObjectiveSpec
 from ocularshards.training.recipe import Recipe
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
@@ -27,42 +28,42 @@ class RecipeSource:
 
     path: Path
     overrides: dict[str, Any]
+    # A run that goes on is not stopped for keys that have had no effect on it.
+    is_new: bool = True
 
     @classmethod
-    def of(cls, options: TrainOptions) -> "RecipeSource":
+    def of(cls, options: TrainOptions, *, is_new: bool = True) -> "RecipeSource":
         overrides = dict(map(parse_setting, options.set))
         for option, key, value in (("--epochs", "epochs", options.epochs), ("--head", "head.kind", options.head)):
             if value is not None and overrides.setdefault(key, value) != value:
                 raise OcularshardsError(f"{option} {value} and --set {key}={overrides[key]} disagree. Give one.")
-        return cls(_recipe_path(options.recipe), overrides)
+        return cls(_recipe_path(options.recipe), overrides, is_new)
 
     def read(self) -> Recipe:
         tables = _read_toml(self.path)
         try:
             for key, value in self.overrides.items():
                 _set_key(tables, key, value)
-            unused = _gather_arguments(tables, "head", HEADS) + _gather_arguments(tables, "objective", OBJECTIVES)
+            unused = _gather_arguments(tables, "head", HEADS) | _gather_arguments(tables, "objective", OBJECTIVES)
             recipe = record_from(Recipe, tables)
         except OcularshardsError as error:
             changed = ", as the options change it," if self.overrides else ""
             raise OcularshardsError(f"The recipe {self._name}{changed} is not valid. {error}") from None
-        if not recipe.head.has_margin:
-            unused += [f"head.{key}" for key in tables.get("head", {}) if key not in ("kind", "arguments")]
+        if not recipe.head.has_margin and not recipe.head.is_factory:
+            keys = [key for key in tables.get("head", {}) if key != "kind"]
+            unused |= {f"head.{key}": f"the head {recipe.head.kind} takes no such argument" for key in keys}
         if recipe.schedule.kind != "plateau" and "patience" in tables["schedule"]:
-            unused.append("schedule.patience")
-        self.refuse_unused(unused, f"the head {recipe.head.kind} and a {recipe.schedule.kind} schedule")
+            unused["schedule.patience"] = f"the schedule is {recipe.schedule.kind}"
+        self.report_unused(unused)
         return recipe
 
-    def refuse_unused(self, keys: Sequence[str], context: str) -> None:
+    def report_unused(self, reasons: Mapping[str, str]) -> None:
         """Keys without effect are an error where the user wrote them. A built-in recipe's own get a warning."""
-        built_in = self.path in BUILT_IN.values()
-        if own := [key for key in keys if key in self.overrides or not built_in]:
-            raise OcularshardsError(
-                f"In the recipe {self._name}, {', '.join(own)} would have no effect with {context}. "
-                "Remove what is not used."
-            )
-        if keys:
-            log.warning("In the recipe %s, %s will have no effect with %s.", self._name, ", ".join(keys), context)
+        for key, reason in reasons.items():
+            is_users = key in self.overrides or self.path not in BUILT_IN.values()
+            if is_users and self.is_new:
+                raise OcularshardsError(f"In the recipe {self._name}, {key} would have no effect: {reason}.")
+            log.warning("In the recipe %s, %s has no effect: %s.", self._name, key, reason)
 
     @property
     def _name(self) -> str:
@@ -80,12 +81,10 @@ def parse_setting(setting: str) -> tuple[str, Any]:
     if not equals or not text or not all(key.split(".")):
         raise OcularshardsError(f"--set takes KEY=VALUE, as in optimizer.weight_decay=0.05, not {setting!r}.")
     with suppress(tomllib.TOMLDecodeError):
-        parsed = tomllib.loads(f"value = {text}")
+        # TOML has no numbers like .05.
+        parsed = tomllib.loads("value = " + re.sub(r"(^|[\[,] *)(-?)\.(?=\d)", r"\1\g<2>0.", text))
         if len(parsed) == 1:
             return key, parsed["value"]
-    # Such as .05, which TOML lacks.
-    with suppress(ValueError):
-        return key, float(text)
     return key, _WORDS.get(text.lower(), text)
 
 
@@ -115,22 +114,31 @@ def _set_key(tables: dict[str, Any], key: str, value: Any) -> None:
     tables[last] = value
 
 
-def _gather_arguments(tables: dict[str, Any], part: str, registry: Mapping[str, Callable[..., Any]]) -> list[str]:
-    """Where the keys of a table are a factory's arguments, move them to `arguments`. Returns those that it lacks."""
+def _gather_arguments(tables: dict[str, Any], part: str, registry: Mapping[str, Callable[..., Any]]) -> dict[str, str]:
+    """Where the keys of a table are a factory's arguments, move them to `arguments`.
+
+    Returns those that it does not take, each with the reason.
+    """
     table = tables.get(part)
-    if not isinstance(table, dict) or "kind" not in table:
-        return []
-    kind = str(table["kind"])
+    if not isinstance(table, dict) or not table:
+        return {}
+    if "arguments" in table:
+        raise OcularshardsError(f"There is no key {part}.arguments. Write each as a key of [{part}].")
+    kind = str(table.get("kind", HeadSpec().kind if part == "head" else ObjectiveSpec().kind))
     if ":" in kind:
         factory = import_factory(kind)
     elif kind.lower() in registry:
         table["kind"] = kind = kind.lower()
         if part == "head":  # The built-in heads share the keys of `HeadSpec`.
-            return []
+            return {}
         factory = registry[kind]
     else:
         raise OcularshardsError(f"{part}.kind must be {', '.join(registry)} or module:factory, not {kind!r}.")
-    given = {key: value for key, value in table.items() if key != "kind"}
-    taken = {key: value for key, value in given.items() if accepts(factory, key)}
-    tables[part] = {"kind": kind, "arguments": taken}
-    return [f"{part}.{key}" for key in given if key not in taken]
+    # The first two parameters are the numbers of features and of classes.
+    refusals = {key: refusal_of(factory, key, 2) for key in table if key != "kind"}
+    taken = {key: table[key] for key, refusal in refusals.items() if refusal is None}
+    tables[part] = {
+        "kind": kind,
+        "arguments": checked_arguments(factory, taken, f"{part}.") if taken or ":" in kind else None,
+    }
+    return {f"{part}.{key}": f"the {part} {kind} {refusal}" for key, refusal in refusals.items() if refusal}

@@ -1,123 +1,100 @@
 """A training run from start to end."""
 
+import os
+from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
+from ocularshards.background import Background
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath, guard_output, remove_partials
 from ocularshards.inference.compatibility import check_geometry
 from ocularshards.loading.loader import Loader, empty_batch
 from ocularshards.loading.order import Order
+from ocularshards.loading.window import WindowSizing
 from ocularshards.locks import locked
 from ocularshards.models.storage import MODEL
 from ocularshards.options import TrainOptions
 from ocularshards.progress import log
-from ocularshards.shards.remote import fetch
 from ocularshards.shards.shardset import ShardSet
+from ocularshards.shards.union import SetUnion
 from ocularshards.training.checkpoints import CHECKPOINT, Header, Saver, read_checkpoint
-from ocularshards.training.init_model import new_model, resumed_model
+from ocularshards.training.init_model import completed_card, new_model, resumed_model
 from ocularshards.training.loop import Loop
 from ocularshards.training.metrics import CURVES, METRICS, Metrics
+from ocularshards.training.objectives import ObjectiveSpec
 from ocularshards.training.provenance import RUN, earlier_starts, record_start
 from ocularshards.training.ranks import Ranks, join
 from ocularshards.training.recipe_files import RecipeSource
 from ocularshards.training.routes import RouteNotes
 from ocularshards.training.run_config import (
-    as_begun,
+    RunConfig,
+    continued,
     initial_weights,
     make_config,
-    refuse_changes,
     starting_model,
     with_batch,
 )
 from ocularshards.training.schedule import Position, Schedule
 from ocularshards.training.speedups import candidate_routes, choose_decoder, speed_up
-from ocularshards.training.split import split
+from ocularshards.training.split import Split, split
 from ocularshards.training.step import Step
 from ocularshards.training.supervision import Supervisor
 from ocularshards.training.task import Task
 from ocularshards.training.validation import Validation
 
 
-def train(data: StrPath, out: StrPath, options: TrainOptions | None = None) -> Position:
+def train(data: StrPath | Sequence[StrPath], out: StrPath, options: TrainOptions | None = None) -> Position:
     """Train, as one process or as one of torchrun's. Returns how far the run has got.
 
     The same call goes on from the last checkpoint. A signal saves one, and raises `Stopped`.
 
     Args:
-        data: A set's folder, or its fsspec URL.
+        data: A set's folder or fsspec URL, or a list of those.
         out: The run's folder.
         options: Those of `ocularshards train`.
     """
     options = options or TrainOptions()
     try:
         with join(options.device, options.timeout) as ranks, ExitStack() as cleanup:
-            return _train(data, Path(out), options, ranks, cleanup)
+            names = [os.fspath(each) for each in ([data] if isinstance(data, str | os.PathLike) else data)]
+            return _train(names, Path(out), options, ranks, cleanup)
     except torch.OutOfMemoryError:
         raise OcularshardsError(
             "The GPU is out of memory. Start a run with a smaller --batch-size, or use more GPUs."
         ) from None
 
 
-def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cleanup: ExitStack) -> Position:
+def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, cleanup: ExitStack) -> Position:
     # A run's first file is run.json. Without it, a file with the name of another is the user's own.
     guard_output(folder, [RUN, METRICS, CURVES], ours=bool(earlier_starts(folder)) or (folder / CHECKPOINT).exists())
     if ranks.leads:
         cleanup.enter_context(locked(folder / ".lock", f"Another run is writing to {folder}."))
     # No rank reads the checkpoint while an earlier run may still replace it.
     ranks.total(0)
-    shards = ShardSet(fetch(data, options.cache))
-    watched = None if options.eval_data is None else ShardSet(fetch(options.eval_data, options.cache))
+    # By their content, so that the order of --data changes nothing.
+    named = [ShardSet(each, options.cache, options.cache_limit) for each in data]
+    sets = SetUnion(sorted(named, key=lambda each: (each.manifest.people, each.manifest.checksum)))
+    eval_set = None if options.eval_data is None else ShardSet(options.eval_data, options.cache, options.cache_limit)
     header, state = _resume_point(folder, ranks)
-    earlier = header.config if header else None
-    config = make_config(options, shards)
-    if earlier is not None:
-        config = as_begun(config, earlier)
-        refuse_changes(earlier, with_batch(config, options, 0, 0, earlier), folder)
-    parts = split(shards, config)
-    config = with_batch(
-        config, options, len(parts.train.rows), ranks.size if ranks.device.type == "cuda" else 0, earlier
-    )
+    config, parts = _configure(folder, header, options, sets, ranks)
+    task = _task(folder, header, options, config, sets, parts)
+    header = Header(config, task.model.card, header.position if header else Position())
     order = Order(len(parts.train.rows), config.batch_size, config.seed)
-    if not 2 * ranks.size <= order.batch_size <= order.size:
-        raise OcularshardsError(
-            f"A batch of {order.batch_size} must give each of {ranks.size} rank(s) two crops, and cannot be more than "
-            f"the {order.size:,} training crops of {shards.folder}. Choose another --batch-size."
-        )
-    if header is None:
-        model = new_model(config, shards, parts, starting_model(options))
-    else:
-        model = resumed_model(header.card, config, shards, parts, folder / CHECKPOINT)
-    task = Task(model, config.recipe)
-    if header is None and config.recipe.margin_warmup_epochs and not task.has_margin:
-        context = f"the head {config.recipe.head.kind}, which has no buffer named margin_strength"
-        RecipeSource.of(options).refuse_unused(["margin_warmup_epochs"], context)
-    header = Header(config, model.card, header.position if header else Position())
     schedule = Schedule(config.recipe, config.batch_size, order.steps_per_epoch)
-    if watched is not None:
-        check_geometry(model.card, watched, folder)
+    if eval_set is not None:
+        check_geometry(header.card, eval_set, folder)
     if schedule.finished(header.position):
         log.info("%s is finished already.", folder)
         return header.position
-    if ranks.leads:
-        remove_partials(folder)
-    log.info(
-        "%s from %s: %s crops of %s identities, batch %d on %d × %s, %s steps an epoch%s.",
-        config.net,
-        initial_weights(options),
-        f"{order.size:,}",
-        f"{len(parts.identities):,}",
-        order.batch_size,
-        ranks.size,
-        torch.cuda.get_device_name() if ranks.device.type == "cuda" else "CPU",
-        f"{order.steps_per_epoch:,}",
-        f", going on from step {header.position.step:,}" if state else "",
-    )
+    _announce(header, options, sets, order, ranks)
 
     share = len(order.share(ranks.rank, ranks.size))
-    buffers = empty_batch(share, model.card.geometry.size, ranks.device)
+    buffers = empty_batch(share, sets.geometry.size, ranks.device)
     step = Step(task.to(ranks.device), config.recipe.optimizer, *buffers, share * ranks.size / order.batch_size)
     cleanup.callback(step.release)
     routes = candidate_routes(options, step, ranks)
@@ -128,8 +105,8 @@ def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cle
 
     # Pipelines start only now: their threads would break a capture.
     loader = Loader(
-        shards,
-        order.batch_size,
+        sets,
+        config.batch_size,
         seed=config.seed,
         step=header.position.step,
         rank=ranks.rank,
@@ -137,12 +114,22 @@ def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cle
         augmentation=config.recipe.augmentation,
         rows=parts.train.rows,
         labels=parts.train.classes,
+        held_out=parts.validation.rows,
+        window=config.window,
         device=ranks.device,
         decoder=choose_decoder(options),
     )
-    validation = Validation(step, ranks, shards, parts.validation, choose_decoder(options), watched)
-    saver, metrics = Saver(folder), None
-    cleanup.callback(saver.wait)
+    cleanup.callback(loader.close)
+    _warn_of_shared_lanes(loader)
+    saver, metrics = None, None
+    if ranks.leads:
+        remove_partials(folder)
+        card = Background(1).submit(partial(completed_card, header.card, sets, parts))
+        if eval_set is not None:
+            task.model.card = card.result()
+        saver = Saver(folder, card)
+        cleanup.callback(saver.wait)
+    validation = Validation(step, ranks, loader, parts.validation, choose_decoder(options), eval_set)
     if ranks.leads:
         record_start(folder, header, data, options, ranks, choice)
         metrics = Metrics(folder, header.position.step)
@@ -150,7 +137,72 @@ def _train(data: StrPath, folder: Path, options: TrainOptions, ranks: Ranks, cle
     ranks.total(0)
     supervisor = cleanup.enter_context(Supervisor(options.timeout))
     supervisor.note_hang = choice.note_hang
+    for each in filter(None, [*sets.sets, eval_set]):
+        each.store.gives_up = supervisor.gives_up_reading
     return Loop(folder, header, options, ranks, schedule, step, loader, validation, supervisor, saver, metrics).run()
+
+
+def _configure(
+    folder: Path, header: Header | None, options: TrainOptions, sets: SetUnion, ranks: Ranks
+) -> tuple[RunConfig, Split]:
+    """A new run's batch and window are chosen for the crops that it trains on. One that goes on keeps them."""
+    config = make_config(options, sets, is_new=header is None)
+    if header is not None:
+        config = continued(header.config, config, options.batch_size, folder)
+    parts = split(sets, config)
+    crops = len(parts.train.rows)
+    if header is None:
+        config = with_batch(config, options.batch_size, crops, gpus=ranks.size if ranks.device.type == "cuda" else 0)
+    if not 2 * ranks.size <= config.batch_size <= crops:
+        raise OcularshardsError(
+            f"A batch of {config.batch_size} must give each of {ranks.size} rank(s) two crops, and cannot be more than "
+            f"the {crops:,} training crops of {sets.name}. Choose another --batch-size."
+        )
+    sizing = WindowSizing(sets.layout, crops, config.batch_size)
+    if header is None:
+        config = replace(config, window=sizing.choose(options.cache_limit))
+    sizing.check_cache(config.window, is_new=header is None)
+    if ranks.total(config.window)[0] != config.window * ranks.size:
+        raise OcularshardsError("The nodes would take the crops in different orders. Give all the same --cache-limit.")
+    return config, parts
+
+
+def _task(
+    folder: Path, header: Header | None, options: TrainOptions, config: RunConfig, sets: SetUnion, parts: Split
+) -> Task:
+    if header is not None:
+        return Task(resumed_model(header.card, config, folder / CHECKPOINT), config.recipe)
+    task = Task(new_model(config, sets, parts, starting_model(options)), config.recipe)
+    if config.recipe.objective.kind != ObjectiveSpec().kind:
+        task.check_head_is_trained()
+    if config.recipe.margin_warmup_epochs and not task.has_margin:
+        reason = f"the head {config.recipe.head.kind} has no buffer named margin_strength"
+        RecipeSource.of(options).report_unused({"margin_warmup_epochs": reason})
+    return task
+
+
+def _announce(header: Header, options: TrainOptions, sets: SetUnion, order: Order, ranks: Ranks) -> None:
+    if shared := sum(len(each.identities) for each in sets.sets) - len(sets.identities):
+        log.info("%s identities are in more than one set of the same name, and count once.", f"{shared:,}")
+    log.info(
+        "%s from %s: %s crops of %s identities, batch %d on %d × %s, %s steps an epoch%s.",
+        header.config.net,
+        initial_weights(options),
+        f"{order.size:,}",
+        f"{len(header.card.identities):,}",
+        order.batch_size,
+        ranks.size,
+        torch.cuda.get_device_name() if ranks.device.type == "cuda" else "CPU",
+        f"{order.steps_per_epoch:,}",
+        f", going on from step {header.position.step:,}" if header.position.step else "",
+    )
+
+
+def _warn_of_shared_lanes(loader: Loader) -> None:
+    nodes = int(os.environ.get("GROUP_WORLD_SIZE", "1"))
+    most = nodes * max(loader.order.share_read(loader.order.share(node, nodes)) for node in range(nodes))
+    if most > 1.3 and any(each.store.is_remote for each in loader.batches.sets.sets):
+        log.warning("In this run's order, a node fetches up to %.1f times its share of an epoch.", most)
 
 
 def _resume_point(folder: Path, ranks: Ranks) -> tuple[Header | None, dict[str, dict[str, torch.Tensor]] | None]:

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import sha256
+from ocularshards.loading.window import WHOLE_SET
 from ocularshards.models.backbones import TIMM
 from ocularshards.models.storage import model_path, read_card
 from ocularshards.options import TrainOptions
 from ocularshards.records import Record, changed_fields
-from ocularshards.shards.shardset import ShardSet
+from ocularshards.shards.union import SetUnion
 from ocularshards.training.objectives import ObjectiveSpec
 from ocularshards.training.recipe import Recipe
 from ocularshards.training.recipe_files import RecipeSource
@@ -27,9 +28,12 @@ class RunConfig(Record, frozen=True):
     batch_size: int
     seed: int
     fold: int | None
+    # 0 leaves it to the recipe, where that has another for each set.
     min_faces: int
     max_identities: int | None
     max_faces: int | None
+    # The blocks that the order mixes at a time. In format 1 that is always the whole set.
+    window: int = WHOLE_SET
 
 
 def initial_weights(options: TrainOptions) -> str:
@@ -54,56 +58,63 @@ def starting_model(options: TrainOptions) -> Path | None:
     return path
 
 
-def make_config(options: TrainOptions, shards: ShardSet) -> RunConfig:
+def make_config(options: TrainOptions, sets: SetUnion, *, is_new: bool = True) -> RunConfig:
     """With the recipe's own batch, until `with_batch` knows how many crops are trained on."""
-    recipe = RecipeSource.of(options).read()
+    recipe = RecipeSource.of(options, is_new=is_new).read()
     start = starting_model(options)
+    if start is not None:
+        # The network is that model's, but for what the recipe says.
+        recipe = replace(recipe, net=(read_card(start).net_arguments or {}) | recipe.net)
+    least_faces = {recipe.min_faces(each.manifest.dataset) for each in sets.sets}
     return RunConfig(
-        data_checksum=shards.manifest.checksum,
+        data_checksum=sets.checksum,
         net=options.net,
         init=initial_weights(options) if start is None else sha256(start),
         recipe=recipe,
         batch_size=recipe.batch_size,
         seed=options.seed,
         fold=options.fold,
-        min_faces=options.min_faces or recipe.min_faces(shards.manifest.dataset),
+        min_faces=options.min_faces or (least_faces.pop() if len(least_faces) == 1 else 0),
         max_identities=options.max_identities,
         max_faces=options.max_faces,
     )
 
 
-def with_batch(config: RunConfig, options: TrainOptions, crops: int, gpus: int, earlier: RunConfig | None) -> RunConfig:
-    """The batch for so many training crops and GPUs. A run that goes on keeps the one that it began with."""
+def with_batch(config: RunConfig, batch_size: int | None, crops: int, *, gpus: int) -> RunConfig:
+    """For a new run: the recipe's batch for so many training crops, and the user's or that times the GPUs."""
     batch, most_steps = config.recipe.batch_size, config.recipe.max_steps_per_epoch
-    if most_steps:
-        least = earlier.recipe.batch_size if earlier else crops / most_steps
-        while batch < least:
-            batch *= 2
-    total = options.batch_size or (earlier.batch_size if earlier else batch * max(1, gpus))
-    return replace(config, recipe=replace(config.recipe, batch_size=batch), batch_size=total)
+    while most_steps and crops > batch * most_steps:
+        batch *= 2
+    recipe = replace(config.recipe, batch_size=batch)
+    return replace(config, recipe=recipe, batch_size=batch_size or batch * max(1, gpus))
 
 
-def as_begun(config: RunConfig, earlier: RunConfig) -> RunConfig:
-    """A run whose head has had no margin and no arguments goes on so, whatever its recipe has or had for that head."""
-    head = earlier.recipe.head
-    if head.kind != config.recipe.head.kind or head.has_margin or head.arguments is not None:
-        return config
-    warmup = config.recipe.margin_warmup_epochs
-    if config.recipe.objective == ObjectiveSpec():
-        warmup = earlier.recipe.margin_warmup_epochs
-    return replace(config, recipe=replace(config.recipe, head=head, margin_warmup_epochs=warmup))
-
-
-def refuse_changes(earlier: RunConfig, config: RunConfig, folder: Path) -> None:
-    if config.recipe.schedule.kind == "plateau":
+def continued(earlier: RunConfig, asked: RunConfig, batch_size: int | None, folder: Path) -> RunConfig:
+    """The configuration that a run goes on with. It is refused where what is `asked` for now is another run."""
+    before, recipe = earlier.recipe, asked.recipe
+    # What was chosen for the run at its start stays.
+    batch = recipe.batch_size
+    while recipe.max_steps_per_epoch and batch < before.batch_size:
+        batch *= 2
+    recipe = replace(recipe, batch_size=batch)
+    # So do the keys that have had no effect on it.
+    if before.head.kind == recipe.head.kind and not before.head.has_margin and before.head.arguments is None:
+        recipe = replace(recipe, head=before.head)
+        if recipe.objective == ObjectiveSpec():
+            recipe = replace(recipe, margin_warmup_epochs=before.margin_warmup_epochs)
+    if recipe.schedule.kind == "plateau":
         # There the epochs are only a cap, which may be raised.
-        earlier = replace(earlier, recipe=replace(earlier.recipe, epochs=config.recipe.epochs))
+        earlier = replace(earlier, recipe=replace(before, epochs=recipe.epochs))
+    else:
+        recipe = replace(recipe, schedule=replace(recipe.schedule, patience=before.schedule.patience))
+    config = replace(asked, recipe=recipe, batch_size=batch_size or earlier.batch_size, window=earlier.window)
     if changes := changed_fields(earlier, config):
         raise OcularshardsError(f"{folder} holds another run: {'; '.join(changes)}. Choose another --out.")
+    return config
 
 
 def family(config: RunConfig, parent: str | None) -> str:
     """The same for runs that differ only in their seed and fold, and in those of the run they started from."""
     return hashlib.sha256(
-        msgspec.json.encode(replace(config, seed=0, fold=None, init=parent or config.init))
+        msgspec.json.encode(replace(config, seed=0, fold=None, window=WHOLE_SET, init=parent or config.init))
     ).hexdigest()[:16]

@@ -84,7 +84,7 @@ def speed_up(step: Step, routes: list[Route], ranks: Ranks, timeout: float, note
         return Choice()
     started, failed = time.monotonic(), {}
     with Watchdog(max(timeout, _COMPILING_SECONDS), "It or another hangs in its first steps.") as watchdog:
-        ranks.take_leaders(step.task.state_dict().values())
+        ranks.broadcast(step.task.state_dict().values())
         start = step.state()
         attempts = _Attempts(step, ranks, StepCheck(step, ranks), watchdog, timeout)
         for route in routes:

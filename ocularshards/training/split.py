@@ -1,6 +1,7 @@
-"""Which crops of a set a run trains on, which it validates on, and their classes."""
+"""Which crops a run trains on, which it validates on, and their classes."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +11,12 @@ from numpy.typing import NDArray
 from ocularshards.errors import OcularshardsError
 from ocularshards.shards.manifest import FOLDS, OPEN_WORLD
 from ocularshards.shards.shardset import ShardSet
+from ocularshards.shards.union import SetUnion
 from ocularshards.training.run_config import RunConfig
 
 Indices = NDArray[np.int32]
+Mask = NDArray[np.bool_]
+_UNUSED, _TRAIN, _VALIDATE = range(3)
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,49 +27,77 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class Split:
-    identities: list[str]
+    # For each class, whose people it is of, and its identity's name there.
+    identities: list[tuple[str, str]]
     train: Part
     validation: Part
 
 
-def split(shards: ShardSet, config: RunConfig) -> Split:
-    """The eyes of a face stay together. The identities that are left are numbered from 0."""
-    rng = np.random.default_rng([config.seed, 0, 2])
-    labels, faces = shards.labels, shards.column("face")
-    # Crops of one face are neighbours in the index.
-    starts = np.concatenate([[True], faces[1:] != faces[:-1]])
-    face_labels, face_of_crop = labels[starts], np.cumsum(starts, dtype=np.int32) - 1
-    del faces
-    listed = _fold_lists(shards, config.fold)
-    eligible = np.arange(len(face_labels)) if listed is None else np.unique(face_of_crop[listed[0]])
+class _Lists(NamedTuple):
+    """Masks over the crops. Those of a set without folds may all be trained on, and some are held out by chance."""
 
-    # The faces by identity, in a random order within each.
+    has_folds: Mask
+    train: Mask
+    validation: Mask
+
+
+def split(sets: SetUnion, config: RunConfig) -> Split:
+    """The eyes of a face stay together. The identities that are left are numbered from 0."""
+    labels, starts = sets.labels, np.concatenate([_face_starts(each) for each in sets.sets])
+    face_labels, face_of_crop = labels[starts], np.cumsum(starts, dtype=np.int32) - 1
+    lists = _fold_lists(sets, config.fold)
+    eligible = np.zeros(len(face_labels), bool)
+    eligible[face_of_crop if lists is None else face_of_crop[lists.train]] = True
+    chosen, faces, quotas = _choose_faces(sets, config, face_labels, np.flatnonzero(eligible))
+    classes = np.full(max(sets.identities) + 1, -1, np.int32)
+    classes[chosen] = np.arange(len(chosen))
+    roles = np.full(len(face_labels), _UNUSED, np.int8)
+    roles[faces] = _TRAIN
+    # An identity's only face is never held out.
+    candidates = faces[np.repeat(quotas, quotas) > 1]
+    if lists is not None:
+        candidates = candidates[~lists.has_folds[starts][candidates]]
+    roles[held_out(candidates, config.recipe.validation)] = _VALIDATE
+    crop_roles = roles[face_of_crop]
+    training, validating = crop_roles == _TRAIN, crop_roles == _VALIDATE
+    if lists is not None:
+        training &= lists.train
+        validating |= lists.validation & (classes[labels] >= 0)
+    if config.recipe.validation and not validating.any():
+        raise OcularshardsError(f"{sets.name} has no face to validate on: each identity has only one.")
+    parts = [Part(np.flatnonzero(mask).astype(np.int32), classes[labels[mask]]) for mask in (training, validating)]
+    return Split([sets.identities[label] for label in chosen.tolist()], *parts)
+
+
+def _face_starts(shards: ShardSet) -> Mask:
+    """Which crops are a face's first. Those of one face are neighbours in the index."""
+    faces = shards.column("face")
+    return np.concatenate([[True], faces[1:] != faces[:-1]])
+
+
+def _choose_faces(
+    sets: SetUnion, config: RunConfig, face_labels: Indices, eligible: NDArray[np.integer]
+) -> tuple[Indices, NDArray[np.integer], NDArray[np.integer]]:
+    """The labels that are trained on, their faces by identity, and how many each has."""
+    rng = np.random.default_rng([config.seed, 0, 2])
+    # By identity, and in a random order within each.
     sort_keys = face_labels[eligible].astype(np.int64) << 31 | rng.integers(2**31, size=len(eligible))
     order = eligible[np.argsort(sort_keys, kind="stable")]
+    del sort_keys
     present, firsts, counts = np.unique(face_labels[order], return_index=True, return_counts=True)
-    chosen = np.flatnonzero(counts >= config.min_faces)
+    least = {
+        each.manifest.people: config.min_faces or config.recipe.min_faces(each.manifest.dataset) for each in sets.sets
+    }
+    chosen = np.flatnonzero(counts >= [least[sets.identities[label][0]] for label in present.tolist()])
     chosen = np.sort(rng.permutation(chosen)[: config.max_identities])
     if len(chosen) < 2:
-        limit = f" with {config.min_faces} or more faces (see --min-faces)" if config.min_faces > 1 else ""
-        raise OcularshardsError(f"{shards.folder} has {len(chosen)} identities{limit}. Training needs two or more.")
-    quota = np.zeros_like(counts)
-    quota[chosen] = np.minimum(counts[chosen], config.max_faces or counts.max())
+        most = max(least.values())
+        limit = f" with {most} or more faces (see --min-faces)" if most > 1 else ""
+        raise OcularshardsError(f"{sets.name} has {len(chosen)} identities{limit}. Training needs two or more.")
+    quotas = np.zeros_like(counts)
+    quotas[chosen] = np.minimum(counts[chosen], config.max_faces or counts.max())
     place_in_identity = np.arange(len(order)) - np.repeat(firsts, counts)
-    order = order[place_in_identity < np.repeat(quota, counts)]
-
-    classes = np.full(shards.manifest.counts.classes, -1, np.int32)
-    classes[present[chosen]] = np.arange(len(chosen))
-    roles = np.zeros(len(face_labels), np.int8)
-    roles[order] = 1
-    if listed is None:
-        roles[held_out(order[np.repeat(quota, quota) > 1], config.recipe.validation)] = 2
-        training, validating = roles[face_of_crop] == 1, roles[face_of_crop] == 2
-    else:
-        training, validating = listed[0] & (roles[face_of_crop] == 1), listed[1] & (classes[labels] >= 0)
-    if config.recipe.validation and not validating.any():
-        raise OcularshardsError(f"{shards.folder} has no face to validate on: each identity has only one.")
-    parts = [Part(np.flatnonzero(mask).astype(np.int32), classes[labels[mask]]) for mask in (training, validating)]
-    return Split([shards.identities[label] for label in present[chosen].tolist()], *parts)
+    return present[chosen], order[place_in_identity < np.repeat(quotas, counts)], quotas
 
 
 def held_out(faces: NDArray[np.integer], share: float) -> NDArray[np.integer]:
@@ -76,19 +108,31 @@ def held_out(faces: NDArray[np.integer], share: float) -> NDArray[np.integer]:
     return faces[np.diff(picked, prepend=0) > 0] if len(faces) * share >= 1 else faces[-1:]
 
 
-def _fold_lists(shards: ShardSet, fold: int | None) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
-    """For a set with folds, the crops in the fold's training list and in its validation list."""
-    if not (shards.manifest.has_folds or shards.manifest.has_pairs):
+def _fold_lists(sets: SetUnion, fold: int | None) -> _Lists | None:
+    """None where no set has folds."""
+    with_folds = [each for each in sets.sets if each.manifest.has_folds or each.manifest.has_pairs]
+    if not with_folds:
         if fold is not None:
-            raise OcularshardsError(f"--fold is for a set that came with folds, and {shards.folder} has none.")
+            raise OcularshardsError(f"--fold is for a set that came with folds, and {sets.name} has none.")
         return None
     if fold is None:
-        raise OcularshardsError(f"{shards.folder} holds its own test subjects, in folds. Choose one, as with --fold 1.")
+        raise OcularshardsError(
+            f"{with_folds[0].name} holds its own test subjects, in folds. Choose one, as with --fold 1."
+        )
+    parts = []
+    for each in sets.sets:
+        every = np.ones(len(each), bool)
+        parts.append(_Lists(every, *_listed(each, fold)) if each in with_folds else _Lists(~every, every, ~every))
+    return _Lists(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _listed(shards: ShardSet, fold: int) -> tuple[Mask, Mask]:
+    """The crops in the fold's training list, and in its validation list."""
     sources, masks = shards.index("source")["source"], []
     for part in ("train", "val"):
         wanted = [("protocol", "=", OPEN_WORLD), ("fold", "=", fold), ("part", "=", part)]
         listed = shards.table(FOLDS, filters=wanted) if shards.manifest.has_folds else None
         if not listed:
-            raise OcularshardsError(f"{shards.folder} was built without {OPEN_WORLD}/{part}_fold{fold}.txt.")
+            raise OcularshardsError(f"{shards.name} was built without {OPEN_WORLD}/{part}_fold{fold}.txt.")
         masks.append(np.asarray(pc.is_in(sources, listed["source"].cast(pa.string()))))
     return masks[0], masks[1]

@@ -74,6 +74,7 @@ class Step:
         self.scaler = torch.amp.GradScaler(enabled=self.dtype == torch.float16)
         self._loss: nn.Module = RoutedLoss(task, self.dtype, Route())
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._remembered: list[Tensor] = []
 
     def __call__(self, rate: float) -> None:
         if rate != self._rate_value:
@@ -143,6 +144,16 @@ class Step:
             for key, value in self._optimizer.state.get(parameter, {}).items():
                 tensors[f"optimizer.{name.removeprefix('model.')}.{key}"] = value
         return tensors
+
+    def remember(self) -> None:
+        """Copy the state on the device, without waiting for it."""
+        live = list(self.tensors().values())
+        self._remembered = self._remembered or [torch.empty_like(tensor) for tensor in live]
+        torch._foreach_copy_(self._remembered, live)
+
+    def roll_back(self) -> None:
+        """To the state of the last `remember`."""
+        torch._foreach_copy_(list(self.tensors().values()), self._remembered)
 
     def state(self) -> dict[str, Any]:
         """A copy on the CPU."""

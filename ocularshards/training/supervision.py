@@ -39,7 +39,7 @@ class Watchdog:
         self.beat()
         self._timeout = timeout
 
-    def rest(self) -> None:
+    def pause(self) -> None:
         """Allow any time until the next beat."""
         self._last_beat = math.inf
 
@@ -73,6 +73,8 @@ class Supervisor(Watchdog):
     def __init__(self, timeout: float):
         super().__init__(timeout, "It or another hangs. The last checkpoint is kept.")
         self.signal = 0
+        # Why this rank could not read its data.
+        self.failure: str | None = None
         self._previous: dict[int, Callable[..., Any] | int | None] = {}
 
     def __enter__(self) -> Self:
@@ -86,6 +88,11 @@ class Supervisor(Watchdog):
         super().__exit__(*details)
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+
+    def gives_up_reading(self, seconds: float) -> bool:
+        """For a read that has taken so long. It stops in time to save, before a signal's deadline or the watchdog's."""
+        idle = max(seconds, time.monotonic() - self._last_beat)
+        return idle > self._timeout / 2 or (self.signal != 0 and seconds > 1)
 
     def _note(self, number: int, _: object) -> None:
         self.signal = number

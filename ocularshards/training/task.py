@@ -1,7 +1,11 @@
 """A model together with its objective: all that a run trains."""
 
+import copy
+
+import torch
 from torch import Tensor, nn
 
+from ocularshards.errors import OcularshardsError
 from ocularshards.models.model import Model
 from ocularshards.training.objectives import make_objective
 from ocularshards.training.recipe import Recipe
@@ -30,7 +34,24 @@ class Task(nn.Module):
 
     def from_features(self, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
         results: dict[str, Tensor] = self.objective(self.model.head, features, labels)
+        if not isinstance(results, dict) or "loss" not in results:
+            raise OcularshardsError('An objective must give a dict that has "loss".')
         return results
+
+    def check_head_is_trained(self) -> None:
+        """A head that gives the descriptors, and that the objective leaves out, would give them with random weights."""
+        if not hasattr(self.model.head, "describe"):
+            return
+        trial = copy.deepcopy(nn.ModuleList([self.objective, self.model.head]))
+        labels = torch.arange(4) // 2
+        with torch.random.fork_rng(devices=[]):
+            loss = trial[0](trial[1], torch.randn(4, self.model.features, requires_grad=True), labels)["loss"]
+        loss.backward()
+        if all(weight.grad is None for weight in trial[1].parameters()):
+            raise OcularshardsError(
+                f"The objective does not use the head {self.model.card.head.kind}, which gives the descriptors. "
+                "Have it call head.describe(features), or pass --head softmax."
+            )
 
     def set_margin_strength(self, strength: float) -> None:
         """Fill each buffer named `margin_strength`, in place, so that a captured step follows the warm-up."""

@@ -4,11 +4,14 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.monitoring import eer_monitor
-from ocularshards.loading.loader import SequentialLoader
+from ocularshards.loading.loader import Loader, SequentialLoader
+from ocularshards.loading.window import WHOLE_SET
 from ocularshards.options import Decoder
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.training.ranks import Ranks
@@ -18,23 +21,20 @@ from ocularshards.training.supervision import Supervisor
 
 
 class Validation:
-    """Each crop counts exactly once, on whichever rank it falls to."""
+    """Each crop counts exactly once, on the rank that has trained on its block, and so has it at hand."""
 
     def __init__(
-        self, step: Step, ranks: Ranks, shards: ShardSet, part: Part, decoder: Decoder, watched: ShardSet | None
+        self, step: Step, ranks: Ranks, loader: Loader, part: Part, decoder: Decoder, eval_set: ShardSet | None
     ):
-        self._step, self._ranks, self._watched = step, ranks, watched is not None
-        mine = slice(ranks.rank, None, ranks.size)
-        self._crops = len(part.rows[mine])
-        self._batches = SequentialLoader(
-            shards, part.rows[mine], part.classes[mine], len(step.labels), ranks.device, decoder
-        )
+        self._step, self._ranks, self._has_eval_set = step, ranks, eval_set is not None
+        self._loader, self._part, self._decoder = loader, part, decoder
+        self._batches: SequentialLoader | None = None
         self._eer: Callable[[Callable[[], None]], float] | None = None
-        if watched is not None and ranks.leads:
-            self._eer = eer_monitor(step.model, watched, ranks.device)
+        if eval_set is not None and ranks.leads:
+            self._eer = eer_monitor(step.model, eval_set, ranks.device)
 
     def run(self, supervisor: Supervisor) -> dict[str, float] | None:
-        """None where a signal came first. The model is left in training mode."""
+        """None where a signal came first, or a set could not be read. The model is left in training mode."""
 
         def alive() -> None:
             supervisor.beat()
@@ -43,26 +43,30 @@ class Validation:
 
         task, device = self._step.task, self._ranks.device
         # The ranks' batch-norm statistics differ. The leader's are the ones that are saved.
-        self._ranks.take_leaders(task.buffers())
+        self._ranks.broadcast(task.buffers())
         sums: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=device))
         results: dict[str, float] = {}
-        interrupted = False
+        crops_here, interrupted = 0, False
         task.eval()
         try:
             with torch.no_grad(), torch.autocast(device.type, self._step.dtype, device.type == "cuda"):
+                self._batches = self._batches or self._start_loading()
                 for images, labels in self._batches:
+                    crops_here += len(labels)
                     for name, mean in task(images, labels).items():
                         sums[name] += mean.double() * len(labels)
                     alive()
             if self._eer is not None:
                 results["eer"] = self._eer(alive)
-            elif self._watched:
+            elif self._has_eval_set:
                 # The leader's own watchdog times that.
-                supervisor.rest()
+                supervisor.pause()
         except InterruptedError:
             interrupted = True
+        except OcularshardsError as error:
+            supervisor.failure, interrupted = str(error), True
         task.train()
-        crops, stopping = self._ranks.total(self._crops, interrupted)
+        crops, stopping = self._ranks.total(crops_here, interrupted)
         if stopping:
             return None
         if crops:
@@ -73,3 +77,24 @@ class Validation:
                     results[f"val_{name}"] = results.get(f"val_{name}", 0) + total / crops
             results["val_crops"] = int(crops)
         return results
+
+    def _start_loading(self) -> SequentialLoader:
+        """At the end of an epoch, so that validation fetches nothing early."""
+        batches, rows = self._loader.batches, self._part.rows
+        blocks = batches.sets.layout.places["block"][rows]
+        if batches.window == WHOLE_SET:
+            mine = np.arange(self._ranks.rank, len(rows), self._ranks.size)
+        else:
+            epoch = (self._loader.step - 1) // len(batches)
+            mine = np.flatnonzero(np.isin(blocks, batches.order.blocks_of(batches.share, epoch)))
+        mine = mine[np.argsort(blocks[mine], kind="stable")]
+        assert batches.held_out is not None
+        return SequentialLoader(
+            batches.held_out,
+            rows[mine],
+            self._part.classes[mine],
+            batches.sets.geometry,
+            len(batches.share),
+            self._ranks.device,
+            self._decoder,
+        )

@@ -33,7 +33,7 @@ def choose(shards: ShardSet, options: EvaluateOptions) -> Protocol:
     if spec := PROTOCOLS.get(name.lower()):
         if not spec.suits(shards):
             raise OcularshardsError(
-                f"The {name} protocol needs a set built from {spec.needs}, and {shards.folder} is not."
+                f"The {name} protocol needs a set built from {spec.needs}, and {shards.name} is not."
             )
         return spec.make(shards, options)
     if not Path(name).is_file():

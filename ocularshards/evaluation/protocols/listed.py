@@ -42,7 +42,7 @@ def _find(written: pa.DictionaryArray, sources: pa.ChunkedArray, path: Path, sha
     if found.null_count:
         example = written.dictionary.filter(found.is_null().combine_chunks())[0].as_py()
         raise OcularshardsError(
-            f"{path} has {found.null_count:,} name(s) that {shards.folder} was not built from, such as {example!r}. "
+            f"{path} has {found.null_count:,} name(s) that {shards.name} was not built from, such as {example!r}. "
             f"The set's names look like {sources[0].as_py()!r}."
         )
     # Such as train/ann/1 and test/ann/1, which are two photos.
@@ -52,6 +52,6 @@ def _find(written: pa.DictionaryArray, sources: pa.ChunkedArray, path: Path, sha
         shorter, longer = sorted((row["name_min"], row["name_max"]), key=len)
         if not longer.endswith(shorter):
             raise OcularshardsError(
-                f"{path} names both {shorter!r} and {longer!r}, and {shards.folder} has one photo that ends so."
+                f"{path} names both {shorter!r} and {longer!r}, and {shards.name} has one photo that ends so."
             )
     return np.asarray(found.take(written.indices))

@@ -31,7 +31,7 @@ def protocol(shards: ShardSet, options: EvaluateOptions) -> Protocol:
         if len(pairs):
             trials += _countings(pairs, fold, names, rows)
     if not trials:
-        raise OcularshardsError(f"{shards.folder} was built without the pair files of open_world.")
+        raise OcularshardsError(f"{shards.name} was built without the pair files of open_world.")
     pa.default_memory_pool().release_unused()
     order = (AS_LISTED, NO_OWN_EYE, BOTH_EYES)
     return Protocol("ufpr", sorted(trials, key=lambda part: order.index(part.subset)), [NOTE])

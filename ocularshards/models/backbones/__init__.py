@@ -1,5 +1,6 @@
 """The registry of backbones: modules that take images to one vector of features each."""
 
+import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from torch import nn
 from ocularshards.errors import OcularshardsError, needs
 from ocularshards.models.backbones import face, paper
 from ocularshards.models.backbones.spec import BackboneSpec
-from ocularshards.models.factories import accepts, call_factory, import_factory
+from ocularshards.models.factories import call_factory, checked_arguments, import_factory, refusal_of
 
 TIMM = "timm:"
 
@@ -43,7 +44,8 @@ def backbone_spec(name: str) -> BackboneSpec:
             from ocularshards.models.backbones.timm_models import timm_spec
         return timm_spec(name.removeprefix(TIMM))
     raise OcularshardsError(
-        f"The network must be one of {', '.join(BACKBONES)}, timm:NAME or module:factory, not {name!r}."
+        f"The network must be one of {', '.join(BACKBONES)}, timm:NAME or module:factory, not {name!r}. "
+        f"For one of timm's, write {TIMM}{name}."
     )
 
 
@@ -60,8 +62,9 @@ def make_backbone(name: str, size: int = 113, arguments: Mapping[str, Any] | Non
         return spec.make(size, {})
     builder = import_factory(name) if is_factory(name) else spec.build
     for key in arguments:
-        if not accepts(builder, key):
-            raise OcularshardsError(f"net.{key} would have no effect: {name} takes no such argument.")
-    if is_factory(name) and accepts(builder, "input_size", by_name=True):
-        arguments = {**arguments, "input_size": size}
+        if refusal := refusal_of(builder, key, 0 if is_factory(name) else 1):
+            raise OcularshardsError(f"net.{key} would have no effect: {name} {refusal}.")
+    arguments = checked_arguments(builder, arguments, "net.")
+    if is_factory(name) and "input_size" in inspect.signature(builder).parameters:
+        arguments["input_size"] = size
     return spec.make(size, arguments)

@@ -5,8 +5,14 @@ Both halve a crop four times, and end in a layer that spans the last map. So the
 
 import math
 from collections import OrderedDict
+from typing import Annotated
 
+from msgspec import Meta
 from torch import Tensor, nn
+
+from ocularshards.options import Fraction
+
+Embedding = Annotated[int, Meta(ge=1, le=8192)]
 
 # For each stage of MobileFaceNet: the expansion, the channels, the blocks, and the first block's stride.
 _MOBILEFACENET_STAGES = ((2, 64, 5, 2), (4, 128, 1, 2), (2, 128, 6, 1), (4, 128, 1, 2), (2, 128, 2, 1))
@@ -48,7 +54,7 @@ class InvertedResidual(nn.Module):
         return maps + residual if self.has_shortcut else residual
 
 
-def mobilefacenet(size: int, *, embedding: int = 128) -> nn.Module:
+def mobilefacenet(size: int, *, embedding: Embedding = 128) -> nn.Module:
     blocks, channels = [], 64
     for expansion, outputs, count, stride in _MOBILEFACENET_STAGES:
         for number in range(count):
@@ -82,7 +88,7 @@ class ImprovedResidual(nn.Module):
         return total
 
 
-def iresnet(depths: tuple[int, ...], size: int, *, embedding: int = 512, dropout: float = 0.0) -> nn.Module:
+def iresnet(depths: tuple[int, ...], size: int, *, embedding: Embedding = 512, dropout: Fraction = 0.0) -> nn.Module:
     """With `depths` blocks in its four stages."""
     blocks, channels = [], 64
     for outputs, depth in zip(_IRESNET_CHANNELS, depths, strict=True):

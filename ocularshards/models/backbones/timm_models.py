@@ -37,7 +37,13 @@ def timm_spec(name: str) -> BackboneSpec:
 
     def load_pretrained(network: nn.Module, size: int) -> None:
         # timm resamples the position embeddings for this size.
-        network.load_state_dict(create(size, pretrained=True).state_dict())
+        weights = create(size, pretrained=True).state_dict()
+        try:
+            network.load_state_dict(weights)
+        except RuntimeError:
+            raise OcularshardsError(
+                f"The weights of {name} do not fit the network that the recipe's [net] keys make. Use --init scratch."
+            ) from None
 
     return BackboneSpec(
         build,

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ocularshards.models.factories import call_factory
+from ocularshards.models.factories import construct, import_factory
 from ocularshards.records import Record
 from ocularshards.training.objectives.classification import Classification
 
@@ -32,6 +32,5 @@ def make_objective(spec: ObjectiveSpec, features: int, classes: int, label_smoot
     arguments = dict(spec.arguments or {})
     if label_smoothing:
         arguments["label_smoothing"] = label_smoothing
-    if spec.kind in OBJECTIVES:
-        return OBJECTIVES[spec.kind](features, classes, **arguments)
-    return call_factory(spec.kind, features, classes, **arguments)
+    factory = OBJECTIVES.get(spec.kind) or import_factory(spec.kind)
+    return construct(f"The objective {spec.kind}", factory, features, classes, **arguments)

@@ -3,11 +3,13 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ocularshards.options import Fraction
+
 
 class Classification(nn.Module):
     """Cross-entropy on the head's logits. Validation has no smoothing, and gives the accuracy in percent too."""
 
-    def __init__(self, features: int, classes: int, label_smoothing: float = 0.0):
+    def __init__(self, features: int, classes: int, label_smoothing: Fraction = 0.0):
         super().__init__()
         self.label_smoothing = label_smoothing
 

@@ -1,0 +1,138 @@
+"""A folder of fetched files, which a node's processes share and keep within a limit."""
+
+import math
+import os
+import secrets
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from ocularshards.caches import node_cache
+from ocularshards.constraints import checked
+from ocularshards.files import StrPath
+from ocularshards.locks import locked
+from ocularshards.options import Gigabytes
+
+# Files whose names end so are small and needed once an epoch. They outlast the others, up to a share of the limit.
+KEPT, _KEPT_SHARE = ".kept", 0.2
+# A full cache is emptied down to this share, so that it is not listed for every file.
+_EMPTIED_TO = 0.9
+# The share of the limit that the files last used can count on.
+DEPENDABLE_SHARE = _EMPTIED_TO - _KEPT_SHARE
+# Without a limit, the cache takes this share of the room that the disk has for it.
+_DISK_SHARE = 0.8
+_PAGE = 4096
+
+
+class Cache:
+    """The files that were used longest ago make room for new ones. Nothing is synced: readers check every byte.
+
+    Args:
+        folder: Default: on the node's own disk.
+        limit: In GB.
+    """
+
+    def __init__(self, folder: StrPath | None = None, limit: float | None = None):
+        self.folder = node_cache() / "sets" if folder is None else Path(folder).expanduser().absolute()
+        self._given_limit = checked("--cache-limit", limit, Gigabytes | None)
+        self._files = self.folder / "ocularshards-blocks"
+        self._limit: int | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def limit(self) -> int:
+        """In bytes. A disk with less room lowers it."""
+        if self._limit is None:
+            with self._exclusive():
+                self._tidy(0)
+        assert self._limit is not None
+        return self._limit
+
+    def find(self, name: str) -> str | None:
+        """The file's path, if it is here. That counts as a use."""
+        path = f"{self._files}/{name}"
+        try:
+            os.utime(path)
+        except FileNotFoundError:
+            return None
+        return path
+
+    def remove(self, name: str) -> None:
+        (self._files / name).unlink(missing_ok=True)
+
+    def fetching(self, name: str) -> AbstractContextManager[None]:
+        """A lock under which one of the node's processes fetches a file, while the others wait."""
+        self._make_folder()
+        return locked(self._files / f".{name}.lock")
+
+    @contextmanager
+    def adding(self, name: str, size: int) -> Iterator[BinaryIO]:
+        """A file to write `size` bytes into. It gets its name once the block has ended without an error."""
+        # It has its full size from the start, so that it counts. One that a kill leaves is evicted like any other.
+        partial = self._files / f"{name}.{secrets.token_hex(4)}.partial"
+        try:
+            with self._exclusive():
+                self._reserve(_on_disk(size))
+                file = partial.open("wb")
+                file.truncate(size)
+            with file:
+                yield file
+            # Under the lock, or a listing could miss the file under both of its names.
+            with self._exclusive():
+                partial.replace(self._files / name)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            # The disk may have filled up.
+            self._limit = None
+            raise
+
+    def _make_folder(self) -> None:
+        self._files.mkdir(parents=True, exist_ok=True, mode=0o700)
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        self._make_folder()
+        with self._lock, locked(self._files / ".lock"):
+            yield
+
+    def _reserve(self, size: int) -> None:
+        """The file .bytes holds no less than the size of all the others, so that they need not be listed each time."""
+        descriptor = os.open(self._files / ".bytes", os.O_RDWR | os.O_CREAT, 0o600)
+        with os.fdopen(descriptor, "r+b", buffering=0) as ledger:
+            used = int.from_bytes(ledger.read(8) or b"\xff" * 8)
+            if self._limit is None or used + size > self._limit:
+                used = self._tidy(size)
+            ledger.seek(0)
+            ledger.write((used + size).to_bytes(8))
+
+    def _tidy(self, wanted: int) -> int:
+        """Set the limit, and evict until `wanted` more bytes fit. Returns the bytes that are left in use."""
+        files = []
+        with os.scandir(self._files) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    if not entry.name.startswith("."):
+                        files.append((entry.stat().st_mtime_ns, _on_disk(entry.stat().st_size), entry.name))
+        used = sum(size for _, size, _ in files)
+        room = used + shutil.disk_usage(self._files).free
+        self._limit = int(_DISK_SHARE * room if self._given_limit is None else min(room, self._given_limit * 1e9))
+        if not wanted or used + wanted <= self._limit:
+            return used
+        others, kept_bytes = [], 0
+        for _, size, name in sorted(files, reverse=True):
+            if name.endswith(KEPT) and kept_bytes + size <= _KEPT_SHARE * self._limit:
+                kept_bytes += size
+            else:
+                others.append((size, name))
+        while others and used + wanted > _EMPTIED_TO * self._limit:
+            size, name = others.pop()
+            self.remove(name)
+            used -= size
+        return used
+
+
+def _on_disk(size: int) -> int:
+    return math.ceil(size / _PAGE) * _PAGE
