@@ -45,7 +45,7 @@ def small_resnet50():
 
 
 SMALL = {"squeezenet": small_squeezenet, "mobilenetv2": small_mobilenetv2, "resnet50": small_resnet50}
-ALGORITHMS = ("together", "apart", "whole", "cublas")
+ALGORITHMS = ("fused", "split", "materialized", "cublas")
 
 
 def varied(network, device):
@@ -80,7 +80,7 @@ def check_small(net, algorithm, device):
     direction = torch.randn(3, 128, device=device)
     expected = results(copy.deepcopy(network).double(), lambda plain: plain(images.double()), direction)
     with (
-        mock.patch.object(dense, "fastest", lambda shape, default, known: known.get(algorithm, known[default])()),
+        mock.patch.object(dense, "run_fastest", lambda key, default, known: known.get(algorithm, known[default])()),
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
     ):
         found = results(network, lambda fused: networks.FusedBackbone(net, fused, torch.float32)(images), direction)

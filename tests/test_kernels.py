@@ -7,7 +7,7 @@ from support import run
 
 
 @pytest.mark.parametrize(
-    ("net", "algorithm"), [("squeezenet", "together"), ("mobilenetv2", "apart"), ("resnet50", "cublas")]
+    ("net", "algorithm"), [("squeezenet", "fused"), ("mobilenetv2", "split"), ("resnet50", "cublas")]
 )
 def test_fused_kernels_match_the_plain_layers_in_tritons_interpreter(net, algorithm):
     run(

@@ -13,7 +13,7 @@ from support import ROOT, cli, run
 from bench.no_gpu import stand_in_driver
 from ocularshards import TuneOptions
 from ocularshards.kernels import elementwise, launching, networks, tiles
-from ocularshards.kernels.maps import Map
+from ocularshards.kernels.lazy import LazyMap
 from ocularshards.kernels.tuning import run as tuning
 from ocularshards.kernels.tuning import timing
 from ocularshards.models.backbones import make_backbone
@@ -41,7 +41,7 @@ def launches_of(action, most_rows=None):
         }
         found.append((source.name, source.hash(), options["num_warps"], options["num_stages"], grid, values))
 
-    for kernel in launching._launches:
+    for kernel in launching._plans:
         sys.modules[kernel.__module__].__dict__[kernel.__name__].device_caches.clear()
     launching.forget_plans()
     with stand_in_driver(launched):
@@ -55,9 +55,9 @@ def one_pass(net, crops=2):
 
 
 def check_plans():
-    odd = Map(torch.zeros(2 * 4 * 4 * 16 + 1)[1:].view(2, 4, 4, 16))
+    odd = LazyMap(torch.zeros(2 * 4 * 4 * 16 + 1)[1:].view(2, 4, 4, 16))
     passes = [one_pass(net, crops) for net in networks.NETWORKS for crops in (2, 3)]
-    passes += [lambda: elementwise.settle(Map(odd.values.clone())), lambda: elementwise.settle(odd)]
+    passes += [lambda: elementwise.materialize(LazyMap(odd.values.clone())), lambda: elementwise.materialize(odd)]
 
     def twice():
         for take in passes * 2:
@@ -67,7 +67,7 @@ def check_plans():
         planned = launches_of(twice, most_rows)
         with mock.patch.object(launching, "_Plan", lambda *_: None):
             assert planned == launches_of(twice, most_rows)
-    with mock.patch.object(launching, "start", wraps=launching.start) as dispatched:
+    with mock.patch.object(launching, "dispatch", wraps=launching.dispatch) as dispatched:
         assert len(launches_of(twice)) > 2 * dispatched.call_count
 
 
@@ -129,12 +129,12 @@ def test_tuning_keeps_faster_tiles_for_the_card_and_later_passes_use_them(tmp_pa
 
 
 def check_wrong_results():
-    source = Map(torch.randn(2, 8, 8, 32))
+    source = LazyMap(torch.randn(2, 8, 8, 32))
     with launching.recording(recording := tuning.Recording()):
-        elementwise.settle(source)
+        elementwise.materialize(source)
     (launch,) = recording.launches.values()
-    launch.microseconds, whole = 9.0, launch.grid
-    launch.grid = lambda sizes: (1, 1) if sizes["BC"] == 16 else whole(sizes)
+    launch.microseconds, full_grid = 9.0, launch.grid
+    launch.grid = lambda sizes: (1, 1) if sizes["BC"] == 16 else full_grid(sizes)
     with mock.patch.object(timing, "microseconds", lambda *_: 1.0):
         launch.attempt(launch.best | {"BC": 16})
         assert launch.best["BC"] == 32

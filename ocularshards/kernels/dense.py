@@ -1,152 +1,153 @@
-"""A convolution over all channels: its launches, and the algorithms that its backward pass can take."""
+"""A convolution over all channels as a layer, and the algorithms that its backward pass can take.
+
+A 1×1 convolution with a stride of 1 has four, of which the tables of tile sizes name the fastest for each shape:
+
+    fused: one kernel gives both gradients from one read of g, y and x;
+    split: a kernel for each gradient, each computing dy as it loads;
+    materialized: dy is stored first, and then read by a kernel for each gradient;
+    cublas: the same, with cuBLAS for the weights' gradient.
+
+All other convolutions leave their backward pass to cuDNN.
+"""
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ocularshards.kernels import elementwise, tiles
-from ocularshards.kernels.launching import fastest, launch, side_by_side
-from ocularshards.kernels.maps import Gradient, Map
-from ocularshards.kernels.products import dense_forward, dense_inputs, dense_weights
-from ocularshards.kernels.tiles import Tiles, Tiling, cdiv
+from ocularshards.kernels import elementwise
+from ocularshards.kernels.checks import check_conv, check_gradient, check_tensor, require
+from ocularshards.kernels.gemm import MAX_FUSED_OUTPUTS, ImplicitGemm
+from ocularshards.kernels.launching import run_fastest
+from ocularshards.kernels.lazy import LazyGradient, LazyMap
+from ocularshards.kernels.streams import overlap
 
 
-class Product:
-    """The launches for one input. `weights` are N × rows × columns × C, in the compute type."""
-
-    def __init__(self, weights: Tensor, source: Map, side: int, stride: int = 1, pad: int = 0):
-        self.weights, self.source = weights, source
-        images, height, _, channels = source.values.shape
-        self.n, size, width, _ = weights.shape
-        self.m, self.k = images * side * side, size * width * channels
-        self._sizes = {"M": self.m, "N": self.n, "C": channels}
-        self._window = {"H": height, "OH": side, "SIZE": size, "RUN": self.k // size, "STRIDE": stride, "PAD": pad}
-
-    @property
-    def shape(self) -> str:
-        """Its name in the tables of tile sizes."""
-        window = self._window
-        name = f"{window['H']}x{self._sizes['C']}>{self.n} k{window['SIZE']}s{window['STRIDE']}"
-        return name if self.source.affine is None else f"{name} lazy"
-
-    def forward(self, y: Tensor, moments: Tensor) -> None:
-        operands = {**self.source.operands(), **self._window, "y": y, "moments": moments, "PITCH": y.stride(2)}
-        self.launch(dense_forward, "", (128, 64), self.n, 1, operands)
-
-    def input_gradient(self, gradient: Gradient, skip: Tensor | None, **extra: Tensor) -> Tensor:
-        dx = torch.empty_like(self.source.values)
-        variant = self.variant(skip) + (" projection" if extra else " whole" if gradient.terms is None else "")
-        operands = gradient.operands() | self._input_operands(skip, dx) | dict.fromkeys(("settled", "square", "offset"))
-        self.launch(dense_inputs, variant, (64, 64), 1, self.k, operands | extra)
-        return dx
-
-    def weight_gradient(self, gradient: Gradient, dw: Tensor) -> None:
-        unused = dict.fromkeys(("skip", "sums", "raw", "dx"))
-        operands = {**gradient.operands(), **self.source.operands(), **unused, **self._window, "dw": dw}
-        self.launch(dense_weights, " whole" if gradient.terms is None else "", (64, 64), self.n, self.k, operands)
-
-    def both_gradients(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> Tensor:
-        dx = torch.empty_like(self.source.values)
-        operands = {**gradient.operands(), **self._input_operands(skip, dx), **self._window, "dw": dw}
-        most = (256, 64 if self.n <= 64 else 32)
-        self.launch(dense_weights, " together" + self.variant(skip), most, self.n, self.k, operands)
-        return dx
-
-    def _input_operands(self, skip: Tensor | None, dx: Tensor) -> dict[str, Any]:
-        return {**self.source.operands(), **self.source.debts(), "skip": skip, "dx": dx}
-
-    def variant(self, skip: Tensor | None) -> str:
-        source = self.source
-        return " skip" * (skip is not None) + " sums" * (source.sums is not None) + " raw" * (source.raw is not None)
-
-    def launch(
-        self, kernel: Any, variant: str, most: tuple[int, int], n: int, k: int, operands: dict[str, Any]
-    ) -> None:
-        """Programs share out `n` output channels and `k` values of a patch, and loop over the rest.
-
-        Where nothing is measured, tiles are at `most` so large in N and K, which fits any GPU from Ampere on.
-        """
-
-        def grid(sizes: Tiles) -> tuple[int, int]:
-            return tiles.spread(self.m, cdiv(n, sizes["BN"]) * cdiv(k, sizes["BK"]), sizes)
-
-        def tiling() -> Tiling:
-            blocks = {"BM": 64, "BN": tiles.block(self.n, most[0]), "BK": tiles.block(self.k, most[1])}
-            return Tiling(
-                self.shape + variant, grid, blocks | {"WHOLE": 0, "WAVES": 4, "num_warps": 4, "num_stages": 2}
-            )
-
-        launch(kernel, tiling, w=self.weights, **self._sizes, **operands)
+def output_side(conv: nn.Conv2d, source: LazyMap) -> int:
+    """The height and width of what `conv` makes of `source`. Both must have passed `check_conv`."""
+    return (source.values.shape[1] + 2 * int(conv.padding[0]) - conv.kernel_size[0]) // conv.stride[0] + 1
 
 
-class Layer:
-    """A dense convolution of a map. `weights` are the layer's in the compute type, N × rows × columns × C."""
+class DenseConv:
+    """The convolution of one input, over all of its channels.
 
-    def __init__(self, conv: nn.Conv2d, weights: Tensor, source: Map, side: int):
+    Args:
+        conv: The layer, without bias, groups or dilation.
+        weights: Its weights in the compute type, N × KH × KW × C.
+        source: The input.
+    """
+
+    def __init__(self, conv: nn.Conv2d, weights: Tensor, source: LazyMap):
+        if not source.checked:
+            _check_layer(conv, weights, source)
         self._conv, self._weights, self._source = conv, weights, source
-        # Applying the norm for each of nine taps would cost more than a pass that stores it.
-        read = source if conv.kernel_size == (1, 1) else Map(self._settled)
-        self._product = Product(weights, read, side, conv.stride[0], int(conv.padding[0]))
-        self.forward = self._product.forward
+        side = output_side(conv, source)
+        if conv.kernel_size != (1, 1):
+            # Applying the norm for each of nine taps would cost more than a pass that stores it.
+            source = LazyMap(self._materialized_input, checked=source.checked)
+        self._gemm = ImplicitGemm(weights, source, side, conv.stride[0], int(conv.padding[0]))
+        self.forward = self._gemm.forward
 
     @cached_property
-    def _settled(self) -> Tensor:
-        return self._source.values if self._source.affine is None else elementwise.settle(self._source)
+    def _materialized_input(self) -> Tensor:
+        return self._source.values if self._source.affine is None else elementwise.materialize(self._source)
 
-    def backward(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> Tensor:
-        """Fills the zeroed `dw`. Returns the input's gradient, with `skip` added and its debts paid."""
-        product = self._product
-        if (self._conv.kernel_size, self._conv.stride) != ((1, 1), (1, 1)):
-            return self._by_cudnn(gradient, skip, dw)
+    def backward(self, gradient: LazyGradient, dskip: Tensor | None, dw: Tensor) -> Tensor:
+        """The input's gradient g. Adds to the input's `grad_sums`.
 
-        def apart(weight_gradient: Callable[[Gradient, Tensor], None], whole: bool) -> Tensor:
-            dy = Gradient(elementwise.whole(gradient)) if whole else gradient
-            return side_by_side(lambda: weight_gradient(dy, dw), lambda: product.input_gradient(dy, skip))
+        Args:
+            gradient: The output's.
+            dskip: The gradient from the input's second reader, to add.
+            dw: Zeros with the shape and strides of the layer's weight, to fill with its gradient.
+        """
+        gemm, checked = self._gemm, self._source.checked
+        if not checked:
+            _check_backward(self._conv, gemm, gradient, dw)
+        if self._conv.kernel_size != (1, 1) or self._conv.stride != (1, 1):
+            return self._cudnn_backward(gradient, dskip, dw)
+
+        def split(weight_gradient: Callable[[LazyGradient, Tensor], None], materialize: bool) -> Tensor:
+            dy = gradient
+            if materialize:
+                dy = LazyGradient(elementwise.materialize_gradient(gradient, checked=checked))
+            return overlap(lambda: weight_gradient(dy, dw), lambda: gemm.input_gradient(dy, dskip))
 
         algorithms = {
-            "apart": partial(apart, product.weight_gradient, False),
-            "whole": partial(apart, product.weight_gradient, True),
+            "split": partial(split, gemm.weight_gradient, False),
+            "materialized": partial(split, gemm.weight_gradient, True),
         }
         if self._source.affine is None:
-            algorithms["cublas"] = partial(apart, self._by_cublas, True)
-        if product.n <= 256:
-            algorithms["together"] = partial(product.both_gradients, gradient, skip, dw)
-        return fastest(product.shape + product.variant(skip), "together" if product.n <= 128 else "apart", algorithms)
+            algorithms["cublas"] = partial(split, self._cublas_weight_gradient, True)
+        if gemm.n <= MAX_FUSED_OUTPUTS:
+            algorithms["fused"] = partial(gemm.both_gradients, gradient, dskip, dw)
+        default = "fused" if gemm.n <= 128 else "split"
+        return run_fastest(gemm.key + gemm.input_variant(dskip), default, algorithms)
 
-    def _by_cublas(self, dy: Gradient, dw: Tensor) -> None:
+    def _cublas_weight_gradient(self, dy: LazyGradient, dw: Tensor) -> None:
         dw.flatten(1).copy_(dy.g.flatten(0, 2).T @ self._source.values.flatten(0, 2))
 
-    def _by_cudnn(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> Tensor:
-        dy, x, weights = (
-            each.permute(0, 3, 1, 2) for each in (elementwise.whole(gradient), self._settled, self._weights)
-        )
+    def _cudnn_backward(self, gradient: LazyGradient, dskip: Tensor | None, dw: Tensor) -> Tensor:
+        dy = elementwise.materialize_gradient(gradient, checked=self._source.checked).permute(0, 3, 1, 2)
+        x = self._materialized_input.permute(0, 3, 1, 2)
+        weights = self._weights.permute(0, 3, 1, 2)
+        # The bias's size, stride, padding, dilation, whether it is transposed, the output's padding, and groups.
         settings = (None, self._conv.stride, self._conv.padding, (1, 1), False, (0, 0), 1)
+        convolution_backward = torch.ops.aten.convolution_backward.default
 
-        def part(number: int) -> Tensor:
-            wanted = [number == other for other in range(3)]
-            found: Tensor = torch.ops.aten.convolution_backward.default(dy, x, weights, *settings, wanted)[number]
-            return found
+        def weight_gradient() -> None:
+            dw.copy_(convolution_backward(dy, x, weights, *settings, [False, True, False])[1])
 
-        return side_by_side(
-            lambda: dw.copy_(part(1)),
-            lambda: elementwise.pay(self._source, part(0).permute(0, 2, 3, 1).contiguous(), skip),
-        )
+        def input_gradient() -> Tensor:
+            dz = convolution_backward(dy, x, weights, *settings, [True, False, False])[0]
+            return elementwise.accumulate_norm_grads(self._source, dz.permute(0, 2, 3, 1).contiguous(), dskip)
+
+        return overlap(weight_gradient, input_gradient)
 
 
-class Stem:
-    """The convolution of the images. With a fourth channel and one more column, a patch's rows load as vectors."""
+class StemConv:
+    """The convolution of the images, which get no gradient.
 
-    def __init__(self, conv: nn.Conv2d, weights: Tensor, source: Map, side: int):
+    The images and the weights are padded with a fourth channel and one more column, so that a patch's rows load as
+    vectors. The arguments are as for `DenseConv`, but the images may be in any compute type.
+    """
+
+    def __init__(self, conv: nn.Conv2d, weights: Tensor, source: LazyMap):
+        if not source.checked:
+            _check_layer(conv, weights, source)
+            require(conv.in_channels == 3, "a stem with three input channels", conv)
+            require(conv.kernel_size != (1, 1), "a stem larger than 1×1", conv)
+            is_images = source.affine is None and source.grad_sums is None
+            require(is_images, "three input channels only in the stem", f"{conv} after another layer")
+        self._conv = conv
         pad = int(conv.padding[0])
         images = functional.pad(source.values.to(weights.dtype), (0, 1, pad, pad + 1, pad, pad + 1))
-        self._product = Product(functional.pad(weights, (0, 1, 0, 1)), Map(images), side, conv.stride[0])
-        self.forward = self._product.forward
+        weights = functional.pad(weights, (0, 1, 0, 1))
+        padded = LazyMap(images, checked=source.checked)
+        self._gemm = ImplicitGemm(weights, padded, output_side(conv, source), conv.stride[0])
+        self.forward = self._gemm.forward
 
-    def backward(self, gradient: Gradient, skip: Tensor | None, dw: Tensor) -> None:
-        padded = dw.new_zeros(self._product.weights.shape)
-        self._product.weight_gradient(gradient, padded)
+    def backward(self, gradient: LazyGradient, dskip: Tensor | None, dw: Tensor) -> None:
+        """Fill `dw`. The arguments are as for `DenseConv.backward`."""
+        if not self._gemm.source.checked:
+            _check_backward(self._conv, self._gemm, gradient, dw)
+        padded = dw.new_zeros(self._gemm.weights.shape)
+        self._gemm.weight_gradient(gradient, padded)
         dw.copy_(padded[:, :, :-1, :-1].permute(0, 3, 1, 2))
+
+
+def _check_layer(conv: nn.Conv2d, weights: Tensor, source: LazyMap) -> None:
+    check_conv(conv, source)
+    require(conv.groups == 1, "a dense convolution without groups", conv)
+    shape = (conv.out_channels, *conv.kernel_size, conv.in_channels)
+    check_tensor("the weights", weights, shape, source.values, weights.dtype)
+
+
+def _check_backward(conv: nn.Conv2d, gemm: ImplicitGemm, gradient: LazyGradient, dw: Tensor) -> None:
+    check_gradient(gradient, gemm.output_shape, gemm.weights)
+    require(
+        dw.shape == conv.weight.shape, f"the weights' gradient of shape {tuple(conv.weight.shape)}", tuple(dw.shape)
+    )
+    dw = dw.permute(0, 2, 3, 1)
+    check_tensor("the weights' gradient", dw, dw.shape, gemm.weights, torch.float32)

@@ -1,155 +1,182 @@
-"""The fused kernels as differentiable layers on maps."""
+"""The fused kernels as differentiable layers on lazy maps.
+
+Autograd sees only a map's `values`, and the rest of the map goes along beside them. A map has one reader, whose
+backward pass masks and sums its gradient. `FusedPass.conv_with_skip` makes room for a second.
+"""
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from ocularshards.kernels import dense, depthwise, elementwise, norm, pooling
-from ocularshards.kernels.maps import LINEAR, RELU, Gradient, Map
+from ocularshards.errors import OcularshardsError
+from ocularshards.kernels import elementwise, norm
+from ocularshards.kernels.checks import check_conv, require
+from ocularshards.kernels.dense import DenseConv, StemConv, output_side
+from ocularshards.kernels.depthwise import DepthwiseConv
+from ocularshards.kernels.lazy import LINEAR, RELU, LazyGradient, LazyMap
+from ocularshards.kernels.pooling import MaxPool
 from ocularshards.kernels.projection import Projection
+from ocularshards.kernels.workspace import Workspace
 
 # A convolution, its batch norm, and the cap of its activation.
-Unit = tuple[nn.Conv2d, nn.BatchNorm2d, float]
+ConvNormAct = tuple[nn.Conv2d, nn.BatchNorm2d, float]
 
 
-def _accumulators(conv: nn.Conv2d) -> int:
-    """No less than a convolution takes, whichever layer runs it."""
-    outputs, inputs = conv.weight.shape[:2]
-    extra = 9 * outputs if conv.groups > 1 else inputs * (inputs + 2) if outputs > inputs else 0
-    return conv.weight.numel() + 4 * outputs + extra + 6 * 32
+class FusedPass:
+    """The layers that have weights, for one forward and one backward pass over the network of `workspace`."""
 
+    def __init__(self, workspace: Workspace):
+        self._dtype, self._weights = workspace.dtype, workspace.weights
+        self._zeros = workspace.begin_pass().take
 
-class Buffers:
-    """What all passes over one network share: its dense weights in the compute type, N × rows × columns × C."""
+    def conv(self, source: LazyMap, layers: ConvNormAct) -> LazyMap:
+        """`layers` applied to `source`."""
+        conv, _, cap = layers
+        out = self._empty_output(source, conv, conv.out_channels, cap)
+        values, _ = self._convolve(source, layers, out, with_skip=False)
+        return out.with_values(values)
 
-    def __init__(self, network: nn.Module, dtype: torch.dtype):
-        convs = [module for module in network.modules() if isinstance(module, nn.Conv2d)]
-        dense_convs = [conv for conv in convs if conv.groups == 1]
-        self.dtype, self.accumulators = dtype, sum(map(_accumulators, convs))
-        self.masters = [conv.weight.detach() for conv in dense_convs]
-        self.copies = [torch.empty_like(weights, dtype=dtype) for weights in self.masters]
-        self.weights = {conv: copy.permute(0, 2, 3, 1) for conv, copy in zip(dense_convs, self.copies, strict=True)}
+    def conv_with_skip(self, source: LazyMap, layers: ConvNormAct) -> tuple[LazyMap, LazyMap]:
+        """`layers` applied to `source`, and `source` again for a second reader.
 
+        That reader's gradient comes back through this convolution, which adds it to its own with no further pass.
+        """
+        conv, _, cap = layers
+        out = self._empty_output(source, conv, conv.out_channels, cap)
+        values, skip = self._convolve(source, layers, out, with_skip=True)
+        return out.with_values(values), _as_skip(source, skip)
 
-class Pass:
-    """One forward and backward pass: the weights cast in one launch, and all accumulators zeroed in another."""
+    def concat_convs(self, source: LazyMap, first: ConvNormAct, second: ConvNormAct) -> LazyMap:
+        """Both `first` and `second` applied to `source`. They write their channels straight into one map."""
+        (first_conv, _, cap), (second_conv, _, second_cap) = first, second
+        if not source.checked:
+            require(cap == second_cap, "one activation for concatenated convolutions", "two")
+        widths = (first_conv.out_channels, second_conv.out_channels)
+        out = self._empty_output(source, first_conv, sum(widths), cap)
+        assert out.affine is not None and out.grad_sums is not None
+        values = out.values.split_with_sizes(widths, -1)
+        affine = out.affine.split_with_sizes(widths, -1)
+        grad_sums = out.grad_sums.split_with_sizes(widths, -1)
+        left_out = LazyMap(values[0], affine[0], cap, grad_sums[0], checked=source.checked)
+        right_out = LazyMap(values[1], affine[1], cap, grad_sums[1], checked=source.checked)
+        left, skip = self._convolve(source, first, left_out, with_skip=True)
+        right, _ = self._convolve(_as_skip(source, skip), second, right_out, with_skip=False)
+        return out.with_values(_Concat.apply(left, right, out))
 
-    def __init__(self, buffers: Buffers):
-        torch._foreach_copy_(buffers.copies, buffers.masters)
-        self._dtype, self._weights = buffers.dtype, buffers.weights
-        self._zeros = buffers.masters[0].new_zeros(buffers.accumulators)
-        self._used = 0
-
-    def _take(self, count: int, shape: tuple[int, ...] | None = None, strides: tuple[int, ...] = (1,)) -> Tensor:
-        start, self._used = self._used, self._used + count + -count % 32
-        return self._zeros.as_strided(shape or (count,), strides, start)
-
-    def _blank(self, source: Map, conv: nn.Conv2d, channels: int, cap: float) -> Map:
-        images, height, _, _ = source.values.shape
-        side = (height + 2 * int(conv.padding[0]) - conv.kernel_size[0]) // conv.stride[0] + 1
-        values = source.values.new_empty((images, side, side, channels), dtype=self._dtype)
-        sums = self._take(2 * channels, (2, channels), (channels, 1))
-        return Map(values, self._zeros.new_empty((4, channels)), cap, sums)
-
-    def fork(self, source: Map, unit: Unit, out: Map | None = None) -> tuple[Map, Map]:
-        """The unit's output, and `source` again for a second reader, whose gradient is added at no pass of its own."""
-        values, again = self._convolve(source, unit, out, forked=True)
-        return values, Map(again, source.affine, source.cap)
-
-    def _convolve(self, source: Map, unit: Unit, out: Map | None, *, forked: bool) -> tuple[Map, Tensor]:
-        conv, batch_norm, cap = unit
-        out = out or self._blank(source, conv, conv.out_channels, cap)
-        side, bare, weight = out.values.shape[1], _detached(source), conv.weight
-        layer: dense.Layer | dense.Stem | depthwise.Layer
-        if conv.groups > 1:
-            layer = depthwise.Layer(conv, bare, side, self._take)
-        else:
-            layer = (dense.Stem if conv.in_channels == 3 else dense.Layer)(conv, self._weights[conv], bare, side)
-        moments = self._take(2 * conv.out_channels)
-        dw = self._take(weight.numel(), weight.shape, weight.stride())
-        values, again = _Convolve.apply(
-            source.values, weight, batch_norm.weight, batch_norm.bias, (layer, batch_norm, out, moments, dw), forked
-        )
-        return out.holding(values), again
-
-    def unit(self, source: Map, unit: Unit) -> Map:
-        return self._convolve(source, unit, None, forked=False)[0]
-
-    def side_by_side(self, source: Map, first: Unit, second: Unit) -> Map:
-        """Two units that write their channels into one map."""
-        split = first[0].out_channels
-        out = self._blank(source, first[0], split + second[0].out_channels, first[2])
-        assert out.affine is not None and out.sums is not None
-        widths = (split, second[0].out_channels)
-        halves = [whole.split_with_sizes(widths, -1) for whole in (out.values, out.affine, out.sums)]
-        parts = [Map(values, affine, out.cap, sums) for values, affine, sums in zip(*halves, strict=True)]
-        left, source = self.fork(source, first, parts[0])
-        right, _ = self._convolve(source, second, parts[1], forked=False)
-        return out.holding(_Join.apply(left.values, right.values, out))
-
-    def project(self, source: Map, conv: nn.Conv2d, batch_norm: nn.BatchNorm2d, skip: Map) -> Map:
-        """A widening 1×1 unit added to a linear `skip`, and a ReLU."""
-        layer = Projection(self._weights[conv].flatten(1), batch_norm, _detached(source), self._take)
+    def project(self, source: LazyMap, conv: nn.Conv2d, batch_norm: nn.BatchNorm2d, skip: LazyMap) -> LazyMap:
+        """relu(`batch_norm`(`conv`(`source`)) + `skip`), for a 1×1 convolution that widens."""
+        if not source.checked:
+            require(conv.groups == 1, "a bottleneck to end in a convolution without groups", conv)
+        layer = Projection(conv, self._weights[conv], batch_norm, source.detached(), self._zeros)
         values = _Project.apply(
-            source.values, skip.values, conv.weight, batch_norm.weight, batch_norm.bias, layer, _detached(skip)
+            source.values, skip.values, conv.weight, batch_norm.weight, batch_norm.bias, layer, skip.detached()
         )
-        return Map(values, cap=RELU, sums=layer.sums)
+        return LazyMap(values, cap=RELU, grad_sums=layer.grad_sums, checked=source.checked)
+
+    def _empty_output(self, source: LazyMap, conv: nn.Conv2d, channels: int, cap: float) -> LazyMap:
+        if not source.checked:
+            check_conv(conv, source)
+        side = output_side(conv, source)
+        values = source.values.new_empty((source.values.shape[0], side, side, channels), dtype=self._dtype)
+        grad_sums = self._zeros(2 * channels, (2, channels), (channels, 1))
+        return LazyMap(values, grad_sums.new_empty((4, channels)), cap, grad_sums, None, source.checked)
+
+    def _convolve(
+        self, source: LazyMap, layers: ConvNormAct, out: LazyMap, *, with_skip: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Fill `out`. Returns its values and, `with_skip`, those of `source`, as autograd knows them."""
+        conv, batch_norm, _ = layers
+        if not source.checked:
+            norm.check_layer(batch_norm, conv.out_channels, out.values.shape[:3].numel(), out.values)
+        layer: DenseConv | StemConv | DepthwiseConv
+        if conv.groups > 1:
+            layer = DepthwiseConv(conv, source.detached(), self._zeros)
+        elif conv.in_channels == 3:
+            if not source.checked:
+                require(not source.values.requires_grad, "a stem's input without a gradient", "one that requires it")
+            layer = StemConv(conv, self._weights[conv], source.detached())
+        else:
+            layer = DenseConv(conv, self._weights[conv], source.detached())
+        weight = conv.weight
+        moments = self._zeros(2 * conv.out_channels)
+        dw = self._zeros(weight.numel(), weight.shape, weight.stride())
+        results: tuple[Tensor, Tensor] = _ConvNorm.apply(
+            source.values, weight, batch_norm.weight, batch_norm.bias, (layer, batch_norm, out, moments, dw), with_skip
+        )
+        return results
 
 
-def add(source: Map, skip: Map) -> Map:
-    """The sum of two linear maps, of which `skip` has no debts. Its reader pays those of `source`."""
-    assert source.cap == skip.cap == LINEAR and skip.sums is None
-    values = _Add.apply(source.values, skip.values, _detached(source), _detached(skip))
-    return Map(values, sums=source.sums, raw=source.values.detach())
+def add(source: LazyMap, skip: LazyMap) -> LazyMap:
+    """A residual sum, without activations, of a convolution's output `source` and a `skip` from `conv_with_skip`.
+
+    The sum's gradient is also that of `source`, so the sum's reader adds to the `grad_sums` of `source`.
+    """
+    if not source.checked:
+        require(source.cap == skip.cap == LINEAR, "a residual sum of maps without activations", "one with a ReLU")
+        require(source.raw is None, "a residual sum straight after a convolution", "one after another sum")
+        require(skip.grad_sums is None, "a skip branch without layers of its own", "one with a convolution")
+    values = _Add.apply(source.values, skip.values, source.detached(), skip.detached())
+    return LazyMap(values, grad_sums=source.grad_sums, raw=source.values.detach(), checked=source.checked)
 
 
-def pool(source: Map, layer: nn.MaxPool2d) -> Map:
-    assert (layer.kernel_size, layer.stride) == (3, 2) and isinstance(layer.padding, int) and source.affine is not None
-    side = (source.values.shape[1] + 2 * layer.padding - 3 + layer.ceil_mode) // 2 + 1
-    return source.holding(_Pool.apply(source.values, _detached(source), side, layer.padding))
+def max_pool(source: LazyMap, layer: nn.MaxPool2d) -> LazyMap:
+    """`layer` applied to `source`, whose norm and activation stay pending."""
+    return source.with_values(_MaxPool.apply(source.values, MaxPool(layer, source.detached())))
 
 
-def tensor(source: Map, *, averaged: bool = False) -> Tensor:
-    """Back to an ordinary tensor: N × H × W × C, or N × C."""
-    out: Tensor = _Leave.apply(source.values, _detached(source), averaged)
+def materialize(source: LazyMap, *, averaged: bool = False) -> Tensor:
+    """`source` as an ordinary tensor: IMAGES × H × H × C, or IMAGES × C if it is `averaged` over its pixels."""
+    out: Tensor = _Materialize.apply(source.values, source.detached(), averaged)
     return out
 
 
-def _detached(source: Map) -> Map:
-    return source.holding(source.values.detach())
+def _as_skip(source: LazyMap, values: Tensor) -> LazyMap:
+    """`source` for its second reader, which neither masks nor sums the gradient."""
+    return LazyMap(values, source.affine, source.cap, None, None, source.checked)
 
 
-class _Convolve(Function):
+def _pop_saved(ctx: Any) -> Any:
+    """What the forward pass saved. Dropping it frees activations as the pass goes, and lets autograd adopt dw."""
+    saved = ctx.saved
+    if saved is None:
+        raise OcularshardsError("The fused kernels allow only one backward pass for each forward pass.")
+    ctx.saved = None
+    return saved
+
+
+# The tensors among these functions' arguments are there for autograd. The kernels read the detached maps.
+
+
+class _ConvNorm(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, parts: Any, forked: bool
+        ctx: Any, x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, parts: Any, with_skip: bool
     ) -> tuple[Tensor, Tensor | None]:
         layer, batch_norm, out, moments, dw = parts
         layer.forward(out.values, moments)
-        norm.forward(batch_norm, moments, out.values.shape[:3].numel(), out.affine)
-        ctx.parts = layer, out, dw
+        norm.forward(batch_norm, moments, out.values.shape[:3].numel(), out.affine, checked=out.checked)
+        ctx.saved = layer, out, dw
         ctx.set_materialize_grads(False)
-        if not forked:
+        if not with_skip:
             return out.values.detach(), None
         if not ctx.needs_input_grad[0]:
             x = x.detach()
         return out.values.detach(), x
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor, skip: Tensor | None) -> Any:
-        # Dropped here, so that activations are freed as the pass goes, and autograd can adopt dw without a copy.
-        (layer, out, dw), ctx.parts = ctx.parts, None
+    def backward(ctx: Any, g: Tensor, dskip: Tensor | None) -> Any:
+        layer, out, dw = _pop_saved(ctx)
         assert g.stride() == out.values.stride()
-        terms, dgamma, dbeta = norm.backward(out.sums, out.affine, g.shape[:3].numel())
-        dx = layer.backward(Gradient(g, out.values, terms), skip, dw)
+        count = g.shape[:3].numel()
+        coefficients, dgamma, dbeta = norm.backward(out.grad_sums, out.affine, count, checked=out.checked)
+        dx = layer.backward(LazyGradient(g, out.values, coefficients), dskip, dw)
         return dx, dw.detach(), dgamma, dbeta, None, None
 
 
-class _Join(Function):
+class _Concat(Function):
     @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor, out: Map) -> Tensor:
+    def forward(ctx: Any, left: Tensor, right: Tensor, out: LazyMap) -> Tensor:
         ctx.widths = left.shape[3], right.shape[3]
         return out.values.detach()
 
@@ -160,8 +187,8 @@ class _Join(Function):
 
 class _Add(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, added: Tensor, source: Map, skip: Map) -> Tensor:
-        return elementwise.settle(source, skip)
+    def forward(ctx: Any, x: Tensor, added: Tensor, source: LazyMap, skip: LazyMap) -> Tensor:
+        return elementwise.materialize(source, skip)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:
@@ -171,36 +198,43 @@ class _Add(Function):
 class _Project(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, added: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, layer: Projection, skip: Map
+        ctx: Any,
+        x: Tensor,
+        added: Tensor,
+        weight: Tensor,
+        gamma: Tensor,
+        beta: Tensor,
+        layer: Projection,
+        skip: LazyMap,
     ) -> Tensor:
-        ctx.parts = layer, skip, weight.shape, weight.stride()
+        ctx.saved = layer, skip, weight.shape, weight.stride()
         return layer.forward(skip)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:
-        (layer, skip, *layout), ctx.parts = ctx.parts, None
+        layer, skip, weight_shape, weight_strides = _pop_saved(ctx)
         dx, dw, dgamma, dbeta = layer.backward(g)
-        return dx, elementwise.pay(skip, g), dw.as_strided(*layout), dgamma, dbeta, None, None
+        dskip = elementwise.accumulate_norm_grads(skip, g)
+        return dx, dskip, dw.as_strided(weight_shape, weight_strides), dgamma, dbeta, None, None
 
 
-class _Pool(Function):
+class _MaxPool(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, source: Map, side: int, pad: int) -> Tensor:
-        out, winners = pooling.forward(source, side, pad)
-        ctx.parts = winners, x.shape, pad
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> Any:
-        return pooling.backward(g, *ctx.parts), None, None, None
-
-
-class _Leave(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, source: Map, averaged: bool) -> Tensor:
-        ctx.source = source
-        return elementwise.average(source) if averaged else elementwise.settle(source)
+    def forward(ctx: Any, x: Tensor, layer: MaxPool) -> Tensor:
+        ctx.saved = layer
+        return layer.forward()
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:
-        return elementwise.pay(ctx.source, g.contiguous()), None, None
+        return _pop_saved(ctx).backward(g), None
+
+
+class _Materialize(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, source: LazyMap, averaged: bool) -> Tensor:
+        ctx.saved = source
+        return elementwise.average(source) if averaged else elementwise.materialize(source)
+
+    @staticmethod
+    def backward(ctx: Any, dz: Tensor) -> Any:
+        return elementwise.accumulate_norm_grads(_pop_saved(ctx), dz.contiguous()), None, None

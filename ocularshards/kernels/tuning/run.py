@@ -20,13 +20,22 @@ from ocularshards.machine import usable_cores
 from ocularshards.progress import log
 
 Trial = tuple[Launch, dict[str, int]]
-# How often the table is saved, and how long one lot of candidates may take to compile.
-_ROUND_SECONDS, _LOT_SECONDS = 45, 16
+# How often the table is saved, and how long one batch of candidates may take to compile.
+_ROUND_SECONDS, _BATCH_SECONDS = 45, 16
 
 
 def tune_network(net: str, recording: Recording, seconds: float, kept: dict[str, Any], out: Path) -> None:
-    """Add what is found to `kept`, and write that to `out` after each round."""
-    launches, end = recording.launches.values(), time.monotonic() + seconds
+    """Search for faster tile sizes and algorithms for one network, in rounds.
+
+    Args:
+        net: The network's name, for the log.
+        recording: One of its passes, forwards and backwards.
+        seconds: How long to search.
+        kept: The table so far, to which the results are added.
+        out: Where to write that table after each round.
+    """
+    launches = recording.launches.values()
+    end = time.monotonic() + seconds
     try:
         _try_all([(launch, launch.best) for launch in launches], 600)
         for launch in launches:
@@ -38,18 +47,20 @@ def tune_network(net: str, recording: Recording, seconds: float, kept: dict[str,
             tiles.write_table(out, kept)
             tries = sum(len(launch.tried) for launch in launches)
             log.info("%s: %.2f ms in the tuned kernels, after %d tries.", net, recording.microseconds() / 1000, tries)
-            if (until := min(end, time.monotonic() + _ROUND_SECONDS)) - time.monotonic() < 2:
+            round_end = min(end, time.monotonic() + _ROUND_SECONDS)
+            if round_end - time.monotonic() < 2:
                 return
             shares = recording.shares()
-            while (left := until - time.monotonic()) > 1:
-                _try_all(list(islice(proposals(recording.launches, shares), 16 * _workers())), min(left, _LOT_SECONDS))
+            while (left := round_end - time.monotonic()) > 1:
+                trials = list(islice(proposals(recording.launches, shares), 16 * _workers()))
+                _try_all(trials, min(left, _BATCH_SECONDS))
     finally:
         # A compiler that is stuck on a setting would keep its worker for minutes.
         _compilers().shutdown(kill_workers=True)
 
 
 def _choose_algorithms(recording: Recording) -> dict[str, Any]:
-    """Time each algorithm whole, with the best sizes so far. Returns the table, which the kernels now use."""
+    """Time each algorithm from end to end, with the best sizes so far. Returns the table, now in use."""
     table: dict[str, Any] = {key: launch.best for key, launch in recording.launches.items()}
     tiles.measured().update(table)
     launching.forget_plans()
@@ -62,7 +73,7 @@ def _choose_algorithms(recording: Recording) -> dict[str, Any]:
 
 
 def _workers() -> int:
-    """Each opens the GPU, which takes some hundreds of megabytes there."""
+    """How many processes compile. Each opens the GPU, which takes some hundreds of megabytes there."""
     gigabytes = torch.cuda.get_device_properties().total_memory >> 30 if torch.cuda.is_available() else 0
     return max(1, min(usable_cores() - 1, gigabytes // 4))
 
@@ -78,11 +89,11 @@ def _try_all(trials: list[Trial], seconds: float) -> None:
     with suppress(TimeoutError, BrokenExecutor):
         pool = _compilers()
         for launch, sizes in trials:
-            kinds = {
+            dtypes = {
                 key: value.dtype if isinstance(value, torch.Tensor) else value
                 for key, value in launch.arguments.items()
             }
-            future = pool.submit(_compile, launch.kernel.fn.__module__, launch.kernel.__name__, kinds, sizes)
+            future = pool.submit(_compile, launch.kernel.fn.__module__, launch.kernel.__name__, dtypes, sizes)
             futures[future] = launch, sizes
         for future in as_completed(futures, seconds):
             launch, sizes = futures[future]
@@ -94,13 +105,11 @@ def _try_all(trials: list[Trial], seconds: float) -> None:
 
 
 def _compile(module: str, name: str, arguments: dict[str, Any], sizes: dict[str, int]) -> bool:
-    """In a worker, into Triton's cache on the disk."""
-    stand_ins = {
-        key: MockTensor(value) if isinstance(value, torch.dtype) else value for key, value in arguments.items()
-    }
+    """In a worker, compile a kernel into Triton's cache on the disk. Returns whether that worked."""
+    mocked = {key: MockTensor(value) if isinstance(value, torch.dtype) else value for key, value in arguments.items()}
     try:
         kernel = getattr(importlib.import_module(module), name)
-        kernel.run(grid=(1,), warmup=True, **stand_ins, **{key: size for key, size in sizes.items() if key != "WAVES"})
+        kernel.run(grid=(1,), warmup=True, **mocked, **tiles.kernel_options(sizes))
     except Exception:  # Some settings are beyond the compiler.
         return False
     return True

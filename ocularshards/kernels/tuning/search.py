@@ -1,4 +1,4 @@
-"""The launches of a pass, and a random climb from each one's best tile sizes to faster ones with the same results."""
+"""The launches of a pass, and a random local search for tile sizes that are faster and give the same results."""
 
 import random
 from collections.abc import Iterator, Mapping
@@ -9,27 +9,33 @@ import torch
 import triton
 
 from ocularshards.kernels import launching, tiles
+from ocularshards.kernels.gemm import dense_forward, dense_weight_grad
+from ocularshards.kernels.pooling import pool_backward
 from ocularshards.kernels.tuning import timing
 from ocularshards.progress import log
 
 T = TypeVar("T")
-VALUES = {
+CANDIDATES = {
     "BM": (4, 8, 16, 32, 64, 128, 256),
     "BN": (16, 32, 64, 128, 256),
     "BK": (16, 32, 64, 128, 256),
     "BC": (16, 32, 64, 128, 256),
     "ROWS": (4, 8, 15, 29, 57, 113),
     "STAGES": (1, 2, 3, 4),
-    "WHOLE": (0, 1),
+    "DEFER_SUM": (0, 1),
+    "PREFETCH_SKIP": (0, 1),
     "num_warps": (1, 2, 4, 8, 16),
     "num_stages": (1, 2, 3, 4, 5),
 }
 WAVES = (1, 2, 3, 4, 6, 8, 16)
-OUTPUTS = ("out", "winners", "moments", "totals", "sums", "dx", "dw")
+# The arguments that the tuned kernels write, but for the two that `Launch.results` tells apart.
+OUTPUTS = ("out", "moments", "channel_sums", "grad_sums", "dx", "dw")
 
 
 @dataclass
 class Launch:
+    """One key of the table: a kernel, the arguments of one of its launches, and the best sizes so far."""
+
     kernel: Any
     grid: tiles.Grid
     arguments: dict[str, Any]
@@ -42,56 +48,75 @@ class Launch:
     new: bool = False
 
     def fitted(self, sizes: Mapping[str, int]) -> dict[str, int] | None:
-        """`sizes` cut down to this shape, unless they would never fit in registers."""
+        """`sizes` cut down to this shape, or None if they would never fit in registers."""
         given, sizes = self.arguments, dict(sizes)
-        lengths = {"BN": given.get("N", 0), "BK": given.get("RUN", given["C"]) * given.get("SIZE", 1), "BC": given["C"]}
-        sizes |= {name: min(sizes[name], tiles.block(length, 256)) for name, length in lengths.items() if name in sizes}
+        patch = given["KH"] * given["KROW"] if "KROW" in given else given["C"]
+        for name, length in {"BN": given.get("N", 0), "BK": patch, "BC": given["C"]}.items():
+            if name in sizes:
+                sizes[name] = min(sizes[name], tiles.block_size(length, 256))
         if "ROWS" in sizes:
-            sizes["ROWS"] = min(sizes["ROWS"], next(rows for rows in VALUES["ROWS"] if rows >= min(113, given["OH"])))
+            all_rows = next((rows for rows in CANDIDATES["ROWS"] if rows >= given["OH"]), CANDIDATES["ROWS"][-1])
+            sizes["ROWS"] = min(sizes["ROWS"], all_rows)
+        if self.kernel is dense_weight_grad:
+            if given["dx"] is not None:
+                sizes["BN"] = tiles.block_size(given["N"], 256)
+            if given["grad_sums"] is None:
+                sizes["DEFER_SUM"] = 0
+        return sizes if self._fits_registers(sizes) else None
+
+    def _fits_registers(self, sizes: Mapping[str, int]) -> bool:
         threads = 32 * sizes["num_warps"]
         if "BC" in sizes:
-            return sizes if 2 <= sizes["BM"] * sizes["BC"] / threads <= (8 if "ROWS" in sizes else 32) else None
-        if self.kernel.__name__ == "dense_weights":
-            sizes["BN"] = tiles.block(given["N"], 256) if given["dx"] is not None else sizes["BN"]
-            sizes["WHOLE"] *= given["sums"] is not None
+            # The depthwise kernels, which have ROWS, keep many tiles at once.
+            most_per_thread = 8 if "ROWS" in sizes else 32
+            return 2 <= sizes["BM"] * sizes["BC"] / threads <= most_per_thread
         m, n, k = sizes["BM"], sizes["BN"], sizes["BK"]
-        summed = {"dense_forward": m * n, "project_forward": 0}.get(self.kernel.__name__, m * k)
-        return sizes if m >= 16 and max(m * n, m * k, n * k, 2 * summed * sizes["WHOLE"]) <= 128 * threads else None
+        summed_tile = m * n if self.kernel is dense_forward else m * k
+        deferred = 2 * summed_tile if sizes.get("DEFER_SUM") else 0
+        return m >= 16 and max(m * n, m * k, n * k, deferred) <= 128 * threads
 
     def run(self, sizes: Mapping[str, int]) -> None:
-        launching.start(self.kernel, self.grid, sizes, self.arguments)
+        """Launch with these `sizes`."""
+        launching.dispatch(self.kernel, self.grid, sizes, self.arguments)
 
     def results(self, sizes: Mapping[str, int]) -> list[torch.Tensor]:
-        names = (*OUTPUTS, "y") if "moments" in self.arguments else OUTPUTS
+        """Copies of all that a launch with these `sizes` writes."""
+        names = list(OUTPUTS)
+        # Forward kernels write these two, and backward ones read them.
+        if "moments" in self.arguments:
+            names.append("y")
+        if self.kernel is not pool_backward:
+            names.append("argmax")
         outputs = [self.arguments[name] for name in names if self.arguments.get(name) is not None]
-        outputs = outputs[-1:] if self.kernel.__name__ == "pool_backward" else outputs
         for output in outputs:
             output.zero_()
         self.run(sizes)
         return [output.to(torch.float32, copy=True) for output in outputs]
 
-    def refill(self) -> None:
-        """Launches share tensors, so what one has summed into would otherwise be another's input."""
+    def randomize(self) -> None:
+        """Refill the tensors. Launches share them, so what one has summed into would otherwise be another's input."""
         for value in self.arguments.values():
             if isinstance(value, torch.Tensor) and value.is_floating_point():
                 value.normal_()
 
     def shrink_to_fit(self) -> None:
-        """The sizes that it starts from are the standard for all others' results, so they must run on this card."""
+        """Shrink the first sizes until they run on this card, since all others' results are compared with theirs."""
         while True:
             try:
                 return self.run(self.best)
             except triton.OutOfResources:
-                if (smaller := tiles.smaller(self.best)) is None:
+                if (smaller := tiles.shrink(self.best)) is None:
                     raise
                 self.best = dict(smaller)
 
     def attempt(self, sizes: dict[str, int]) -> None:
+        """Time `sizes` at each number of waves, and keep the fastest if it beats the best with the same results."""
         variants = [sizes | {"WAVES": waves} for waves in WAVES] if "WAVES" in sizes else [sizes]
         self.run(sizes)
         quickest = min(variants, key=lambda variant: timing.microseconds(lambda: self.run(variant), 1))
-        if (taken := timing.microseconds(lambda: self.run(quickest), 5)) < 0.99 * self.microseconds:
-            self.refill()
+        taken = timing.microseconds(lambda: self.run(quickest), 5)
+        if taken < 0.99 * self.microseconds:
+            self.randomize()
             pairs = zip(self.results(quickest), self.results(self.best), strict=True)
             if all((found - expected).norm() <= 0.01 * expected.norm() for found, expected in pairs):
                 self.best, self.microseconds = quickest, taken
@@ -116,24 +141,27 @@ class Recording:
         self.launches: dict[str, Launch] = {}
         self.alternatives: dict[str, Alternatives] = {}
         # The launches of the algorithm that is being recorded.
-        self._within: list[str] | None = None
+        self._algorithm_launches: list[str] | None = None
 
     def launch(self, kernel: Any, tiling: tiles.Tiling, arguments: dict[str, Any]) -> None:
-        key, table = f"{kernel.__name__} {tiling.shape}", tiles.measured()
+        """Note a launch, in place of `launching.launch`."""
+        key = f"{kernel.__name__} {tiling.key}"
+        table = tiles.measured()
         sizes = dict(table.get(key, tiling.default))
         launch = self.launches.setdefault(key, Launch(kernel, tiling.grid, arguments, sizes, new=key not in table))
-        if self._within is None:
+        if self._algorithm_launches is None:
             launch.uses += 1
         else:
-            self._within.append(key)
+            self._algorithm_launches.append(key)
 
-    def fastest(self, shape: str, default: str, algorithms: launching.Algorithms[T]) -> T:
-        found = self.alternatives.setdefault(f"algorithm {shape}", Alternatives(algorithms))
+    def run_fastest(self, key: str, default: str, algorithms: launching.Algorithms[T]) -> T:
+        """Note the launches of every algorithm, in place of `launching.run_fastest`."""
+        found = self.alternatives.setdefault(f"algorithm {key}", Alternatives(algorithms))
         found.uses += 1
         for name, run in algorithms.items():
-            self._within = found.launches[name] = []
+            self._algorithm_launches = found.launches[name] = []
             result = run()
-        self._within = None
+        self._algorithm_launches = None
         return result
 
     def microseconds(self) -> float:
@@ -142,35 +170,50 @@ class Recording:
         return alone + sum(each.uses * min(each.microseconds.values()) for each in self.alternatives.values())
 
     def shares(self) -> dict[str, float]:
-        """Of the tries, by the time that each launch costs a pass. In an algorithm that is behind, that counts less."""
+        """Each launch's share of the tries, by the time that it costs a pass. In a slower algorithm it gets fewer."""
         uses = {key: float(launch.uses) for key, launch in self.launches.items()}
         for each in self.alternatives.values():
             for name, keys in each.launches.items():
+                relative_speed = min(each.microseconds.values()) / each.microseconds[name]
                 for key in keys:
-                    uses[key] += each.uses * (min(each.microseconds.values()) / each.microseconds[name]) ** 3
-        return {
-            key: (uses[key] * min(launch.microseconds, 1e4)) ** 0.7 * (3 if launch.new else 1)
-            for key, launch in self.launches.items()
-        }
+                    uses[key] += each.uses * relative_speed**3
+        shares = {}
+        for key, launch in self.launches.items():
+            cost = uses[key] * min(launch.microseconds, 1e4)
+            shares[key] = cost**0.7 * (3 if launch.new else 1)
+        return shares
 
 
 def proposals(launches: dict[str, Launch], shares: dict[str, float]) -> Iterator[tuple[Launch, dict[str, int]]]:
-    """A step or two from a launch's best sizes, or the best sizes of the same kernel at another shape."""
+    """Untried sizes: a step or two from a launch's best, or the best of the same kernel at another shape.
+
+    Args:
+        launches: By their keys.
+        shares: How often to pick each key, relative to the others.
+    """
     for key in random.choices(list(shares), list(shares.values()), k=20_000):
         launch = launches[key]
         if random.random() < 0.3:
-            sizes = dict(random.choice([other for other in launches.values() if other.kernel is launch.kernel]).best)
+            same_kernel = [other for other in launches.values() if other.kernel is launch.kernel]
+            sizes = launch.fitted(random.choice(same_kernel).best)
         else:
-            sizes, names = dict(launch.best), [name for name in launch.best if name in VALUES]
-            for name in random.sample(names, random.choice((1, 1, 2, 2, 3))):
-                nearest = sorted(
-                    {*VALUES[name]} - {sizes[name]},
-                    key=lambda value: max(value, sizes[name]) / max(0.5, min(value, sizes[name])),
-                )
-                sizes[name] = random.choice(nearest[:2])
-        if (fitted := launch.fitted(sizes)) is None:
+            sizes = launch.fitted(_neighbour(launch.best))
+        if sizes is None:
             continue
         # Each try times all the numbers of waves.
-        if (label := str(sorted((fitted | {"WAVES": 0}).items()))) not in launch.tried:
+        label = str(sorted(tiles.kernel_options(sizes).items()))
+        if label not in launch.tried:
             launch.tried.add(label)
-            yield launch, fitted
+            yield launch, sizes
+
+
+def _neighbour(best: Mapping[str, int]) -> dict[str, int]:
+    """`best` with up to three sizes each moved to one of the two candidates that are nearest by ratio."""
+    sizes = dict(best)
+    names = [name for name in best if name in CANDIDATES]
+    for name in random.sample(names, random.choice((1, 1, 2, 2, 3))):
+        now = best[name]
+        ratios = {other: max(other, now) / max(0.5, min(other, now)) for other in CANDIDATES[name] if other != now}
+        nearest = sorted(ratios, key=ratios.__getitem__)
+        sizes[name] = random.choice(nearest[:2])
+    return sizes

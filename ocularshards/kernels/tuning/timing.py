@@ -13,7 +13,10 @@ def _cache_filler() -> torch.Tensor:
 
 
 def microseconds(run: Callable[[], Any], repeats: int) -> float:
-    """The median with a cold cache. Clearing it also keeps the GPU busy while Python launches."""
+    """The median time of `repeats` calls of `run`, each with a cold cache.
+
+    Clearing the cache also keeps the GPU busy while Python launches.
+    """
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     _cache_filler().zero_()
     for start, end in events:
@@ -22,11 +25,12 @@ def microseconds(run: Callable[[], Any], repeats: int) -> float:
         run()
         end.record()
     torch.cuda.synchronize()
-    return float(sorted(1000 * start.elapsed_time(end) for start, end in events)[repeats // 2])
+    milliseconds = sorted(start.elapsed_time(end) for start, end in events)
+    return 1000 * float(milliseconds[repeats // 2])
 
 
 def captured_microseconds(run: Callable[[], Any]) -> float:
-    """As in a captured step, where the host's time does not count."""
+    """The time of `run` as in a captured step, where the host's time does not count."""
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
