@@ -1,10 +1,6 @@
-"""Fused layers against the plain ones, for outputs, gradients and running statistics.
-
-As a script it runs one case on the CPU, where Triton's interpreter must be chosen before Triton is imported.
-"""
+"""Small fused networks against the plain ones, for outputs, gradients and running statistics."""
 
 import copy
-import sys
 from unittest import mock
 
 import torch
@@ -88,7 +84,3 @@ def check_small(net, algorithm, device):
     assert not wrong, wrong
     for name, parameter in network.named_parameters():
         assert parameter.grad.stride() == parameter.stride(), name
-
-
-if __name__ == "__main__":
-    check_small(*sys.argv[1:], "cpu")

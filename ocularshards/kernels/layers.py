@@ -33,7 +33,7 @@ class FusedPass:
     def conv(self, source: LazyMap, layers: ConvNormAct) -> LazyMap:
         """`layers` applied to `source`."""
         conv, _, cap = layers
-        out = self._empty_output(source, conv, conv.out_channels, cap)
+        out = self._empty_output(source, conv, cap)
         values, _ = self._convolve(source, layers, out, with_skip=False)
         return out.with_values(values)
 
@@ -43,7 +43,7 @@ class FusedPass:
         That reader's gradient comes back through this convolution, which adds it to its own with no further pass.
         """
         conv, _, cap = layers
-        out = self._empty_output(source, conv, conv.out_channels, cap)
+        out = self._empty_output(source, conv, cap)
         values, skip = self._convolve(source, layers, out, with_skip=True)
         return out.with_values(values), _as_skip(source, skip)
 
@@ -51,9 +51,10 @@ class FusedPass:
         """Both `first` and `second` applied to `source`. They write their channels straight into one map."""
         (first_conv, _, cap), (second_conv, _, second_cap) = first, second
         if not source.checked:
+            check_conv(second_conv, source)
             require(cap == second_cap, "one activation for concatenated convolutions", "two")
+        out = self._empty_output(source, first_conv, cap, extra_channels=second_conv.out_channels)
         widths = (first_conv.out_channels, second_conv.out_channels)
-        out = self._empty_output(source, first_conv, sum(widths), cap)
         assert out.affine is not None and out.grad_sums is not None
         values = out.values.split_with_sizes(widths, -1)
         affine = out.affine.split_with_sizes(widths, -1)
@@ -67,6 +68,7 @@ class FusedPass:
     def project(self, source: LazyMap, conv: nn.Conv2d, batch_norm: nn.BatchNorm2d, skip: LazyMap) -> LazyMap:
         """relu(`batch_norm`(`conv`(`source`)) + `skip`), for a 1×1 convolution that widens."""
         if not source.checked:
+            check_conv(conv, source)
             require(conv.groups == 1, "a bottleneck to end in a convolution without groups", conv)
         layer = Projection(conv, self._weights[conv], batch_norm, source.detached(), self._zeros)
         values = _Project.apply(
@@ -74,10 +76,12 @@ class FusedPass:
         )
         return LazyMap(values, cap=RELU, grad_sums=layer.grad_sums, checked=source.checked)
 
-    def _empty_output(self, source: LazyMap, conv: nn.Conv2d, channels: int, cap: float) -> LazyMap:
+    def _empty_output(self, source: LazyMap, conv: nn.Conv2d, cap: float, extra_channels: int = 0) -> LazyMap:
+        """The map for `conv` to write, with room for the `extra_channels` of another convolution."""
         if not source.checked:
             check_conv(conv, source)
         side = output_side(conv, source)
+        channels = conv.out_channels + extra_channels
         values = source.values.new_empty((source.values.shape[0], side, side, channels), dtype=self._dtype)
         grad_sums = self._zeros(2 * channels, (2, channels), (channels, 1))
         return LazyMap(values, grad_sums.new_empty((4, channels)), cap, grad_sums, None, source.checked)
