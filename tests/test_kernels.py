@@ -486,9 +486,9 @@ def test_projection_forward_and_the_layers_gradients(target, shape, outputs, ski
     target.assert_close("dbeta", dbeta, plain_norm.bias.grad)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("net", "algorithm"), [("squeezenet", "fused"), ("mobilenetv2", "split"), ("resnet50", "cublas")]
+    ("net", "algorithm"),
+    [("squeezenet", "fused"), ("resnet50", "cublas"), pytest.param("mobilenetv2", "split", marks=pytest.mark.slow)],
 )
 def test_fused_networks_match_the_plain_ones_in_tritons_interpreter(net, algorithm):
     interpreted(kernel_cases.check_small, net, algorithm, "cpu")

@@ -71,6 +71,7 @@ def check_plans():
         assert len(launches_of(twice)) > 2 * dispatched.call_count
 
 
+@pytest.mark.slow
 def test_a_planned_launch_gives_the_driver_what_tritons_own_dispatch_gives_it():
     alone(check_plans)
 
@@ -123,6 +124,7 @@ def check_tuning(home):
         assert sum(launch[2] for launch in launches_of(one_pass("squeezenet"), 32)) < 0.9 * before
 
 
+@pytest.mark.slow
 def test_tuning_keeps_faster_tiles_for_the_card_and_later_passes_use_them(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     alone(check_tuning, tmp_path)
