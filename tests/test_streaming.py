@@ -21,6 +21,7 @@ from web_store import serving
 
 from ocularshards import EvaluateOptions, Loader, OcularshardsError, ShardSet, TrainOptions, info, stream, train, verify
 from ocularshards.loading.batches import JpegBatches
+from ocularshards.models.storage import read_card
 from ocularshards.shards import store
 from ocularshards.training.checkpoints import read_checkpoint
 
@@ -114,7 +115,7 @@ def test_without_a_limit_the_cache_leaves_the_disk_room(many_shards, tmp_path, m
     disk, usage = tar_bytes(many_shards) // 2, shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=disk - bytes_in(tmp_path)))
     with serving(many_shards) as server:
-        with pytest.raises(OcularshardsError, match="--cache-limit .* for a smaller window"):
+        with pytest.raises(OcularshardsError, match=r"--cache-limit .* for a smaller window"):
             an_epoch(server.url, cache=tmp_path)
         assert an_epoch(server.url, cache=tmp_path, window=8) == an_epoch(many_shards, window=8)
     assert 0.5 * disk < bytes_in(tmp_path) < 0.81 * disk
@@ -266,3 +267,14 @@ def test_a_dataloaders_workers_read_a_url(many_shards, tmp_path):
         remote[0]
         crops, _ = next(iter(torch.utils.data.DataLoader(remote, 6, num_workers=2, timeout=60)))
     assert np.array_equal(crops, [ShardSet(many_shards)[row][0] for row in range(6)])
+
+
+def test_training_does_not_wait_for_the_table_of_faces_and_a_later_start_makes_up_for_it(
+    many_shards, local_run, tmp_path
+):
+    options = replace(OPTIONS, cache=tmp_path / "cache")
+    with serving(many_shards, fault=lambda path: 403 if "faces" in path else None) as server:
+        train(server.url, tmp_path / "run", replace(options, max_steps=2))
+    assert read_card(tmp_path / "run").photos is None
+    train(many_shards, tmp_path / "run", options)
+    assert read_card(tmp_path / "run") == read_card(local_run)

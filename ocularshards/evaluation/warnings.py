@@ -30,7 +30,7 @@ def mismatches(name: str, card: Card, shards: ShardSet) -> list[str]:
     """Between a model and any part of a set."""
     found, options = [], shards.manifest.options
     if card.photos is None:
-        found.append(f"{name} is from a version that kept no record of its photos, so overlap is found only by name.")
+        found.append(f"{name} kept no record of its photos, so overlap is found only by name.")
     aligned_by_eyes = options.crop == "eyes" and not shards.manifest.has_single_eyes
     if aligned_by_eyes and options.eye_spacing != card.geometry.eye_spacing:
         found.append(

@@ -19,7 +19,7 @@ def check_geometry(card: Card, shards: ShardSet, run: object) -> None:
 
 def mirroring(name: str, card: Card, shards: ShardSet) -> str | None:
     """Where a set's crops face the other way from a model's, they are to be mirrored, and this is the note on that."""
-    if shards.manifest.options.crop != "eyes":
+    if shards.manifest.options.crop != "eyes" or not card.asymmetry:
         return None
     agreement = facing_correlation(card.asymmetry, asymmetry(shards))
     if agreement >= OPPOSITE:

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.files import publish
 from ocularshards.models.model import Card
 from ocularshards.models.storage import MODEL, save_model
+from ocularshards.progress import log
 from ocularshards.records import Record, decode, encode
 from ocularshards.training.run_config import RunConfig
 from ocularshards.training.schedule import Position
@@ -44,11 +46,11 @@ def read_checkpoint(folder: Path) -> tuple[Header, dict[str, Any]] | None:
 class Saver:
     """Writes one state at a time in a thread. A file is replaced only once the new one is whole.
 
-    `card` takes the place of each header's, once it is ready.
+    `completed_card` reads the training data, so it is called in that thread too, until it has succeeded once.
     """
 
-    def __init__(self, folder: Path, card: Future[Card]):
-        self._folder, self._card = folder, card
+    def __init__(self, folder: Path, completed_card: Callable[[], Card]):
+        self._folder, self._completed_card = folder, completed_card
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -63,18 +65,24 @@ class Saver:
             writing.result()
 
     def _write(self, header: Header, state: dict[str, Any], with_model: bool) -> None:
-        header = replace(header, card=self._card.result())
+        model_card = replace(header.card, photos=None)
+        try:
+            model_card = self._completed_card()
+            header = replace(header, card=model_card)
+        except OcularshardsError as error:
+            log.warning("%s The model lacks the record of its photos until a later save.", error)
+        model_card = replace(model_card, step=header.position.step)
         buffer = io.BytesIO()
         torch.save({"header": encode(header).decode(), "state": state}, buffer)
         # A kill may fall between the two files. A run's first model must not be there without a checkpoint, where it
         # would look like someone else's. After that, no checkpoint may know of a model that is not there.
         if with_model and header.position.step:
-            self._write_model(header, state)
+            self._write_model(model_card, state)
         publish(self._folder / CHECKPOINT, buffer.getvalue())
         if with_model and not header.position.step:
-            self._write_model(header, state)
+            self._write_model(model_card, state)
 
-    def _write_model(self, header: Header, state: dict[str, Any]) -> None:
+    def _write_model(self, card: Card, state: dict[str, Any]) -> None:
         tensors = state["tensors"]
         weights = {name.removeprefix("model."): tensors[name] for name in tensors if name.startswith("model.")}
-        save_model(self._folder / MODEL, replace(header.card, step=header.position.step), weights)
+        save_model(self._folder / MODEL, card, weights)

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 from msgspec.structs import replace
 
-from ocularshards.background import Background
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath, guard_output, remove_partials
 from ocularshards.inference.compatibility import check_geometry
@@ -124,9 +123,9 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
     saver, metrics = None, None
     if ranks.leads:
         remove_partials(folder)
-        card = Background(1).submit(partial(completed_card, header.card, sets, parts))
+        card = cache(partial(completed_card, header.card, sets, parts))
         if eval_set is not None:
-            task.model.card = card.result()
+            task.model.card = card()
         saver = Saver(folder, card)
         cleanup.callback(saver.wait)
     validation = Validation(step, ranks, loader, parts.validation, choose_decoder(options), eval_set)

@@ -92,7 +92,8 @@ class Supervisor(Watchdog):
     def gives_up_reading(self, seconds: float) -> bool:
         """For a read that has taken so long. It stops in time to save, before a signal's deadline or the watchdog's."""
         idle = max(seconds, time.monotonic() - self._last_beat)
-        return idle > self._timeout / 2 or (self.signal != 0 and seconds > 1)
+        is_ending = self.signal != 0 or self.failure is not None
+        return idle > self._timeout / 2 or (is_ending and seconds > 1)
 
     def _note(self, number: int, _: object) -> None:
         self.signal = number
