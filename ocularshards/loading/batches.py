@@ -49,12 +49,12 @@ class JpegBatches:
         sizing = WindowSizing(layout, len(self._rows), batch_size)
         self.window = sizing.choose(cache_limit) if window is None else window
         sizing.check_cache(self.window, is_new=window is None)
-        self._ahead = sizing.steps_ahead(self.window)
         if self.window == WHOLE_SET:
             self.order = Order(len(self._rows), batch_size, seed)
         else:
             self.order = Order(len(self._rows), batch_size, seed, layout.group(self._rows), self.window)
         self.share = self.order.share(rank, world_size)
+        self._ahead = sizing.steps_ahead(self.window, len(self.share))
         self.held_out = None if held_out is None else StreamReader(layout, held_out)
 
     def __len__(self) -> int:

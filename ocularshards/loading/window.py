@@ -16,6 +16,8 @@ _LEAST_DEFAULT, _USUAL = 12, 48
 _FEW_SHARDS, _FEW_BYTES = 8, 64e6
 # For each lane, the blocks that are fetched ahead.
 _LEAST_AHEAD, _MOST_AHEAD = 0.5, 4
+# They wait in a rank's memory. This is a second's worth for the fastest GPU.
+_MOST_CROPS_AHEAD = 32_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +58,8 @@ class WindowSizing:
                 f"--cache-limit {_rounded_up(least / 1e9):g}, in a --cache that has that much room."
             )
 
-    def steps_ahead(self, window: int) -> int:
+    def steps_ahead(self, window: int, share: int) -> int:
+        """For a rank that takes `share` crops of each batch."""
         if window == WHOLE_SET:
             return 8
         blocks: float = _MOST_AHEAD
@@ -64,7 +67,9 @@ class WindowSizing:
             fitting = DEPENDABLE_SHARE * (self._room() - self._table_bytes()) / self.layout.largest_fetch() / window
             blocks = min(blocks, fitting - 1)
         # A small set is not fetched whole for a few steps.
-        steps = min(blocks * self._steps_per_block(window), self.crops / self.batch_size / 16)
+        steps = min(
+            blocks * self._steps_per_block(window), self.crops / self.batch_size / 16, _MOST_CROPS_AHEAD / share
+        )
         return max(1, int(steps))
 
     def _candidates(self) -> list[int]:

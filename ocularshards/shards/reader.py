@@ -71,36 +71,38 @@ class Reader:
 
     def _read(self, crops: Crops, copies: dict[int, LocalCopy]) -> list[bytes]:
         jpegs: list[bytes] = []
-        read = self._files.read
         for block, size, offset, checksum in crops.tolist():
-            copy = copies[block]
-            try:
-                jpeg = read(copy.path, copy.place_of(offset), size)
-            except OSError:
-                jpeg = b""
+            jpeg = self._take(copies[block], offset, size)
             if xxh3_64_intdigest(jpeg) != checksum:
-                jpeg = self._read_again(crops, len(jpegs), copy, was_wrong=bool(jpeg))
+                jpeg = self._read_again(crops, len(jpegs), copies)
             jpegs.append(jpeg)
         return jpegs
 
-    def _read_again(self, crops: Crops, at: int, copy: LocalCopy, *, was_wrong: bool) -> bytes:
+    def _take(self, copy: LocalCopy, offset: int, size: int) -> bytes:
+        """Nothing, where the file cannot be read."""
+        path, start, moved, data = copy
+        place = offset - start if moved is None else moved[offset]
+        if data is not None:
+            return data[place : place + size]
+        try:
+            return self._files.read(path, place, size)
+        except OSError:
+            return b""
+
+    def _read_again(self, crops: Crops, at: int, copies: dict[int, LocalCopy]) -> bytes:
         """After wrong bytes, a failed read, or an eviction."""
         number, size, offset, checksum = crops[at].tolist()
         store, block = self._layout.block(number)
         for attempt in range(store.reads_until_damaged):
             pause_before(attempt)
-            self._files.close(copy.path)
-            if was_wrong:
-                store.discard(block, copy)
-            copy = self._fetch(number, crops)
-            try:
-                jpeg = self._files.read(copy.path, copy.place_of(offset), size)
-            except OSError:
-                jpeg = store.read(block.shard, offset, offset + size)
+            self._files.close(copies[number].path)
+            store.discard(block, copies[number])
+            copies[number] = self._fetch(number, crops)
+            # The store's own read is patient, and says what is wrong.
+            jpeg = self._take(copies[number], offset, size) or store.read(block.shard, offset, offset + size)
             if xxh3_64_intdigest(jpeg) == checksum:
                 return jpeg
-            was_wrong = True
-        store.discard(block, copy)
+        store.discard(block, copies[number])
         store.check_sizes()
         raise OcularshardsError(
             f"{store.where(block.shard)} is damaged: the crop at byte {offset} has changed since it was built."
@@ -108,7 +110,7 @@ class Reader:
 
 
 class StreamReader(Reader):
-    """For an order that keeps to a few blocks at a time. A block is fetched once, and let go after its last crop.
+    """For an order that keeps to a few blocks at a time. A block is read once, and held until its last crop.
 
     Args:
         layout: Of the sets.
@@ -140,22 +142,17 @@ class StreamReader(Reader):
         for block in set(crops["block"].tolist()):
             self._users[block] -= 1
             if not self._users[block]:
-                del self._users[block], self._fetches[block]
-                copy = self._copies.pop(block)
-                # A cached file gives its room back only once it is closed.
-                if self._layout.block(block)[0].is_remote:
-                    self._files.close(copy.path)
+                del self._users[block], self._fetches[block], self._copies[block]
         return jpegs
 
     def _fetch(self, block: int, crops: Crops) -> LocalCopy:
         store, extent = self._layout.block(block)
-        if (wanted := self._few_crops(block)) is not None:
-            return store.fetch_crops(extent, wanted)
-        copy = store.fetch_block(extent)
-        if store.is_remote and self._held_out and (held := self._held_out._few_crops(block)) is not None:
+        copy = store.load(extent, self._few_crops(block))
+        held = self._held_out._few_crops(block) if self._held_out and store.is_remote else None
+        if held is not None:
             # That reader will say what is wrong, when it gets there.
             with suppress(OcularshardsError):
-                store.fetch_crops(extent, held)
+                store.locate(extent, held)
         return copy
 
     def _few_crops(self, block: int) -> Crops | None:
@@ -210,6 +207,4 @@ class RandomReader(Reader):
 
     def _fetch(self, block: int, crops: Crops) -> LocalCopy:
         store, extent = self._layout.block(block)
-        if self._keeps_blocks:
-            return store.fetch_block(extent)
-        return store.fetch_crops(extent, crops[crops["block"] == block])
+        return store.locate(extent, None if self._keeps_blocks else crops[crops["block"] == block])

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath, is_url, without_secrets
 from ocularshards.shards.cache import KEPT, Cache
 from ocularshards.shards.manifest import MANIFEST, File, Manifest, parse_manifest, problem_with
-from ocularshards.shards.store import Block, Crops, LocalCopy, Store, WrongLength
+from ocularshards.shards.store import Block, Crops, LocalCopy, Store, WrongLength, packed_places, read_spans, spans_of
 
 T = TypeVar("T")
 # A mistyped address looks like a store that is away, so the manifest is not waited for as long as the rest.
@@ -96,30 +95,29 @@ class RemoteStore(Store):
     def room(self) -> float:
         return self.cache.limit
 
-    def fetch_block(self, block: Block) -> LocalCopy:
+    def locate(self, block: Block, crops: Crops | None = None) -> LocalCopy:
+        """Some `crops` get a file of their own, which is cut from the block if that is in the cache."""
         extent = self.extent(block)
-        path = self._cached(_name_of(extent), lambda: self.read(*extent))
-        return LocalCopy(path, extent.start)
-
-    def fetch_crops(self, block: Block, crops: Crops) -> LocalCopy:
-        """They get a file of their own, which is cut from the block if that is in the cache."""
-        spans: list[tuple[int, int]] = crops[["offset", "size"]].tolist()
+        if crops is None:
+            return LocalCopy(self._cached(_name_of(extent), lambda: self.read(*extent)), extent.start)
 
         def gather() -> bytes:
-            extent, data = self.extent(block), b""
-            few = self._has_ranges and 8 * sum(size for _, size in spans) < block.end - block.start
-            if few and not self.cache.find(_name_of(extent)):
-                return b"".join(self.read(block.shard, offset, offset + size) for offset, size in spans)
-            with Path(self.fetch_block(block).path).open("rb", buffering=0) as file:
-                for offset, size in spans:
-                    file.seek(offset - extent.start)
-                    data += file.read(size)
-            return data
+            are_few = self._has_ranges and 8 * crops["size"].sum() < block.end - block.start
+            if are_few and not self.cache.find(_name_of(extent)):
+                return b"".join(self.read(block.shard, offset, offset + size) for offset, size in spans_of(crops))
+            return read_spans(self.locate(block).path, spans_of(crops, extent.start))
 
-        name = f"{_name_of(block)}-{xxh3_64_hexdigest(repr(spans).encode())}{KEPT}"
-        places = accumulate((size for _, size in spans), initial=0)
-        moved = {offset: place for (offset, _), place in zip(spans, places, strict=False)}
-        return LocalCopy(self._cached(name, gather), moved=moved)
+        name = f"{_name_of(block)}-{xxh3_64_hexdigest(crops['offset'].tobytes())}{KEPT}"
+        return LocalCopy(self._cached(name, gather), moved=packed_places(crops))
+
+    def load(self, block: Block, crops: Crops | None = None) -> LocalCopy:
+        copy = self.locate(block, crops)
+        span = (block.start - copy.start, block.end - block.start) if crops is None else (0, int(crops["size"].sum()))
+        try:
+            return copy._replace(start=block.start, data=read_spans(copy.path, [span]))
+        except OSError:
+            # It has been evicted already. The reader fetches again what it does not find.
+            return copy._replace(data=b"")
 
     def discard(self, block: Block, copy: LocalCopy) -> None:
         for name in (Path(copy.path).name, _name_of(self.extent(block))):

@@ -3,12 +3,10 @@
 import hashlib
 import math
 import os
-import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -42,16 +40,14 @@ class Block(NamedTuple):
 
 
 class LocalCopy(NamedTuple):
-    """A file on this node that holds a block's crops, or the wanted ones."""
+    """A block's crops, or the wanted ones, in a file on this node and perhaps in memory."""
 
     path: str
-    # The offset in the shard of the file's first byte.
+    # The offset in the shard of the copy's first byte.
     start: int = 0
-    # For a file of only some crops, where each offset in the shard has gone.
+    # For a copy of only some crops, where each offset in the shard has gone.
     moved: dict[int, int] | None = None
-
-    def place_of(self, offset: int) -> int:
-        return offset - self.start if self.moved is None else self.moved[offset]
+    data: bytes | None = None
 
 
 class Store:
@@ -100,19 +96,17 @@ class Store:
         """How many bytes of the set this node can hold."""
         return math.inf
 
-    def fetch_block(self, block: Block) -> LocalCopy:
-        """Make a block quick to read. Here that brings it into the page cache."""
-        self.read(block.shard, block.start, block.end)
+    def locate(self, block: Block, crops: Crops | None = None) -> LocalCopy:
+        """A file on this node that holds the block, or at least these `crops` of it."""
         return LocalCopy(self.where(block.shard))
 
-    def fetch_crops(self, block: Block, crops: Crops) -> LocalCopy:
-        """Make some crops of a block quick to read."""
-        if sys.platform == "linux":
-            # Reading them says what is wrong with a shard.
-            with suppress(OSError), Path(self.where(block.shard)).open("rb", buffering=0) as file:
-                for offset, size in crops[["offset", "size"]].tolist():
-                    os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
-        return LocalCopy(self.where(block.shard))
+    def load(self, block: Block, crops: Crops | None = None) -> LocalCopy:
+        """The same in memory."""
+        path = self.where(block.shard)
+        if crops is None:
+            return LocalCopy(path, block.start, data=self.read(*block))
+        data = self.retrying(block.shard.name, lambda _: read_spans(path, spans_of(crops)))
+        return LocalCopy(path, moved=packed_places(crops), data=data)
 
     def discard(self, block: Block, copy: LocalCopy) -> None:
         """Forget a copy that has given wrong bytes."""
@@ -201,6 +195,25 @@ class Store:
         # A mount that has dropped has no manifest either.
         is_mounted = os.path.exists(f"{self.name}/{MANIFEST}")  # noqa: PTH110
         return str(error.strerror), is_mounted and isinstance(error, FileNotFoundError | PermissionError)
+
+
+def spans_of(crops: Crops, start: int = 0) -> list[tuple[int, int]]:
+    """The offset from `start` and the size of each."""
+    return [(offset - start, size) for offset, size in crops[["offset", "size"]].tolist()]
+
+
+def packed_places(crops: Crops) -> dict[int, int]:
+    """Where each offset goes when the crops are put one after another."""
+    return dict(zip(crops["offset"].tolist(), (crops["size"].cumsum() - crops["size"]).tolist(), strict=True))
+
+
+def read_spans(path: str, spans: Iterable[tuple[int, int]]) -> bytes:
+    parts = []
+    with Path(path).open("rb", buffering=0) as file:
+        for offset, size in spans:
+            file.seek(offset)
+            parts.append(file.read(size))
+    return b"".join(parts)
 
 
 class WrongLength(Exception):
