@@ -3,7 +3,8 @@
 The inputs have the real numbers of rows, and next to no pixels. They take a few minutes and 3M inodes to make.
 """
 
-import json
+import hashlib
+import math
 import os
 import subprocess
 import sys
@@ -12,16 +13,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 import click
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
 
 from bench import inputs
 from ocularshards import BuildOptions, ShardSet, build
 from ocularshards.files import sha256
 from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.shards.manifest import FACES, INDEX, MANIFEST, File
+from ocularshards.shards.writing import Sample, shard_name, write_shard
 from ocularshards.sources.readers.columns import constant
 from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for
@@ -32,6 +35,19 @@ _PLAN = (
     "run.Progress = lambda *_, **__: sys.exit()\n"
     "run.build(sys.argv[1], sys.argv[2], run.BuildOptions(check_landmarks=False, detect='never'))"
 )
+_ORDER = """
+import sys
+import numpy as np
+from ocularshards.loading.order import Order
+from ocularshards.shards.layout import Groups
+crops = int(sys.argv[1])
+first_blocks = np.arange(0, crops // 256 + 32, 32)
+blocks = np.random.default_rng(0).integers(first_blocks[-1], size=crops, dtype=np.int32)
+order = Order(crops, 64 * 128, 0, Groups.of(blocks, first_blocks), 240)
+for step in range(order.steps_per_epoch):
+    order.crops(step, order.share(37, 64))
+"""
+_SHARD_CROPS = 8192
 # In a small process of its own, because a child's peak memory starts at its parent's.
 _MEASURE = (
     "import resource, subprocess, sys, time\n"
@@ -76,34 +92,55 @@ def records(folder: Path) -> str:
     return measured("-c", _PLAN, folder, folder / "set")
 
 
-def first_step(folder: Path, crops: int) -> str:
-    """On a set whose index names the crops of a small one again and again."""
-    build(inputs.synthetic_photos(folder / "photos", 10, 20, 90), data := folder / "set", BuildOptions())
-    shards = ShardSet(data)
-    small, writer = shards.index(), None
+def linked_set(folder: Path, crops: int) -> Path:
+    """A set of 8,631 identities whose shards are all links to one."""
+    build(inputs.synthetic_photos(folder / "photos", 10, 20, 90), folder / "small", BuildOptions())
+    small, data, rng = ShardSet(folder / "small"), folder / "set", np.random.default_rng(0)
+    jpegs = small.jpegs(np.arange(_SHARD_CROPS) % len(small))
+    first, offsets = write_shard(
+        data / shard_name(0), [Sample(f"{at}", jpeg, 0) for at, jpeg in enumerate(jpegs)], folder
+    )
+    names = [shard_name(number) for number in range(math.ceil(crops / _SHARD_CROPS))]
+    for name in names[1:]:
+        os.link(data / first.name, data / name)
+    stored = pa.table({"offset": offsets, "size": np.array([len(jpeg) for jpeg in jpegs], np.int32)})
+    stored = stored.append_column("checksum", pa.array(map(xxh3_64_intdigest, jpegs), pa.uint64()))
+    writer = None
     for start in range(0, crops, 1 << 17):
         rows = np.arange(start, min(crops, start + (1 << 17)))
         labels = (rows // 2 * 2 * 8631 // crops).astype(np.int32)
-        table = small.take(rows % len(small)).drop_columns(["identity", "label", "face"])
-        for name, column in {
-            "identity": labels.astype(str),
-            "label": labels,
-            "face": (rows // 2).astype(np.int32),
-        }.items():
+        table = stored.take(rng.integers(_SHARD_CROPS, size=len(rows)))
+        shards = pa.array(names).take(rng.integers(len(names), size=len(rows)))
+        own = {"shard": shards, "identity": labels.astype(str), "label": labels, "face": (rows // 2).astype(np.int32)}
+        for name, column in own.items():
             table = table.append_column(name, pa.array(column))
         writer = writer or pq.ParquetWriter(data / INDEX, table.schema, compression="zstd")
         writer.write_table(table)
     assert writer is not None
     writer.close()
-    checksums = np.random.default_rng(0).integers(2**64, size=crops // 2, dtype=np.uint64)
+    checksums = rng.integers(2**64, size=crops // 2, dtype=np.uint64)
     pq.write_table(pa.table({"status": constant("kept", len(checksums)), "photo_checksum": checksums}), data / FACES)
-    manifest = msgspec.to_builtins(shards.manifest)
-    manifest["counts"] |= {"crops": crops, "classes": 8631}
-    tables = [File(name, (data / name).stat().st_size, sha256(data / name)) for name in (INDEX, FACES)]
-    manifest["tables"] = msgspec.to_builtins(tables)
-    (data / MANIFEST).write_text(json.dumps(manifest))
-    options = ("--net", "squeezenet", "--batch-size", 2, "--max-steps", 1, "--no-compile")
+    manifest = replace(
+        small.manifest,
+        counts=replace(small.manifest.counts, crops=crops, classes=8631),
+        # A cache knows a shard by its checksum, so each has another.
+        shards=[replace(first, name=name, sha256=hashlib.sha256(name.encode()).hexdigest()) for name in names],
+        tables=[File(name, (data / name).stat().st_size, sha256(data / name)) for name in (INDEX, FACES)],
+    )
+    (data / MANIFEST).write_bytes(manifest.as_json())
+    return data
+
+
+def first_step(folder: Path, crops: int) -> str:
+    """From a URL, with an empty cache. The command ends with its first checkpoint."""
+    options = ("--net", "squeezenet", "--batch-size", 48, "--max-steps", 1, "--cache", folder / "cache")
+    data = linked_set(folder, crops).as_uri()
     return measured("-m", "ocularshards", "train", "--data", data, "--out", folder / "run", *options)
+
+
+def order_alone(folder: Path) -> str:
+    """One of 64 ranks on 8 nodes, through a whole epoch of 100M crops."""
+    return measured("-c", _ORDER, 100_000_000)
 
 
 def all_of_ufpr(folder: Path) -> str:
@@ -125,6 +162,8 @@ CASES: dict[str, Callable[[Path], str]] = {
     "train-20k": lambda folder: first_step(folder, 20_000),
     "train-1.9M": lambda folder: first_step(folder, 1_907_572),
     "train-19M": lambda folder: first_step(folder, 19_075_720),
+    "train-100M": lambda folder: first_step(folder, 100_000_000),
+    "order-100M": order_alone,
 }
 
 
