@@ -39,8 +39,18 @@ def _races(settings: Settings, stages: tuple[str, ...]) -> Iterator[Race]:
 @click.option("--data", type=_EXISTING, help="A set to load and train from. Default: a synthetic one.")
 @click.option("--detector", type=_EXISTING, help="A SCRFD ONNX file, for the build that detects.")
 @click.option("--simd-python", type=_EXISTING, help="The Python of an environment with Pillow-SIMD and ocularshards.")
-@click.option("--count", default=30_000, show_default=True, type=click.IntRange(150), help="Photos in a build.")
-@click.option("--case", "cases", multiple=True, help="Only the builds whose name holds this.")
+@click.option(
+    "--peers-python", type=_EXISTING, help="The Python of an environment with litdata, mosaicml-streaming, simplejpeg."
+)
+@click.option("--weed", type=_EXISTING, help="SeaweedFS's program, which serves S3. Default: the one on PATH.")
+@click.option(
+    "--count",
+    default=30_000,
+    show_default=True,
+    type=click.IntRange(150),
+    help="Photos in a build. The synthetic set for S3 and the cold disk has about 4.4 times as many crops.",
+)
+@click.option("--case", "cases", multiple=True, help="Only the races of `build` and `load` whose name holds this.")
 @click.option(
     "--net", "nets", multiple=True, default=FUSED, help="As `train` takes it. Default: those with fused kernels."
 )

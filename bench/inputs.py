@@ -1,9 +1,15 @@
 """What the benchmarks run on: the user's own photos and set, or synthetic ones."""
 
+import math
+import os
 import shutil
 import tarfile
 from itertools import count, cycle, islice
 from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+from numpy.typing import NDArray
 
 from bench.timing import Settings
 from ocularshards import BuildOptions, ShardSet, build
@@ -21,17 +27,17 @@ def synthetic_photos(folder: Path, identities: int, photos: int, eye_distance: f
     return folder
 
 
-def repeated(source: Path, folder: Path, total: int) -> Path:
+def repeated(source: Path, folder: Path, total: int, *, linked: bool = False) -> Path:
     """A VGGFace2 folder of `total` photos: copies of those of `source` under new identities, or its first ones."""
     header, *rows = islice((source / TABLE).read_text().splitlines(), total + 1)
     identities: dict[tuple[int, str], str] = {}
-    lines = [header]
+    lines, copy = [header], os.link if linked else shutil.copyfile
     for turn, row in islice(((turn, row) for turn in count() for row in rows), total):
         name, _, numbers = row.partition(",")
         identity, _, photo = name.strip('"').partition("/")
         renamed = identities.setdefault((turn, identity), f"n{len(identities):06d}")
         (folder / "train" / renamed).mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / "train" / identity / f"{photo}.jpg", folder / "train" / renamed / f"{photo}.jpg")
+        copy(source / "train" / identity / f"{photo}.jpg", folder / "train" / renamed / f"{photo}.jpg")
         lines.append(f'"{renamed}/{photo}",{numbers}')
     (folder / TABLE).parent.mkdir()
     (folder / TABLE).write_text("\n".join(lines) + "\n")
@@ -43,6 +49,34 @@ def shard_set(settings: Settings) -> ShardSet:
     if not folder.exists() and settings.data is None:
         build(synthetic_photos(settings.scratch / "set-photos", 256, 24, 75), folder, BuildOptions())
     return ShardSet(folder)
+
+
+def _full_shards(rows: NDArray[np.int64], shard_size: int, seed: int) -> list[NDArray[np.int64]]:
+    """As a large set has them. A build gives a set of this size 64 small ones, so that many cores have work."""
+    shuffled = np.random.default_rng(seed).permutation(rows)
+    return [np.sort(part) for part in np.array_split(shuffled, math.ceil(len(rows) / shard_size))]
+
+
+def large_set(settings: Settings) -> ShardSet:
+    """For the readers. At the default --count, the synthetic one is 16 full shards: 131,072 crops."""
+    folder = settings.data or settings.scratch / "large-set"
+    if not folder.exists() and settings.data is None:
+        faces = settings.count * 65_536 // 30_000
+        drawn = synthetic_photos(settings.scratch / "large-set-drawn", min(50, faces // 20), 20, 75)
+        photos = repeated(drawn, settings.scratch / "large-set-photos", faces, linked=True)
+        with patch("ocularshards.building.plan.assign_to_shards", _full_shards):
+            build(photos, folder, BuildOptions(min_eye_distance=0, max_nose_offset=100))
+    return ShardSet(folder)
+
+
+def batch_size(shards: ShardSet) -> int:
+    """For the readers. Even a tiny set has batches after its first."""
+    return max(1, min(128, len(shards) // 4))
+
+
+def described(shards: ShardSet) -> dict[str, float | str]:
+    size = sum(shard.size for shard in shards.manifest.shards)
+    return {"crops": len(shards), "shards": len(shards.paths), "MB": round(size / 1e6), "batch": batch_size(shards)}
 
 
 def as_downloads(source: Path, folder: Path) -> Path:

@@ -1,8 +1,8 @@
-"""Loading alone, with a warp and a change of colour."""
+"""Loading alone: with a warp and a change of colour, then from a cold disk, then from S3."""
 
 from collections.abc import Iterator
 
-from bench import inputs
+from bench import disk, inputs, stream
 from bench.baselines import loading
 from bench.steps import repeating
 from bench.timing import OURS, Race, Settings, race
@@ -13,8 +13,18 @@ from ocularshards.machine import usable_cores
 
 
 def races(settings: Settings) -> Iterator[Race]:
-    shards, device = inputs.shard_set(settings), choose_device("auto")
-    batch_size = min(len(shards), 1024 if device.type == "cuda" else 128)
+    yield from _augmented(settings)
+    yield from disk.races(settings)
+    yield from stream.races(settings)
+
+
+def _augmented(settings: Settings) -> Iterator[Race]:
+    device = choose_device("auto")
+    usual, place = (1024, "GPU") if device.type == "cuda" else (128, "CPU")
+    if not settings.wants(f"batch {usual} on the {place}"):
+        return
+    shards = inputs.shard_set(settings)
+    batch_size = min(len(shards), usual)
     # Its workers are forked, so before any pipeline has threads.
     pillow, ahead = loading.pillow_reader(shards, batch_size, device, usable_cores())
     loader = Loader(shards, batch_size, augmentation=Augmentation(turn=10, brightness=0.2), device=device)
@@ -26,10 +36,4 @@ def races(settings: Settings) -> Iterator[Race]:
     }
     # Enough batches that those prepared between the rounds hardly count.
     contenders = {name: repeating(read, max(40, 6 * ahead), batch_size, device) for name, read in readers.items()}
-    yield race(
-        "load",
-        f"batch {batch_size} on the {'GPU' if device.type == 'cuda' else 'CPU'}",
-        "crops/s",
-        contenders,
-        settings.repeats,
-    )
+    yield race("load", f"batch {batch_size} on the {place}", "crops/s", contenders, settings.repeats)

@@ -48,7 +48,7 @@ def _rows(race: Race) -> Iterator[list[str]]:
         yield [
             race.case,
             name,
-            _spread(rates, ",.0f" if min(rates) > 100 else ".1f"),
+            _spread(rates, ".2f" if race.cost else ",.0f" if min(rates) > 100 else ".1f"),
             ratio,
             facts if name == OURS else "",
         ]
@@ -84,7 +84,8 @@ def write(out: Path, races: Sequence[Race], environment: dict[str, Any]) -> str:
         name = stage[0].stage
         if charted := any(len(race.rates) > 1 for race in stage):
             _chart(stage, out / f"{name}.png")
-        header = ["case", "contender", f"{stage[0].unit}: median (range)", "ours over it", ""]
+        ratio = "it over ours" if stage[0].cost else "ours over it"
+        header = ["case", "contender", f"{stage[0].unit}: median (range)", ratio, ""]
         rows = [row for race in stage for row in _rows(race)]
         tables.append(Table(name, header, rows, 2, f"![{name}]({name}.png)" if charted else ""))
     notes = [

@@ -2,12 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from ocularshards.progress import log
 
+T = TypeVar("T")
 OURS = "ocularshards"
 # Does some work, and returns how much. A string in its place says why it cannot run here.
 Contender = Callable[[], float] | str
@@ -20,6 +22,8 @@ class Settings:
     data: Path | None
     detector: Path | None
     simd_python: Path | None
+    peers_python: Path | None
+    weed: Path | None
     count: int
     nets: tuple[str, ...]
     batch_sizes: tuple[int, ...]
@@ -39,13 +43,35 @@ class Race:
     rates: dict[str, list[float]] = field(default_factory=dict)
     not_run: dict[str, str] = field(default_factory=dict)
     facts: dict[str, float | str] = field(default_factory=dict)
+    # Whether the figures are costs in place of rates, so that less is better.
+    cost: bool = False
 
     def rate(self, name: str = OURS) -> float:
         return statistics.median(self.rates[name])
 
     def ratios(self, name: str) -> list[float]:
-        """Ours over `name`, round by round, so that a drifting machine cancels."""
-        return [ours / theirs for ours, theirs in zip(self.rates[OURS], self.rates[name], strict=True)]
+        """Ours over `name`, round by round, so that a drifting machine cancels. For a cost, the inverse."""
+        pairs = zip(self.rates[OURS], self.rates[name], strict=True)
+        return [theirs / ours if self.cost else ours / theirs for ours, theirs in pairs]
+
+
+@dataclass(frozen=True)
+class Measure(Generic[T]):
+    """One figure from the result of a run."""
+
+    stage: str
+    unit: str
+    of: Callable[[T], float]
+    cost: bool = False
+
+
+def _turns(runnable: Sequence[T], rounds: range) -> Iterator[tuple[int, T]]:
+    return ((number, one) for number in rounds for one in runnable[:: -1 if number % 2 else 1])
+
+
+def _log(race: Race) -> None:
+    figures = "; ".join(f"{name} {race.rate(name):,.{2 if race.cost else 0}f}" for name in race.rates)
+    log.info("%s, %s: %s %s", race.stage, race.case, figures, race.unit)
 
 
 def race(
@@ -67,12 +93,28 @@ def race(
     result.facts |= facts or {}
     runnable = [(name, run) for name, run in contenders.items() if not isinstance(run, str)]
     result.rates = {name: [] for name, _ in runnable}
-    for number in range(-warm_up, repeats):
-        for name, run in runnable[:: -1 if number % 2 else 1]:
-            before()
-            started = time.perf_counter()
-            amount = run()
-            if number >= 0:
-                result.rates[name].append(amount / (time.perf_counter() - started))
-    log.info("%s, %s: %s %s", stage, case, "; ".join(f"{name} {result.rate(name):,.0f}" for name in result.rates), unit)
+    for number, (name, run) in _turns(runnable, range(-warm_up, repeats)):
+        before()
+        started = time.perf_counter()
+        amount = run()
+        if number >= 0:
+            result.rates[name].append(amount / (time.perf_counter() - started))
+    _log(result)
     return result
+
+
+def measured(
+    case: str, measures: Sequence[Measure[T]], contenders: Mapping[str, Callable[[], T] | str], repeats: int
+) -> list[Race]:
+    """As `race`, for contenders that time themselves: one race for each measure, all from the same runs."""
+    not_run = {name: why for name, why in contenders.items() if isinstance(why, str)}
+    runnable = [(name, run) for name, run in contenders.items() if not isinstance(run, str)]
+    results: dict[str, list[T]] = {name: [] for name, _ in runnable}
+    for _, (name, run) in _turns(runnable, range(repeats)):
+        results[name].append(run())
+    races = []
+    for measure in measures:
+        figures = {name: list(map(measure.of, runs)) for name, runs in results.items()}
+        races.append(Race(measure.stage, case, measure.unit, figures, dict(not_run), cost=measure.cost))
+        _log(races[-1])
+    return races

@@ -1,0 +1,56 @@
+"""Reading a set from a cold disk, without decoding."""
+
+import os
+import statistics
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from bench import epoch, inputs
+from bench.epoch import Epoch, Job
+from bench.timing import OURS, Measure, Race, Settings, measured
+from ocularshards.machine import usable_cores
+
+_CASE = "cold disk, JPEGs"
+_READERS = {
+    OURS: "bench.readers:jpegs",
+    "the tars front to back": "bench.baselines.disk:front_to_back",
+    "ShardSet in a random order": "bench.baselines.disk:random_order",
+}
+_MEASURES: list[Measure[Epoch]] = [
+    Measure("disk", "crops/s", lambda run: run.crops / run.seconds),
+    Measure("disk-cpu", "CPU seconds", lambda run: run.cpu_seconds, cost=True),
+]
+
+
+def _evict(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.iterdir()):
+        with path.open("rb") as file:
+            # Pages that are not yet written would stay.
+            os.fsync(file.fileno())
+            if sys.platform == "linux":
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def races(settings: Settings) -> Iterator[Race]:
+    """Opening the set is timed too."""
+    if not settings.wants(_CASE):
+        return
+    if sys.platform != "linux":
+        yield Race("disk", _CASE, "crops/s", not_run=dict.fromkeys(_READERS, "the page cache is only emptied on Linux"))
+        return
+    shards, from_disk = inputs.large_set(settings), []
+
+    def cold(reader: str) -> Epoch:
+        _evict(shards.folder)
+        job = Job(reader, str(shards.folder.absolute()), len(shards), inputs.batch_size(shards), usable_cores())
+        result = epoch.run(job, sys.executable, settings.scratch)
+        from_disk.append(result.disk_bytes)
+        return result
+
+    contenders = {name: partial(cold, reader) for name, reader in _READERS.items()}
+    rate, cpu = measured(_CASE, _MEASURES, contenders, settings.repeats)
+    # Far less from the disk than there is in the tars shows a set that was not cold, such as one on a tmpfs.
+    rate.facts |= inputs.described(shards) | {"MB from the disk": round(statistics.median(from_disk) / 1e6)}
+    yield from (rate, cpu)
