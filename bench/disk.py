@@ -41,10 +41,11 @@ def races(settings: Settings) -> Iterator[Race]:
         yield Race("disk", _CASE, "crops/s", not_run=dict.fromkeys(_READERS, "the page cache is only emptied on Linux"))
         return
     shards, from_disk = inputs.large_set(settings), []
+    folder = shards.paths[0].parent.absolute()
 
     def cold(reader: str) -> Epoch:
-        _evict(shards.folder)
-        job = Job(reader, str(shards.folder.absolute()), len(shards), inputs.batch_size(shards), usable_cores())
+        _evict(folder)
+        job = Job(reader, str(folder), len(shards), inputs.batch_size(shards), usable_cores())
         result = epoch.run(job, sys.executable, settings.scratch)
         from_disk.append(result.disk_bytes)
         return result

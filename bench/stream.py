@@ -108,7 +108,8 @@ def races(settings: Settings) -> Iterator[Race]:
         tempfile.TemporaryDirectory(dir=settings.scratch) as folder,
         s3.serving(Path(weed), Path(folder, "s3")) as store,
     ):
-        store.upload((shards.folder / name for name in (MANIFEST, *(f.name for f in shards.manifest.files))), _SET)
+        names = [MANIFEST, *(file.name for file in shards.manifest.files)]
+        store.upload((shards.paths[0].parent / name for name in names), _SET)
         for name, peer in _PEERS.items():
             if settings.peers_python and name not in missing:
                 _upload_converted(peer, settings.peers_python, shards, store, settings.scratch)
