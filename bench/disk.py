@@ -1,11 +1,9 @@
 """Reading a set from a cold disk, without decoding."""
 
-import os
 import statistics
 import sys
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from bench import epoch, inputs
 from bench.epoch import Epoch, Job
@@ -24,15 +22,6 @@ _MEASURES: list[Measure[Epoch]] = [
 ]
 
 
-def _evict(folder: Path) -> None:
-    for path in filter(Path.is_file, folder.iterdir()):
-        with path.open("rb") as file:
-            # Pages that are not yet written would stay.
-            os.fsync(file.fileno())
-            if sys.platform == "linux":
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def races(settings: Settings) -> Iterator[Race]:
     """Opening the set is timed too."""
     if not settings.wants(_CASE):
@@ -44,7 +33,7 @@ def races(settings: Settings) -> Iterator[Race]:
     folder = shards.paths[0].parent.absolute()
 
     def cold(reader: str) -> Epoch:
-        _evict(folder)
+        inputs.drop_from_page_cache(folder)
         job = Job(reader, str(folder), len(shards), inputs.batch_size(shards), usable_cores())
         result = epoch.run(job, sys.executable, settings.scratch)
         from_disk.append(result.disk_bytes)

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import sys
 import tarfile
 from itertools import count, cycle, islice
 from pathlib import Path
@@ -126,3 +127,12 @@ def ufpr_eyes(folder: Path, subjects: int) -> Path:
         for subject in range(int(path.name[1:5]) + 4, subjects + 1, 4):
             shutil.copyfile(path, path.with_name(f"C{subject:04d}{path.name[5:]}"))
     return folder
+
+
+def drop_from_page_cache(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.iterdir()):
+        with path.open("rb") as file:
+            # Pages that are not yet written would stay.
+            os.fsync(file.fileno())
+            if sys.platform == "linux":
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

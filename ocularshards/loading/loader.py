@@ -64,6 +64,15 @@ class Feed:
         for output, target in zip(self._pipeline.run(stream), (images.permute(0, 2, 3, 1), labels), strict=True):
             feed_ndarray(output.as_tensor(), target, stream)
 
+    def read(self, crops: int, size: int) -> tuple[Tensor, Tensor]:
+        """The next batch, in tensors of its own. On the CPU those are DALI's, which it does not use again."""
+        if self._device.type == "cpu":
+            images, labels = (torch.from_dlpack(output.as_tensor()) for output in self._pipeline.run())
+            return images.permute(0, 3, 1, 2), labels
+        batch = empty_batch(crops, size, self._device)
+        self.read_into(*batch)
+        return batch
+
 
 def _as_arrays(inputs: Inputs) -> list[Any]:
     jpegs, labels, arguments = inputs
@@ -142,8 +151,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for _ in range(len(self) - self.step % len(self)):
-            batch = empty_batch(len(self.batches.share), self.batches.sets.geometry.size, self.device)
-            self.read_into(*batch)
+            batch = self._feed.read(len(self.batches.share), self.batches.sets.geometry.size)
+            self.step += 1
             yield batch
 
     def read_into(self, images: Tensor, labels: Tensor) -> None:
@@ -183,7 +192,7 @@ class SequentialLoader:
         decoder: Decoder,
     ):
         parts = [slice(at, at + batch_size) for at in range(0, len(rows), batch_size)]
-        self._counts, self._size, self._device = [len(rows[part]) for part in parts], geometry.size, device
+        self._counts, self._size = [len(rows[part]) for part in parts], geometry.size
         if parts:
             jpegs = reader.batches((rows[part] for part in cycle(parts)), ahead=min(2, len(parts) - 1))
             inputs: Iterator[Inputs] = ((each, labels[part], {}) for each, part in zip(jpegs, cycle(parts)))
@@ -191,6 +200,4 @@ class SequentialLoader:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for crops in self._counts:
-            batch = empty_batch(crops, self._size, self._device)
-            self._feed.read_into(*batch)
-            yield batch
+            yield self._feed.read(crops, self._size)

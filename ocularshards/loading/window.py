@@ -16,8 +16,8 @@ _LEAST_DEFAULT, _USUAL = 12, 48
 _FEW_SHARDS, _FEW_BYTES = 8, 64e6
 # For each lane, the blocks that are fetched ahead.
 _LEAST_AHEAD, _MOST_AHEAD = 0.5, 4
-# They wait in a rank's memory. This is a second's worth for the fastest GPU.
-_MOST_CROPS_AHEAD = 32_000
+# They wait in a rank's memory. This is half a second's worth for the fastest GPU.
+_MOST_CROPS_AHEAD = 16_000
 
 
 @dataclass(frozen=True, slots=True)

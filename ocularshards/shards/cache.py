@@ -24,6 +24,7 @@ _EMPTIED_TO = 0.9
 DEPENDABLE_SHARE = _EMPTIED_TO - _KEPT_SHARE
 # Without a limit, the cache takes this share of the room that the disk has for it.
 _DISK_SHARE = 0.8
+_MOST_RESERVED = 64 << 20
 _PAGE = 4096
 
 
@@ -40,13 +41,16 @@ class Cache:
         self._given_limit = checked("--cache-limit", limit, Gigabytes | None)
         self._files = self.folder / "ocularshards-blocks"
         self._limit: int | None = None
+        # Bytes that this process has entered in the ledger, and not yet used.
+        self._reserved = 0
         self._lock = threading.Lock()
 
     @property
     def limit(self) -> int:
         """In bytes. A disk with less room lowers it."""
         if self._limit is None:
-            with self._exclusive():
+            self._make_folder()
+            with self._lock, locked(self._files / ".lock"):
                 self._tidy(0)
         assert self._limit is not None
         return self._limit
@@ -72,31 +76,27 @@ class Cache:
     def adding(self, name: str, size: int) -> Iterator[BinaryIO]:
         """A file to write `size` bytes into. It gets its name once the block has ended without an error."""
         # It has its full size from the start, so that it counts. One that a kill leaves is evicted like any other.
-        partial = self._files / f"{name}.{secrets.token_hex(4)}.partial"
+        partial = self._files / f"{name}~{secrets.token_hex(4)}"
         try:
-            with self._exclusive():
-                self._reserve(_on_disk(size))
-                file = partial.open("wb")
-                file.truncate(size)
+            with self._lock:
+                if self._reserved < _on_disk(size):
+                    with locked(self._files / ".lock"):
+                        self._reserve(_on_disk(size))
+                        file = _allocated(partial, size)
+                else:
+                    file = _allocated(partial, size)
+                self._reserved -= _on_disk(size)
             with file:
                 yield file
-            # Under the lock, or a listing could miss the file under both of its names.
-            with self._exclusive():
-                partial.replace(self._files / name)
+            partial.replace(self._files / name)
         except BaseException:
             partial.unlink(missing_ok=True)
             # The disk may have filled up.
-            self._limit = None
+            self._limit, self._reserved = None, 0
             raise
 
     def _make_folder(self) -> None:
         self._files.mkdir(parents=True, exist_ok=True, mode=0o700)
-
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        self._make_folder()
-        with self._lock, locked(self._files / ".lock"):
-            yield
 
     def _reserve(self, size: int) -> None:
         """The file .bytes holds no less than the size of all the others, so that they need not be listed each time."""
@@ -105,17 +105,25 @@ class Cache:
             used = int.from_bytes(ledger.read(8) or b"\xff" * 8)
             if self._limit is None or used + size > self._limit:
                 used = self._tidy(size)
+            assert self._limit is not None
+            # Far from the limit, room is taken for many files at once, which spares them the lock.
+            self._reserved = max(size, min(_MOST_RESERVED, (self._limit // 2 - used) // 64))
             ledger.seek(0)
-            ledger.write((used + size).to_bytes(8))
+            ledger.write((used + self._reserved).to_bytes(8))
 
     def _tidy(self, wanted: int) -> int:
         """Set the limit, and evict until `wanted` more bytes fit. Returns the bytes that are left in use."""
         files = []
         with os.scandir(self._files) as entries:
             for entry in entries:
-                with suppress(FileNotFoundError):
-                    if not entry.name.startswith("."):
-                        files.append((entry.stat().st_mtime_ns, _on_disk(entry.stat().st_size), entry.name))
+                if entry.name.startswith("."):
+                    continue
+                # A partial file may get its name meanwhile.
+                for name in (entry.name, entry.name.partition("~")[0]):
+                    with suppress(FileNotFoundError):
+                        status = (self._files / name).stat()
+                        files.append((status.st_mtime_ns, _on_disk(status.st_size), name))
+                        break
         used = sum(size for _, size, _ in files)
         room = used + shutil.disk_usage(self._files).free
         self._limit = int(_DISK_SHARE * room if self._given_limit is None else min(room, self._given_limit * 1e9))
@@ -132,6 +140,12 @@ class Cache:
             self.remove(name)
             used -= size
         return used
+
+
+def _allocated(path: Path, size: int) -> BinaryIO:
+    file = path.open("wb")
+    file.truncate(size)
+    return file
 
 
 def _on_disk(size: int) -> int:

@@ -96,22 +96,12 @@ class RemoteStore(Store):
         return self.cache.limit
 
     def locate(self, block: Block, crops: Crops | None = None) -> LocalCopy:
-        """Some `crops` get a file of their own, which is cut from the block if that is in the cache."""
-        extent = self.extent(block)
-        if crops is None:
-            return LocalCopy(self._cached(_name_of(extent), lambda: self.read(*extent)), extent.start)
-
-        def gather() -> bytes:
-            are_few = self._has_ranges and 8 * crops["size"].sum() < block.end - block.start
-            if are_few and not self.cache.find(_name_of(extent)):
-                return b"".join(self.read(block.shard, offset, offset + size) for offset, size in spans_of(crops))
-            return read_spans(self.locate(block).path, spans_of(crops, extent.start))
-
-        name = f"{_name_of(block)}-{xxh3_64_hexdigest(crops['offset'].tobytes())}{KEPT}"
-        return LocalCopy(self._cached(name, gather), moved=packed_places(crops))
+        return self._fetch(block, crops)._replace(data=None)
 
     def load(self, block: Block, crops: Crops | None = None) -> LocalCopy:
-        copy = self.locate(block, crops)
+        copy = self._fetch(block, crops)
+        if copy.data is not None and self._has_ranges:
+            return copy
         span = (block.start - copy.start, block.end - block.start) if crops is None else (0, int(crops["size"].sum()))
         try:
             return copy._replace(start=block.start, data=read_spans(copy.path, [span]))
@@ -123,9 +113,26 @@ class RemoteStore(Store):
         for name in (Path(copy.path).name, _name_of(self.extent(block))):
             self.cache.remove(name)
 
-    def _cached(self, name: str, content: Callable[[], bytes]) -> str:
-        """The path of a file in the cache. Of a node's ranks, the first to need it fetches it."""
-        failures = 0
+    def _fetch(self, block: Block, crops: Crops | None) -> LocalCopy:
+        """With its data, if it was fetched just now. Some `crops` get a file of their own."""
+        extent = self.extent(block)
+        if crops is None:
+            path, data = self._cached(_name_of(extent), lambda: self.read(*extent))
+            return LocalCopy(path, extent.start, data=data)
+
+        def gather() -> bytes:
+            are_few = self._has_ranges and 8 * crops["size"].sum() < block.end - block.start
+            if are_few and not self.cache.find(_name_of(extent)):
+                return b"".join(self.read(block.shard, offset, offset + size) for offset, size in spans_of(crops))
+            return read_spans(self.locate(block).path, spans_of(crops, extent.start))
+
+        name = f"{_name_of(block)}-{xxh3_64_hexdigest(crops['offset'].tobytes())}{KEPT}"
+        path, data = self._cached(name, gather)
+        return LocalCopy(path, moved=packed_places(crops), data=data)
+
+    def _cached(self, name: str, content: Callable[[], bytes]) -> tuple[str, bytes | None]:
+        """The path of a file in the cache, and its bytes if it is new. The first rank to need it adds it."""
+        failures, data = 0, None
         while (path := self.cache.find(name)) is None:
             try:
                 with self.cache.fetching(name):
@@ -140,7 +147,7 @@ class RemoteStore(Store):
                     raise OcularshardsError(
                         f"Cannot write to the cache {self.cache.folder}: {error.strerror}."
                     ) from None
-        return path
+        return path, data
 
     def _connect(self) -> None:
         import fsspec
