@@ -17,7 +17,7 @@ from ocularshards.synthetic.vggface2 import names_for, write_split
 
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("datasets", "reproducing", "training", "models", "gpus", "evaluation")),
+    *(f"docs/{name}.md" for name in ("datasets", "reproducing", "training", "models", "streaming", "gpus", "evaluation")),
 ]
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from nvidia.dali.plugin.pytorch import feed_ndarray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from ocularshards.devices import choose_device
 from ocularshards.files import StrPath
@@ -67,7 +68,7 @@ class Feed:
     def read(self, crops: int, size: int) -> tuple[Tensor, Tensor]:
         """The next batch, in tensors of its own. On the CPU those are DALI's, which it does not use again."""
         if self._device.type == "cpu":
-            images, labels = (torch.from_dlpack(output.as_tensor()) for output in self._pipeline.run())
+            images, labels = (from_dlpack(output.as_tensor()) for output in self._pipeline.run())
             return images.permute(0, 3, 1, 2), labels
         batch = empty_batch(crops, size, self._device)
         self.read_into(*batch)
