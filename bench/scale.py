@@ -23,7 +23,7 @@ from bench import inputs
 from ocularshards import BuildOptions, ShardSet, build
 from ocularshards.files import sha256
 from ocularshards.inference.descriptors import write_descriptors
-from ocularshards.shards.manifest import FACES, INDEX, MANIFEST, File
+from ocularshards.shards.manifest import FACES, INDEX, MANIFEST, File, read_manifest
 from ocularshards.shards.writing import Sample, shard_name, write_shard
 from ocularshards.sources.readers.columns import constant
 from ocularshards.synthetic import ms1m, ufpr
@@ -125,7 +125,7 @@ def linked_set(folder: Path, crops: int) -> Path:
         counts=replace(small.manifest.counts, crops=crops, classes=8631),
         # A cache knows a shard by its checksum, so each has another.
         shards=[replace(first, name=name, sha256=hashlib.sha256(name.encode()).hexdigest()) for name in names],
-        tables=[File(name, (data / name).stat().st_size, sha256(data / name)) for name in (INDEX, FACES)],
+        tables=_recorded_tables(data),
     )
     (data / MANIFEST).write_bytes(manifest.as_json())
     return data
@@ -141,6 +141,37 @@ def first_step(folder: Path, crops: int) -> str:
 def order_alone(folder: Path) -> str:
     """One of 64 ranks on 8 nodes, through a whole epoch of 100M crops."""
     return measured("-c", _ORDER, 100_000_000)
+
+
+def million_gallery(folder: Path) -> str:
+    """The whole command: 1,000 probes against a million enrolled faces, with descriptors of 512 values."""
+    enrolled, data = 1_000_000, linked_set(folder, 20_000)
+    labels = np.append(np.arange(enrolled), np.arange(1000)).astype(np.int32)
+    rows = np.arange(len(labels), dtype=np.int32)
+    sources = pa.array(f"n{label:07d}/{row:07d}" for row, label in enumerate(labels.tolist()))
+    index = pa.table({"source": sources, "side": pa.repeat("face", len(rows)), "label": labels, "face": rows})
+    pq.write_table(index, data / INDEX)
+    pq.write_table(pa.table({"status": constant("kept", len(rows)), "photo_checksum": rows.astype("u8")}), data / FACES)
+    manifest = read_manifest(data)
+    manifest = replace(
+        manifest,
+        options=replace(manifest.options, crop="aligned"),
+        counts=replace(manifest.counts, crops=len(rows), classes=enrolled),
+        shards=[],
+        tables=_recorded_tables(data),
+    )
+    (data / MANIFEST).write_bytes(manifest.as_json())
+    parts = (index.select(["source", "side"]).slice(start, 8192) for start in range(0, len(rows), 8192))
+    rng = np.random.default_rng(0)
+    write_descriptors(
+        folder / "d.parquet", ((part, rng.standard_normal((len(part), 512), np.float32)) for part in parts)
+    )
+    options = ("--data", data, "--out", folder / "out", "--protocol", "identification")
+    return measured("-m", "ocularshards", "evaluate", folder / "d.parquet", *options)
+
+
+def _recorded_tables(data: Path) -> list[File]:
+    return [File(name, (data / name).stat().st_size, sha256(data / name)) for name in (INDEX, FACES)]
 
 
 def all_of_ufpr(folder: Path) -> str:
@@ -159,6 +190,7 @@ CASES: dict[str, Callable[[Path], str]] = {
     "plan-vggface2": vggface2,
     "plan-ms1m": records,
     "evaluate-ufpr": all_of_ufpr,
+    "identify-1M": million_gallery,
     "train-20k": lambda folder: first_step(folder, 20_000),
     "train-1.9M": lambda folder: first_step(folder, 1_907_572),
     "train-19M": lambda folder: first_step(folder, 19_075_720),

@@ -11,7 +11,9 @@ from ocularshards.errors import OcularshardsError, needs
 
 if TYPE_CHECKING:
     from ocularshards.building.run import build
+    from ocularshards.building.split import split
     from ocularshards.demonstration import demo
+    from ocularshards.evaluation.overlap import overlap
     from ocularshards.evaluation.run import evaluate
     from ocularshards.inference.compare import compare
     from ocularshards.inference.embed import embed
@@ -19,7 +21,15 @@ if TYPE_CHECKING:
     from ocularshards.loading.augmentation import Augmentation
     from ocularshards.loading.loader import Loader
     from ocularshards.models.storage import load_model
-    from ocularshards.options import BuildOptions, EvaluateOptions, LandmarkOptions, TrainOptions, TuneOptions
+    from ocularshards.options import (
+        BuildOptions,
+        EvaluateOptions,
+        LandmarkOptions,
+        OverlapOptions,
+        SplitOptions,
+        TrainOptions,
+        TuneOptions,
+    )
     from ocularshards.shards.preview import preview
     from ocularshards.shards.shardset import ShardSet
     from ocularshards.shards.streaming import stream
@@ -39,7 +49,9 @@ __all__ = [
     "LandmarkOptions",
     "Loader",
     "OcularshardsError",
+    "OverlapOptions",
     "ShardSet",
+    "SplitOptions",
     "TrainOptions",
     "TuneOptions",
     "build",
@@ -50,8 +62,10 @@ __all__ = [
     "export",
     "info",
     "load_model",
+    "overlap",
     "prefetch",
     "preview",
+    "split",
     "stream",
     "train",
     "tune",
@@ -66,6 +80,10 @@ _HOMES = {
     "LandmarkOptions": ("options", None),
     "Loader": ("loading.loader", "train"),
     "ShardSet": ("shards.shardset", None),
+    "OverlapOptions": ("options", None),
+    "SplitOptions": ("options", None),
+    "overlap": ("evaluation.overlap", None),
+    "split": ("building.split", None),
     "TrainOptions": ("options", None),
     "TuneOptions": ("options", None),
     "build": ("building.run", None),

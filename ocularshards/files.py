@@ -88,8 +88,8 @@ def guard_output(out: Path, names: Iterable[str] | None = None, *, ours: bool) -
         raise OcularshardsError(f"{taken[0]} exists, and is no output of this command. Choose another {other}.")
 
 
-def guard_file(path: Path, *suffixes: str) -> None:
-    """For an output file, whose mark is the `SIGNATURE`."""
+def guard_file(path: Path, *suffixes: str, mark: str = SIGNATURE) -> None:
+    """For an output file, which is ours if it has the `mark` near its start or end."""
     if path.suffix.lower() not in suffixes:
         raise OcularshardsError(f"{path} must end in {' or '.join(suffixes)}.")
     ends = b""
@@ -98,7 +98,7 @@ def guard_file(path: Path, *suffixes: str) -> None:
             ends = file.read(4096)
             file.seek(max(0, path.stat().st_size - 4096))
             ends += file.read()
-    guard_output(path, ours=SIGNATURE.encode() in ends)
+    guard_output(path, ours=mark.encode() in ends)
 
 
 def remove_partials(folder: Path) -> None:

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from ocularshards.constraints import check_fields
 
+SIZE, ALIGNED_SIZE = 113, 112
 T = TypeVar("T")
 Device = Literal["auto", "cpu", "cuda"]
 Decoder = Literal["hybrid", "hardware", "cpu"]
@@ -42,8 +43,22 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class LandmarkOptions(Options):
-    """Where the eyes of a photo are taken from."""
+    """What the images show, and where the eyes of a photo are taken from."""
 
+    format: str | None = option(
+        None,
+        "eyes for images of one eye, or a layout such as folders, webdataset, vggface2, ms1m, ufpr or bin. "
+        "Default: recognised.",
+        "NAME",
+    )
+    labels: str | Path | None = option(
+        None, "A table of file and identity. It may have side, face and any attributes too.", "TABLE"
+    )
+    pattern: str | None = option(
+        None, r"The same from each file's path, by named groups as in (?P<identity>\w+)_\d+.", "REGEX"
+    )
+    side: Literal["left", "right"] | None = option(None, "The subject's eye that all images of one eye show.")
+    left_letter: Literal["L", "R"] = option("L", "The letter that stands for the subject's left eye.")
     landmarks: str | Path | None = option(None, "A landmark table, or a set's faces.parquet.", "CSV")
     detect: Literal["never", "missing", "always"] | None = option(
         None, "When to detect landmarks. Default: never where there is a table, and otherwise always."
@@ -59,16 +74,20 @@ class LandmarkOptions(Options):
     )
     device: Device = option("auto", "Where networks run.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "format", self.format and self.format.lower())
+
 
 @dataclass(frozen=True, kw_only=True)
 class BuildOptions(LandmarkOptions):
-    format: str | None = option(
-        None, "The source's layout, such as folders, webdataset, vggface2, ms1m or ufpr. Default: recognised.", "NAME"
-    )
     split: Literal["train", "test", "pose"] | None = option(
         None, "The part of VGGFace2. Default: the one that SOURCE names, else train."
     )
-    crop: Literal["eyes", "face"] = option("eyes", "Two eye crops a photo, or the whole face for pretraining.")
+    crop: Literal["eyes", "face", "aligned"] = option(
+        "eyes", "Two eye crops a photo, a loose face for pretraining, or the aligned face that face models take."
+    )
+    keep_all: bool = option(False, "Turn the filters on size and pose off.")
     min_eye_distance: NonNegative | None = option(
         None, "Drop faces with closer eyes. Default: 50; none for aligned faces, Pose and face crops.", "PX"
     )
@@ -77,13 +96,12 @@ class BuildOptions(LandmarkOptions):
         "Drop faces whose nose is further from the eyes' midpoint. Default: 0.4; none for Pose and face crops.",
         "FRACTION",
     )
-    size: Side = option(113, "The side of a crop.", "PX")
+    size: Side | None = option(None, "The side of a crop. Default: 113, or 112 for aligned faces.", "PX")
     eye_spacing: Annotated[int, Meta(ge=8, le=1024)] | None = option(
         None, "The eye distance after alignment. Default: the size.", "PX"
     )
     name: str | None = option(None, "The data set's name. Sets of one name share their identities.", "TEXT")
     pose_list: str | Path | None = option(None, "The Pose list. Default: found beside the photos.", "TXT")
-    left_letter: Literal["L", "R"] = option("L", "The letter of UFPR's files that show the subject's left eye.")
     shard_size: Annotated[int, Meta(ge=1, le=65536)] = option(4096, "The most faces in a shard.", "N")
     seed: Seed = option(0, "Seeds the dealing of faces to shards.", "N")
     max_loss: Fraction = option(0.05, "Fail when more of the photos are missing or broken.", "FRACTION")
@@ -93,9 +111,18 @@ class BuildOptions(LandmarkOptions):
     scheduler: str | None = option(None, "Run on the Dask scheduler at this address.", "ADDRESS")
     timeout: Timeout = option(900.0, "End the build this long after Dask's last worker has left.", "SECONDS")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "format", self.format and self.format.lower())
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions(Options):
+    test_identities: Annotated[float, Meta(gt=0, lt=1)] = option(0.2, "The test set's share of them.", "FRACTION")
+    seed: Seed = option(0, "Seeds the choice of identities.", "N")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OverlapOptions(Options):
+    model: str | Path | None = option(None, "Also list people whom this model finds alike.", "RUN_OR_ONNX")
+    trust_code: bool = option(False, TRUST_CODE)
+    device: Device = option("auto", "Where the model runs.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +156,9 @@ class TrainOptions(Options):
         None, "Train on a seeded sample of this many identities.", "N"
     )
     max_faces: Count | None = option(None, "Train on at most this many faces of each identity.", "N")
+    exclude: str | Path | None = option(
+        None, "Leave out the identities that `overlap` has listed, or those in any list.", "CSV"
+    )
     min_faces: Count | None = option(None, "Leave out identities with fewer faces. Default: the recipe's.", "N")
     eval_data: str | Path | None = option(None, "A set whose EER is measured after each epoch.", "SET")
     checkpoint_minutes: NonNegative = option(10.0, "Time between checkpoints.", "MINUTES")
@@ -155,8 +185,12 @@ class TrainOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(Options):
     protocol: str | Path | None = option(
-        None, "all-pairs, pose, ufpr, or a file of pairs. Default: chosen from the set.", "NAME_OR_FILE"
+        None, "all-pairs, pose, ufpr, identification, or a file of pairs. Default: chosen from the set.", "NAME_OR_FILE"
     )
+    gallery: str | Path | None = option(
+        None, "For identification: a list of photos, or a folder of the set's source. Default: each first face.", "LIST"
+    )
+    by: str | None = option(None, "Also give the rates of each group in this column of the set's index.", "COLUMN")
     max_pairs: Annotated[int, Meta(ge=100, le=200_000_000)] = option(
         10_000_000, "all-pairs takes a seeded sample past this many.", "N"
     )

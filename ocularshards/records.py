@@ -37,7 +37,15 @@ def decode(text: bytes | str, kind: type[T], newest: int, where: object) -> T:
 def changed_fields(before: object, now: object) -> list[str]:
     """A phrase for each field, however deep, in which two records differ."""
     old, new = (_flat(msgspec.to_builtins(record)) for record in (before, now))
-    return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
+    return [
+        f"{key} was {_short(old.get(key))} and is now {_short(new.get(key))}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    ]
+
+
+def _short(value: object) -> str:
+    return f"a list of {len(value):,}" if isinstance(value, list | tuple) and len(value) > 8 else str(value)
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

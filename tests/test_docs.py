@@ -4,10 +4,12 @@ import inspect
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import click
 import pytest
+from PIL import Image
 from support import ROOT, cli
 
 import ocularshards
@@ -17,7 +19,10 @@ from ocularshards.synthetic.vggface2 import names_for, write_split
 
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("datasets", "reproducing", "training", "models", "streaming", "gpus", "evaluation")),
+    *(
+        f"docs/{name}.md"
+        for name in ("datasets", "reproducing", "training", "models", "streaming", "gpus", "evaluation", "own-data")
+    ),
 ]
 
 
@@ -33,6 +38,29 @@ def test_each_commands_help_has_an_example_that_parses(name):
     assert shown == name and isinstance(main.commands[name].make_context(name, arguments), click.Context)
 
 
+def write_public_layouts(data, vggface2):
+    (photos := data / "celeba/img_align_celeba/img_align_celeba").mkdir(parents=True)
+    rows = [
+        line.split(",") for line in (vggface2 / "bb_landmark/loose_landmark_train.csv").read_text().splitlines()[1:]
+    ]
+    points = " ".join(f"{point}_x {point}_y" for point in ("lefteye", "righteye", "nose", "leftmouth", "rightmouth"))
+    landmarks, identities = [f"{len(rows)}", points], []
+    for number, (name, *values) in enumerate(rows):
+        shutil.copy(vggface2 / "train" / (name.strip('"') + ".jpg"), photos / f"{number:06d}.jpg")
+        landmarks.append(f"{number:06d}.jpg " + " ".join(f"{round(float(value)):4d}" for value in values))
+        identities.append(f"{number:06d}.jpg {number % 7}")
+    (data / "celeba/list_landmarks_align_celeba.txt").write_text("\n".join(landmarks))
+    (data / "celeba/identity_CelebA.txt").write_text("\n".join(identities))
+    eye = Image.open(next(data.glob("ufpr/*/*.jpg")))
+    (data / "ubipr").mkdir()
+    for number in range(4):
+        eye.resize((501, 401)).save(data / f"ubipr/C{number + 9}_S1_I3.jpg")
+        subject, side = 1141 + number // 2, ("left", "right")[number % 2]
+        (folder := data / f"visob/oppo_office_short/enrollment_{side}_eye/{subject}").mkdir(parents=True)
+        eye.resize((240, 160)).save(folder / f"{subject}_1_{side[0]}_c.png")
+
+
+@pytest.mark.slow
 def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
     """On synthetic faces, with one step of a tiny network, and with a stand-in for each download."""
     monkeypatch.chdir(tmp_path)
@@ -41,6 +69,7 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
     write_split(vgg, "test", names_for([9, 8], 30), posed=True)
     ms1m.write_records(tmp_path / "data/ms1m", ms1m.aligned_photos(3, 5))
     ufpr.write_eyes(tmp_path / "data/ufpr", 1, 113)
+    write_public_layouts(tmp_path / "data", vgg)
     shutil.copytree(vgg / "train", "my-photos")
     for name, photo in zip(("a.jpg", "b.jpg"), sorted(vgg.glob("train/*/*")), strict=False):
         shutil.copy(photo, name)
@@ -54,6 +83,7 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
         "train": ["--net", "tiny:net", "--batch-size", 4, "--max-steps", 1],
         "embed": detector,
         "compare": detector,
+        "overlap": ["--trust-code"],
     }
     places = {"/data/": "data/", "/scratch/": "scratch/", "s3://bucket": tmp_path.as_uri(), "imagenet": "scratch"}
 
@@ -61,6 +91,8 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
     ran = set()
     for page in PAGES:
         text = re.sub("|".join(places), lambda match: places[match[0]], (ROOT / page).read_text())
+        for line in re.findall(r"^ls .*$", text, re.MULTILINE):
+            subprocess.run(line, shell=True, check=True)
         for name, *arguments in commands_in(text):
             if name == "tune":  # It needs a GPU, and has tests of its own.
                 main.commands[name].make_context(name, arguments)
@@ -69,10 +101,15 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
                 shutil.rmtree(arguments[arguments.index("--out") + 1], ignore_errors=True)
             if name == "prefetch":
                 del arguments[(at := arguments.index("--net")) : at + 2]
+            if "--exclude" in arguments:
+                Path("shared.csv").write_text("identity\n")
             if "theirs.parquet" in arguments:
                 cli("embed", model, "pose-set", "theirs.parquet")
             cli(name, *arguments, *smaller.get(name, []))
             ran.add(name)
+    counts = {name: ocularshards.info(f"{name}-set")["identities"] for name in ("celeba", "visob", "ubipr")}
+    assert counts == {"celeba": 7, "visob": 2, "ubipr": 2}
+    assert ocularshards.ShardSet("visob-set").columns[-3:] == ["device", "light", "part"]
     assert ran >= {*main.commands} - {"demo", "info", "verify", "tune"}
 
 

@@ -15,8 +15,8 @@ from support import COMMAND, cli, compare, run, statuses
 
 from bench.quality import median_psnr
 from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, OcularshardsError, ShardSet, build
+from ocularshards.cropping.geometry import TEMPLATE
 from ocularshards.evaluation import protocols
-from ocularshards.sources.aligned import TEMPLATE
 from ocularshards.sources.readers import recordio
 from ocularshards.sources.readers.landmarks import read_landmarks
 from ocularshards.synthetic.vggface2 import write_split

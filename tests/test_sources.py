@@ -14,7 +14,7 @@ from support import HEADER, cli, contents, smooth_picture, statuses
 
 from bench import inputs
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, build, info
-from ocularshards.sources.aligned import TEMPLATE
+from ocularshards.cropping.geometry import TEMPLATE
 from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
 

@@ -108,6 +108,8 @@ class Cropper:
             return crops.cut_face(photo, face.box, size)
         if landmarks is None:
             raise Rejected(Status.no_landmarks)
+        if self.options.crop == "aligned":
+            return crops.cut_aligned(photo, landmarks, size)
         if self.options.crop == "face":
             return crops.cut_face(photo, box_around(landmarks), size)
         return crops.cut_eyes(photo, landmarks, size, round(self.options.eye_spacing * (face.spacing or 1)))

@@ -13,9 +13,9 @@ from xxhash import xxh3_64
 from ocularshards.cropping.geometry import BOX, LANDMARKS
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
-from ocularshards.options import BuildOptions
-from ocularshards.shards.manifest import SetOptions
-from ocularshards.sources.catalog import Catalog
+from ocularshards.options import ALIGNED_SIZE, SIZE, BuildOptions
+from ocularshards.shards.manifest import TEST_PAIRS, SetOptions
+from ocularshards.sources.catalog import ATTRIBUTE, Catalog
 from ocularshards.sources.filters import Filters, are_rough
 from ocularshards.sources.readers.columns import has
 
@@ -32,6 +32,13 @@ class Plan:
     # For each shard, its rows in ascending order.
     shards: list[NDArray[np.int64]]
 
+    @property
+    def format_version(self) -> int:
+        """The earliest that can hold the set."""
+        faces = self.catalog.faces
+        unknown_sides = "side" in faces.column_names and pc.any(pc.equal(faces["side"], "unknown")).as_py()
+        return 2 if unknown_sides or self.options.crop == "aligned" or TEST_PAIRS in self.catalog.tables else 1
+
     def faces(self, number: int) -> pa.Table:
         rows = self.shards[number]
         table = self.catalog.faces.take(rows)
@@ -41,7 +48,7 @@ class Plan:
 def when_to_detect(catalog: Catalog, options: BuildOptions) -> Literal["never", "missing", "always"]:
     columns = catalog.faces.column_names
     if catalog.content == "eyes":
-        if options.detect not in (None, "never") or options.landmarks or options.crop == "face":
+        if options.detect not in (None, "never") or options.landmarks or options.crop != "eyes":
             raise OcularshardsError("These eyes are cut out already: --detect, --landmarks and --crop do not apply.")
         return "never"
     located = LANDMARKS[0] in columns or BOX[0] in columns
@@ -56,10 +63,11 @@ def when_to_detect(catalog: Catalog, options: BuildOptions) -> Literal["never", 
 def resolve(catalog: Catalog, options: BuildOptions, detector: str | None) -> SetOptions:
     """The options that the set records, with the defaults filled in."""
     filters = Filters() if catalog.content == "eyes" else catalog.filters.under(options)
+    size = options.size or (ALIGNED_SIZE if options.crop == "aligned" else SIZE)
     return SetOptions(
         crop=options.crop,
-        size=options.size,
-        eye_spacing=options.eye_spacing or options.size,
+        size=size,
+        eye_spacing=options.eye_spacing or size,
         format=catalog.format,
         split=catalog.split,
         min_eye_distance=filters.min_eye_distance,
@@ -102,9 +110,14 @@ def _labels(identities: pa.ChunkedArray, wanted: NDArray[np.int64]) -> NDArray[n
     return np.asarray(pc.index_in(identities, pa.array(names, pa.string())).fill_null(-1))
 
 
+def shard_count(faces: int, shard_size: int) -> int:
+    """A small set gets smaller shards, so that many cores have work."""
+    return max(math.ceil(faces / shard_size), min(64, math.ceil(faces / 256)))
+
+
 def assign_to_shards(rows: NDArray[np.int64], shard_size: int, seed: int) -> list[NDArray[np.int64]]:
-    """Shuffle rows into shards of nearly equal size. A small set gets smaller ones, so that many cores have work."""
-    count = max(math.ceil(len(rows) / shard_size), min(64, math.ceil(len(rows) / 256)))
+    """Shuffle rows into shards of nearly equal size."""
+    count = shard_count(len(rows), shard_size)
     if not count:
         return []
     shuffled = np.random.default_rng(seed).permutation(rows)
@@ -117,6 +130,11 @@ def digests(catalog: Catalog) -> dict[str, str]:
     groups = {"names": [faces.select([name for name in ("source", "status") if name in faces.column_names])]}
     groups["landmarks"] = [faces.select([name for name in LANDMARKS + BOX if name in faces.column_names])]
     groups["lists"] = list(catalog.tables.values())
+    if catalog.is_labelled:
+        labels = [
+            name for name in faces.column_names if name in ("identity", "side", "face") or name.startswith(ATTRIBUTE)
+        ]
+        groups["labels"] = [faces.select(labels)]
     result = {"photos": str(len(faces) - faces["file"].null_count)}
     for group, tables in groups.items():
         digest = xxh3_64()
@@ -130,6 +148,6 @@ def digests(catalog: Catalog) -> dict[str, str]:
 def _as_bytes(column: pa.ChunkedArray) -> bytes:
     if pa.types.is_primitive(column.type):
         return np.nan_to_num(np.asarray(column).astype(np.float32), nan=-1e9).tobytes()
-    texts = column.cast(pa.string()).combine_chunks()
+    texts = column.cast(pa.string()).fill_null("").combine_chunks()
     joined: bytes = pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), "\n")[0].as_buffer().to_pybytes()
     return joined

@@ -18,7 +18,7 @@ from ocularshards.building.workspace import Fingerprint, Workspace
 from ocularshards.files import StrPath, publish
 from ocularshards.options import BuildOptions
 from ocularshards.progress import Progress, log
-from ocularshards.shards.manifest import FACES, FORMAT_VERSION, MANIFEST, Manifest
+from ocularshards.shards.manifest import FACES, MANIFEST, Manifest
 from ocularshards.shards.verification import verify
 from ocularshards.sources.catalog import Request
 
@@ -35,11 +35,10 @@ def build(source: StrPath, out: StrPath, options: BuildOptions | None = None) ->
         options: Those of `ocularshards build`.
     """
     options, source = options or BuildOptions(), Path(source)
-    layout = sources.recognise(source, options.format)
     workspace = Workspace(Path(out).absolute())
     with workspace.claimed(), ExitStack() as running:
         pool = running.enter_context(workers(options.workers, options.scheduler, options.timeout))
-        catalog = sources.read(layout, Request(source, options, workspace.scratch, pool))
+        catalog = sources.read(Request(source, options, workspace.scratch, pool))
         cropper = cropper_for(catalog, options, pool)
         most = _WORKERS_PER_GPU * cropper.detector.gpus if cropper.detector else 0
         if not (options.workers or options.scheduler) and 0 < most < pool.size():
@@ -103,7 +102,7 @@ def _finish(plan: Plan, fingerprint: Fingerprint, workspace: Workspace, max_loss
     counts = count(plan, statuses, sum(shard.crops for shard in shards))
     tables = write_tables(plan, workspace)
     manifest = Manifest(
-        FORMAT_VERSION, fingerprint.dataset, synthetic, plan.options, fingerprint.input, counts, shards, tables
+        plan.format_version, fingerprint.dataset, synthetic, plan.options, fingerprint.input, counts, shards, tables
     )
     publish(workspace.folder / MANIFEST, manifest.as_json(), workspace.scratch)
     return manifest

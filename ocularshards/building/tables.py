@@ -18,6 +18,7 @@ from ocularshards.cropping.status import Status
 from ocularshards.files import publishing, sha256
 from ocularshards.shards.manifest import FACES, INDEX, Counts, File, Manifest
 from ocularshards.shards.writing import shard_name
+from ocularshards.sources.catalog import ATTRIBUTE
 from ocularshards.sources.filters import ROUGH
 from ocularshards.sources.readers.columns import has, matrix
 
@@ -93,11 +94,12 @@ def write_tables(plan: Plan, workspace: Workspace) -> list[File]:
 
 def _index_rows(plan: Plan, chunk: _Chunk) -> pa.Table:
     at, place = np.nonzero(chunk.outcomes["size"])
-    faces, rows = (
-        chunk.faces.select([name for name in chunk.faces.column_names if name in _INDEXED]).take(at),
-        at + chunk.start,
-    )
-    sides = pa.array(["face" if plan.options.crop == "face" else "left", "right"]).take(place)
+    rows = at + chunk.start
+    indexed = [name for name in chunk.faces.column_names if name in _INDEXED or name.startswith(ATTRIBUTE)]
+    faces = chunk.faces.select(indexed).take(at)
+    sides = pa.array(["left" if plan.options.crop == "eyes" else "face", "right"]).take(place)
+    if plan.catalog.content == "eyes":
+        sides = chunk.faces["side"].take(at).combine_chunks()
     numbers = pc.utf8_lpad(pa.array(rows).cast(pa.string()), 9, "0")
     columns = {
         "key": pc.binary_join_element_wise(numbers, pc.utf8_slice_codeunits(sides, 0, 1), ""),
@@ -109,7 +111,11 @@ def _index_rows(plan: Plan, chunk: _Chunk) -> pa.Table:
         "shard": pa.array([shard_name(number) for number in range(len(plan.shards))]).take(chunk.shards[at]),
         **{name: chunk.outcomes[name][at, place] for name in ("offset", "size", "checksum")},
     }
-    return pa.table(columns | {name: faces[name] for name in faces.column_names}).combine_chunks()
+    for name in indexed:
+        # An attribute keeps its prefix only where the index has a column of its name.
+        short = name.removeprefix(ATTRIBUTE)
+        columns[f"attribute_{short}" if short != name and short in columns else short] = faces[name]
+    return pa.table(columns).combine_chunks()
 
 
 def _face_rows(plan: Plan, chunk: _Chunk) -> pa.Table:

@@ -58,7 +58,7 @@ class Fingerprint(Record, frozen=True):
     dataset: str
     options: SetOptions
     input: dict[str, str]
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
 
 
 @dataclass(frozen=True, slots=True)

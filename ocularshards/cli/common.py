@@ -19,7 +19,10 @@ from ocularshards.errors import OcularshardsError, needs
 from ocularshards.options import Options, flag
 
 F = TypeVar("F", bound=Callable[..., Any])
-_INPUTS = ("data", "eval_data", "landmarks", "pose_list", "protocol", "split", "fold")
+_INPUTS = (
+    *("data", "eval_data", "labels", "pattern", "landmarks", "pose_list", "split", "fold"),
+    *("exclude", "protocol", "gallery", "by"),
+)
 
 
 class Command(click.Command):

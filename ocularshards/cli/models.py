@@ -20,7 +20,7 @@ _trust_code = click.option("--trust-code", is_flag=True, help=TRUST_CODE)
 def evaluate(runs: tuple[str, ...], data: str, out: str, **options: Any) -> None:
     """Measure error rates, fuse the models, and write tables, figures and report.html.
 
-    A RUN may also be a model file, or a Parquet file of descriptors as `embed` writes them.
+    A RUN may also be a model file, an ONNX file, or a Parquet file of descriptors as `embed` writes them.
     """
     from rich import box
     from rich.console import Console
@@ -77,7 +77,7 @@ def compare(run: str, first: str, second: str, fmr: float | None, trust_code: bo
     click.echo(f"Cosine: {found.score:.4f}")
     if (threshold := found.threshold) is None:
         click.echo(
-            "No decision: this model has no threshold at an FMR of 1% or less. "
+            "No decision: this model has no threshold for such images at an FMR of 1% or less. "
             "`ocularshards evaluate` measures one on 1,000 impostor pairs or more."
         )
     else:

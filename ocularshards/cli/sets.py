@@ -1,8 +1,9 @@
-"""Commands that make and inspect shard sets. None of them loads torch."""
+"""Commands that make and inspect shard sets. None of them loads torch, unless it is given a model."""
 
 import gc
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,7 +13,7 @@ from ocularshards.cli.common import command, options_of
 from ocularshards.cropping.status import MEANINGS, Status
 from ocularshards.files import without_secrets
 from ocularshards.machine import NO_IDLE_THREADS
-from ocularshards.options import BuildOptions
+from ocularshards.options import BuildOptions, OverlapOptions, SplitOptions
 
 
 def describe(folder: str) -> str:
@@ -76,3 +77,34 @@ def preview(folder: str, sheet: str) -> None:
     """
     ocularshards.preview(folder, sheet)
     click.echo(f"Wrote {sheet}.")
+
+
+@command("ocularshards split my-set train-set test-set --test-identities 0.2")
+@click.argument("data", metavar="SET")
+@click.argument("train", metavar="TRAIN_SET")
+@click.argument("test", metavar="TEST_SET")
+@options_of(SplitOptions)
+def split(data: str, train: str, test: str, **options: Any) -> None:
+    """Divide a set into two that share no identity."""
+    ocularshards.split(data, train, test, SplitOptions(**options))
+    click.echo(f"{describe(train)}\n{describe(test)}")
+
+
+@command("ocularshards overlap train-set test-set shared.csv --model run")
+@click.argument("data", metavar="SET")
+@click.argument("other", metavar="OTHER_SET")
+@click.argument("out", metavar="OUT.csv")
+@options_of(OverlapOptions)
+def overlap(data: str, other: str, out: str, **options: Any) -> None:
+    """List the people that two sets share, with a sheet to look at.
+
+    `train --exclude OUT.csv` leaves them out.
+    """
+    found = ocularshards.overlap(data, other, out, OverlapOptions(**options))
+    reasons = [reason for person in found for reason in person.reasons]
+    counts = ", ".join(f"{reasons.count(reason):,} by {reason}" for reason in dict.fromkeys(reasons))
+    click.echo(
+        f"{len(found):,} shared{f' ({counts})' if counts else ''}. Wrote {out} and {Path(out).with_suffix('.png')}."
+    )
+    if options["model"] is None:
+        click.echo("People with other names and other photos are found only with --model.")

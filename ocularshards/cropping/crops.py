@@ -1,11 +1,11 @@
-"""The three cuts: two eyes from a face, a whole face, and an eye that is already cut out."""
+"""The cuts: two eyes from a face, a loose face, an aligned face, and an eye that is already cut out."""
 
 from collections.abc import Sequence
 from typing import cast
 
 import cv2
 
-from ocularshards.cropping.geometry import box_view, eye_strip, face_side
+from ocularshards.cropping.geometry import aligned_view, box_view, eye_strip, face_side
 from ocularshards.cropping.jpeg import Pixels
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected, Status
@@ -43,6 +43,13 @@ def cut_face(photo: Photo, box: Sequence[float] | None, size: int) -> dict[str, 
     return {"face": photo.warp(*box_view(box, FACE_WIDENING, face_side(size)))}
 
 
+def cut_aligned(photo: Photo, landmarks: Sequence[float], size: int) -> dict[str, Pixels]:
+    if not eyes_inside(photo, landmarks):
+        raise Rejected(Status.outside_photo)
+    return {"face": photo.warp(aligned_view(landmarks, size), size, size)}
+
+
 def resize_eye(photo: Photo, side: str, size: int) -> dict[str, Pixels]:
+    """The left one is mirrored. One of unknown side stays as it is."""
     pixels = photo.resized(size)
     return {side: mirrored(pixels) if side == "left" else pixels}

@@ -16,6 +16,9 @@ LANDMARKS = tuple(f"p{point}{axis}" for point in range(1, 6) for axis in "xy")
 BOX = ("x", "y", "w", "h")
 # Under this share of the least eye distance, the detector leaves a face's landmarks rough: about 10% off, not 3%.
 ROUGH_SHARE = 0.8
+# Where insightface's face models expect the landmarks, in a picture of this side.
+TEMPLATE_SIDE = 112
+TEMPLATE = (38.2946, 51.6963, 73.5318, 51.5014, 56.0252, 71.7366, 41.5493, 92.3655, 70.7299, 92.2041)
 
 
 class Affine(NamedTuple):
@@ -59,6 +62,19 @@ def eye_strip(landmarks: Sequence[float], size: int, spacing: int) -> Affine:
     x1, y1, x2, y2 = landmarks[:4]
     cos, sin, middle = (x2 - x1) / spacing, (y2 - y1) / spacing, (size - 1) / 2
     return Affine(cos, -sin, x1 - middle * (cos - sin), sin, cos, y1 - middle * (sin + cos))
+
+
+def aligned_view(landmarks: Sequence[float], size: int) -> Affine:
+    """From an aligned face to the photo: the inverse of the similarity that best takes the landmarks to the template.
+
+    Landmarks that are not given do not count.
+    """
+    points, targets = (np.array(values, np.float64).view(np.complex128) for values in (landmarks, TEMPLATE))
+    given = np.isfinite(points)
+    points, targets = points[given], targets[given] * size / TEMPLATE_SIDE
+    centred = points - points.mean()
+    factor = np.vdot(centred, targets - targets.mean()) / np.vdot(centred, centred)
+    return Affine.similarity(complex(1 / factor), complex(points.mean() - targets.mean() / factor))
 
 
 def face_side(size: int) -> int:

@@ -75,10 +75,11 @@ class Photo:
         return cast(Pixels, cv2.cvtColor(warped, cv2.COLOR_BGRA2RGBA) if self._swapped else warped)
 
     def resized(self, size: int) -> Pixels:
-        """RGB pixels of the whole photo as a square, through the API that Pillow-SIMD speeds up."""
+        """RGB pixels of the whole photo in the middle of a black square, through the API that Pillow-SIMD speeds up."""
         from PIL import Image
 
-        shrink = _shrink_for(min(self.width, self.height) / (2 * size))
+        longest = max(self.width, self.height)
+        shrink = _shrink_for(longest / (2 * size))
         pixels = self._pixels(shrink, MAX_SIDE)
         turn = self._to_stored
         across, down = (turn.a, turn.e) if turn.a else (turn.b, turn.d)
@@ -88,7 +89,12 @@ class Photo:
             "RGB", (pixels.shape[1], pixels.shape[0]), pixels, "raw", "BGRX" if self._swapped else "RGBX"
         )
         box = (0, 0, self.width / shrink, self.height / shrink)
-        return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, box))
+        width, height = (max(1, round(size * side / longest)) for side in (self.width, self.height))
+        left, top = (size - width) // 2, (size - height) // 2
+        square = np.zeros((size, size, 3), np.uint8)
+        resized = image.resize((width, height), Image.Resampling.BICUBIC, box)
+        square[top : top + height, left : left + width] = np.asarray(resized)
+        return square
 
     def _pixels(self, shrink: int, rows: int) -> Pixels:
         if (pixels := self._whole.get(shrink)) is not None:

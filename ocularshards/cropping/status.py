@@ -19,6 +19,7 @@ class Status(IntEnum):
     corrupt = 12
     too_large = 13
     misfit = 14
+    no_label = 15
 
 
 MEANINGS = {
@@ -26,6 +27,7 @@ MEANINGS = {
     Status.turned_away: "the nose is too far to one side",
     Status.profile: "the Pose protocol does not use profiles",
     Status.no_landmarks: "the table has no landmarks for the photo",
+    Status.no_label: "--labels or --pattern gives no identity for the photo",
     Status.no_face: "the detector found no face",
     Status.not_in_source: "the table given with --landmarks names a photo that the source lacks",
     Status.missing_photo: "the source's own list names a photo that is not there",
@@ -38,7 +40,7 @@ MEANINGS = {
     Status.misfit: "the eyes are not where the table says. Was the photo resized? --detect always finds them",
 }
 # Filters drop faces on purpose. These reasons mean that something is wrong with the input.
-ERRORS = frozenset(status for status in Status if status >= Status.missing_photo)
+ERRORS = frozenset(status for status in Status if Status.missing_photo <= status <= Status.misfit)
 
 
 class Rejected(Exception):

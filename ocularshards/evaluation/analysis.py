@@ -10,7 +10,7 @@ import numpy as np
 
 from ocularshards.evaluation import fusion
 from ocularshards.evaluation.bootstrap import Bootstrap
-from ocularshards.evaluation.metrics import Roc, rates, sorted_scores
+from ocularshards.evaluation.metrics import Roc, fold_accuracies, rates, sorted_scores
 from ocularshards.evaluation.results import Curves, Findings, Mistake, Result, WeightSweep
 from ocularshards.evaluation.trials import Trials
 from ocularshards.inference.similarity import Floats, Metric, as_reported
@@ -62,13 +62,18 @@ class Analysis:
         self, name: str, kind: Literal["model", "fusion"], roc: Roc, scores: Floats | None, file: str | None
     ) -> Result:
         trials = self.trials
+        found, deviations = rates(roc, trials.counts[1]), {}
+        if scores is not None and trials.folds is not None and len(np.unique(trials.folds)) > 1:
+            accuracies = fold_accuracies(scores, trials.genuine, trials.folds)
+            found["accuracy"], deviations["accuracy"] = float(np.mean(accuracies)), float(np.std(accuracies))
         return Result(
             model=name,
             kind=kind,
             group=trials.subset,
             fold=trials.fold,
             metric=self.metric,
-            rates=rates(roc, trials.counts[1]),
+            rates=found,
+            deviations=deviations,
             counts=trials.counts,
             expected=trials.expected,
             subjects=self.bootstrap.subjects,

@@ -11,7 +11,13 @@ from ocularshards.inference.thresholds import Threshold, Thresholds
 
 
 def measure_thresholds(
-    model: Path, scores: NDArray[np.float32], genuine: NDArray[np.bool_], measured_on: str, *, unseen: bool
+    model: Path,
+    scores: NDArray[np.float32],
+    genuine: NDArray[np.bool_],
+    measured_on: str,
+    *,
+    unseen: bool,
+    cosines: int,
 ) -> Thresholds | None:
     """None where the pairs are too few for an FMR of 1%."""
     same, other = sorted_scores(scores, genuine)
@@ -24,4 +30,4 @@ def measure_thresholds(
         name: Threshold(level, float((other >= level).mean()), float((same < level).mean()))
         for name, level in levels.items()
     }
-    return Thresholds(sha256(model), measured_on, points, len(other), unseen)
+    return Thresholds(sha256(model), measured_on, points, len(other), unseen, cosines)

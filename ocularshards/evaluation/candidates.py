@@ -2,10 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +15,30 @@ from numpy.typing import NDArray
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.results import grouped
 from ocularshards.evaluation.trials import Trials
+from ocularshards.evaluation.warnings import mismatches, seen_before
 from ocularshards.files import StrPath, sha256
-from ocularshards.inference.compatibility import check_geometry
-from ocularshards.inference.descriptors import Floats, describe_rows, read_descriptors, write_descriptors
-from ocularshards.models.model import Card
+from ocularshards.inference.compatibility import check_geometry, mirroring
+from ocularshards.inference.descriptors import (
+    Floats,
+    describe_rows,
+    described_batches,
+    descriptor_batches,
+    read_descriptors,
+    rows_of,
+    write_descriptors,
+)
+from ocularshards.models.model import Card, Model
 from ocularshards.models.storage import MODEL, check_trust, load_model, model_path, read_card
 from ocularshards.progress import Progress
 from ocularshards.shards.shardset import ShardSet
+
+
+class Warnings(NamedTuple):
+    notes: list[str]
+    # Whether none of the people or photos were in its training, as far as is known.
+    is_unseen: bool
+    # Whether the crops are to be mirrored for it.
+    mirrored: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +68,35 @@ class Candidate:
             raise OcularshardsError(f"{self.path} gives descriptors that are not finite.")
         return known, values
 
-    def _describe(self, shards: ShardSet, rows: NDArray[np.integer], device: torch.device, mirrored: bool) -> Floats:
+    def batches(
+        self, shards: ShardSet, rows: NDArray[np.integer], device: torch.device, *, mirrored: bool
+    ) -> Iterator[tuple[NDArray[np.integer], Floats]]:
+        """The same a few at a time, in any order, with none kept."""
+        batches: Iterator[tuple[NDArray[np.integer], Floats]]
+        if self.card is None:
+            batches = descriptor_batches(self.path, rows_of(self.path, shards))
+        else:
+            described = described_batches(self._model(device), shards, rows, device, mirrored=mirrored)
+            batches = ((rows[places], values) for places, values in described)
+        for part, values in batches:
+            if not np.isfinite(values).all():
+                raise OcularshardsError(f"{self.path} gives descriptors that are not finite.")
+            yield part, values
+
+    def warnings(self, shards: ShardSet, rows: NDArray[np.integer]) -> Warnings:
+        """What its results on these rows must be read with."""
+        if self.card is None:
+            return Warnings([], is_unseen=True, mirrored=False)
+        seen, mirrored = seen_before(self.name, self.card, shards, rows), mirroring(self.name, self.card, shards)
+        notes = [*seen, *mismatches(self.name, self.card, shards), *filter(None, [mirrored])]
+        return Warnings(notes, is_unseen=not seen, mirrored=mirrored is not None)
+
+    def _model(self, device: torch.device) -> Model:
         # `gather` has seen to it that any code that it names is trusted.
-        model = load_model(self.path, device, trust_code=bool(self.card and self.card.factories))
+        return load_model(self.path, device, trust_code=bool(self.card and self.card.factories))
+
+    def _describe(self, shards: ShardSet, rows: NDArray[np.integer], device: torch.device, mirrored: bool) -> Floats:
+        model = self._model(device)
         with Progress(f"Describing with {self.name}", len(rows), "crops") as progress:
             return describe_rows(model, shards, rows, device, progress.advance, mirrored=mirrored)
 
@@ -97,7 +141,7 @@ def gather(runs: Sequence[StrPath], shards: ShardSet, *, trust_code: bool) -> li
     while len({place.parts[-depth:] for place in places}) < len(places):
         depth += 1
     names = ["/".join(place.parts[-depth:]) for place in places]
-    plain = [name.removesuffix(".parquet").removesuffix(".safetensors") for name in names]
+    plain = [name.removesuffix(".parquet").removesuffix(".safetensors").removesuffix(".onnx") for name in names]
     return [
         Candidate(name, *entry)
         for name, entry in zip(plain if len({*plain}) == len(names) else names, found, strict=True)

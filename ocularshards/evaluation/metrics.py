@@ -70,3 +70,19 @@ def sorted_scores(
 def threshold_at(impostor: NDArray[np.float32], fmr: float) -> float:
     """The lowest threshold that no more than `fmr` of the sorted impostor scores reach."""
     return float(np.nextafter(impostor[len(impostor) - 1 - int(fmr * len(impostor) + 1e-9)], np.float32(np.inf)))
+
+
+def fold_accuracies(scores: NDArray[np.float32], genuine: NDArray[np.bool_], folds: NDArray[np.integer]) -> list[float]:
+    """In percent. Each fold is scored at the threshold that is right most often on the others, as LFW prescribes."""
+    order = np.argsort(scores, kind="stable")
+    scores, genuine, folds = scores[order].astype(np.float64), genuine[order], folds[order]
+    accuracies = []
+    for fold in np.unique(folds):
+        own = folds == fold
+        others = np.concatenate([[-np.inf], scores[~own], [np.inf]])
+        # What rejecting the lowest k of the others gains, for each k that parts no equal scores.
+        gains = np.append(0, np.where(genuine[~own], -1, 1).cumsum())
+        best = np.argmax(np.where(others[1:] > others[:-1], gains, -np.inf))
+        threshold = (others[best] + others[best + 1]) / 2
+        accuracies.append(100 * float(np.mean((scores[own] >= threshold) == genuine[own])))
+    return accuracies

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocularshards.evaluation.bootstrap import Resampled, interval
+from ocularshards.evaluation.groups import GroupResult
 from ocularshards.inference.similarity import Metric
 
 T = TypeVar("T")
@@ -105,11 +106,32 @@ class Mistake:
     sides: tuple[list[int], list[int]]
 
 
+@dataclass(frozen=True, slots=True)
+class Identification:
+    """Rates are in percent, and their intervals are under the same names."""
+
+    model: str
+    # rank1, rank5 and the open-set rates.
+    rates: dict[str, float]
+    intervals: dict[str, list[float]]
+    # For ranks from 1 on: the share of mated probes whose identity is among the best so many, and its interval.
+    cmc: list[float]
+    cmc_interval: list[list[float]] | None
+    counts: dict[str, int]
+
+    def as_row(self) -> dict[str, Any]:
+        intervals = {f"{name}_interval": values for name, values in self.intervals.items()}
+        about = {"model": self.model, "subset": "all", "metric": "cosine", "kind": "model"}
+        return about | self.rates | intervals | self.counts | {"cmc": self.cmc, "cmc_interval": self.cmc_interval}
+
+
 @dataclass(slots=True)
 class Findings:
     results: list[Result] = field(default_factory=list)
     sweeps: list[WeightSweep] = field(default_factory=list)
     curves: list[Curves] = field(default_factory=list)
+    groups: list[GroupResult] = field(default_factory=list)
+    identifications: list[Identification] = field(default_factory=list)
     mistakes: dict[str, list[Mistake]] = field(default_factory=dict)
 
 

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ocularshards.devices import choose_device
 from ocularshards.errors import OcularshardsError
@@ -16,21 +17,24 @@ from ocularshards.evaluation.analysis import Analysis
 from ocularshards.evaluation.bootstrap import Bootstrap
 from ocularshards.evaluation.calibration import measure_thresholds
 from ocularshards.evaluation.candidates import Candidate, fold_siblings, gather, seed_families
+from ocularshards.evaluation.groups import Grouping
+from ocularshards.evaluation.identification import identify
+from ocularshards.evaluation.protocols import gallery
 from ocularshards.evaluation.report import write_report
-from ocularshards.evaluation.report.tables import Table, make_tables
+from ocularshards.evaluation.report.tables import Table, group_table, identification_table, make_tables
 from ocularshards.evaluation.results import Findings, paired_differences, seed_means, sweep_means, with_fold_means
 from ocularshards.evaluation.score_store import RESULTS, ScoreStore, replacing_report
 from ocularshards.evaluation.trials import Trials, rows_needed, scorable, score_trials
-from ocularshards.evaluation.warnings import mismatches, seen_before
 from ocularshards.files import StrPath, publish
-from ocularshards.inference.compatibility import mirroring
 from ocularshards.inference.descriptors import rows_of
-from ocularshards.inference.similarity import METRICS, metrics_for
+from ocularshards.inference.similarity import METRICS, Floats, metrics_for
 from ocularshards.inference.thresholds import Thresholds, save_thresholds
 from ocularshards.options import EvaluateOptions
 from ocularshards.progress import Progress, log
 from ocularshards.records import encode
 from ocularshards.shards.shardset import ShardSet
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +52,7 @@ def evaluate(
     """Measure error rates on a set, and write the report.
 
     Args:
-        runs: One or more of: a run's folder, a model file, or a Parquet file of descriptors.
+        runs: One or more of: a run's folder, a model file, an ONNX file, or a Parquet file of descriptors.
         data: The folder or URL of the set to test on.
         out: The report's folder.
         options: Those of `ocularshards evaluate`.
@@ -58,8 +62,55 @@ def evaluate(
     device = choose_device(options.device)
     named = [runs] if isinstance(runs, str | os.PathLike) else runs
     candidates = gather(named, shards, trust_code=options.trust_code)
-    protocol = protocols.choose(shards, options)
     available = _available(candidates, shards)
+    if str(options.protocol).lower() == protocols.IDENTIFICATION or (options.gallery and not options.protocol):
+        return _identify(candidates, shards, available, out, options, device)
+    if options.gallery is not None:
+        raise OcularshardsError(f"--gallery is for --protocol {protocols.IDENTIFICATION}.")
+    return _verify(candidates, shards, available, out, options, device)
+
+
+def _identify(
+    candidates: Sequence[Candidate],
+    shards: ShardSet,
+    available: NDArray[np.bool_],
+    out: Path,
+    options: EvaluateOptions,
+    device: torch.device,
+) -> Evaluation:
+    if options.by is not None:
+        raise OcularshardsError("--by is for protocols of pairs.")
+    searches, own_notes = gallery.searches(shards, options.gallery, available)
+    rows = np.sort(np.concatenate([crops.ravel() for each in searches for crops in (each.gallery, each.probes)]))
+    notes, findings, warnings = [*_data_notes(shards, []), *own_notes], Findings(), {}
+    with replacing_report(out) as staging:
+        for candidate in candidates:
+            warnings[candidate.name], _, mirrored = candidate.warnings(shards, rows)
+            with Progress(f"Searching with {candidate.name}", len(rows), "crops") as progress:
+                batches = _counted(candidate.batches(shards, rows, device, mirrored=mirrored), progress)
+                found = identify(candidate.name, searches, batches, out, options.resamples, options.seed)
+            findings.identifications.append(found)
+        results = [each.as_row() for each in findings.identifications]
+        tables = [identification_table(findings.identifications)]
+        return _write(staging, protocols.IDENTIFICATION, shards, results, tables, findings, notes, warnings, options)
+
+
+def _counted(batches: Iterator[tuple[T, Floats]], progress: Progress) -> Iterator[tuple[T, Floats]]:
+    for batch in batches:
+        progress.advance(len(batch[1]))
+        yield batch
+
+
+def _verify(
+    candidates: Sequence[Candidate],
+    shards: ShardSet,
+    available: NDArray[np.bool_],
+    out: Path,
+    options: EvaluateOptions,
+    device: torch.device,
+) -> Evaluation:
+    protocol = protocols.choose(shards, options)
+    grouping = None if options.by is None else Grouping(shards, options)
     wanted = [part for part in protocol.trials if any(candidate.takes(part) for candidate in candidates)]
     lists = [scorable(part, available, shards) for part in wanted]
     notes, findings = [*_data_notes(shards, lists), *protocol.notes], Findings()
@@ -73,10 +124,13 @@ def evaluate(
             for each in saved:
                 each.write_pairs(shards)
                 bootstrap = Bootstrap(each.trials, shards.labels, options.resamples, options.seed)
-                _analyse(each, candidates, bootstrap, findings)
+                _analyse(each, candidates, bootstrap, grouping, findings)
                 progress.advance(1)
         warnings = {candidate.name: each.warnings for candidate, each in zip(candidates, scored, strict=True)}
-        evaluation = _write(staging, protocol.name, shards, candidates, findings, notes, warnings, options)
+        if len(candidates) > fusion.MOST_MODELS:
+            notes.append(f"With over {fusion.MOST_MODELS} models, only pairs and all of them together are fused.")
+        rows, tables = _summarise(staging, protocol.name, shards, candidates, findings, options)
+        evaluation = _write(staging, protocol.name, shards, rows, tables, findings, notes, warnings, options)
     for candidate, (_, thresholds) in zip(candidates, scored, strict=True):
         if thresholds and options.calibrate is not False:
             save_thresholds(candidate.path, thresholds, regardless=bool(options.calibrate))
@@ -85,40 +139,48 @@ def evaluate(
     return evaluation
 
 
-def _write(
+def _summarise(
     out: Path,
     protocol: str,
     shards: ShardSet,
     candidates: Sequence[Candidate],
     findings: Findings,
+    options: EvaluateOptions,
+) -> tuple[list[dict[str, Any]], list[Table]]:
+    """Add the means over folds and seeds, and write the comparisons. Returns results.json's rows, and the tables."""
+    results = with_fold_means(findings.results, fold_siblings(candidates))
+    findings.results = [*results, *seed_means(results, seed_families(candidates))]
+    findings.sweeps = sweep_means(findings.sweeps)
+    paired = list(paired_differences(results))
+    comparisons = {"differences": paired, "weights": fusion.WEIGHTS, "sweeps": findings.sweeps}
+    publish(out / "comparisons.json", encode(comparisons))
+    synthetic = shards.manifest.synthetic or any(each.card and each.card.is_synthetic for each in candidates)
+    tables = make_tables(findings.results, paired, None if synthetic else protocol)
+    if options.by is not None:
+        tables.insert(-1, group_table(options.by, findings.groups))
+    return [*(result.as_row() for result in findings.results), *map(asdict, findings.groups)], tables
+
+
+def _write(
+    out: Path,
+    protocol: str,
+    shards: ShardSet,
+    rows: list[dict[str, Any]],
+    tables: list[Table],
+    findings: Findings,
     notes: list[str],
     warnings: dict[str, list[str]],
     options: EvaluateOptions,
 ) -> Evaluation:
-    results = with_fold_means(findings.results, fold_siblings(candidates))
-    findings.results = [*results, *seed_means(results, seed_families(candidates))]
-    findings.sweeps = sweep_means(findings.sweeps)
-    if len(candidates) > fusion.MOST_MODELS:
-        notes.append(f"With over {fusion.MOST_MODELS} models, only pairs and all of them together are fused.")
-
+    """`notes` are for all rows, and `warnings` for each model's."""
     common = {"protocol": protocol, "dataset": shards.manifest.dataset, "drawn": shards.manifest.synthetic}
-    rows = [result.as_row() | common | {"notes": notes + warnings.get(result.model, [])} for result in findings.results]
-    notes += [warning for each in warnings.values() for warning in each]
-    paired = list(paired_differences(results))
+    rows = [
+        row | common | {"scores": row.get("scores"), "notes": notes + warnings.get(row["model"], [])} for row in rows
+    ]
     publish(out / RESULTS, encode(rows))
-    publish(
-        out / "comparisons.json", encode({"differences": paired, "weights": fusion.WEIGHTS, "sweeps": findings.sweeps})
-    )
-    synthetic = shards.manifest.synthetic or any(each.card and each.card.is_synthetic for each in candidates)
-    tables = make_tables(findings.results, paired, None if synthetic else protocol)
-    write_report(
-        out,
-        f"{protocol} on {shards.manifest.people}",
-        notes,
-        tables,
-        findings,
-        shards if options.pictures else None,
-    )
+    notes = notes + [warning for each in warnings.values() for warning in each]
+    pictures = shards if options.pictures else None
+    write_report(out, f"{protocol} on {shards.manifest.people}", notes, tables, findings, pictures)
     return Evaluation(rows, notes, tables)
 
 
@@ -166,28 +228,37 @@ def _score(
     if not mine:
         raise OcularshardsError(f"{shards.name} has no pairs for the fold that {candidate.name} was trained on.")
     needed = rows_needed([each.trials for each in mine], len(shards))
-    seen, warnings, mirrored, thresholds = [], [], None, None
-    if card := candidate.card:
-        seen, mirrored = seen_before(candidate.name, card, shards, needed), mirroring(candidate.name, card, shards)
-        warnings = [*seen, *mismatches(candidate.name, card, shards), *filter(None, [mirrored])]
-    rows, descriptors = candidate.descriptors(shards, needed, cache, device, mirrored=mirrored is not None)
+    warnings, is_unseen, mirrored = candidate.warnings(shards, needed)
+    thresholds = None
+    rows, descriptors = candidate.descriptors(shards, needed, cache, device, mirrored=mirrored)
     metrics = metrics_for(descriptors)
     # `compare` averages both eyes, so its thresholds come from a list that does.
     calibrating = max(reversed(mine), key=lambda each: len(each.trials.first))
     for each in mine:
         scores = {metric: score_trials(each.trials, rows, descriptors, metric, device) for metric in metrics}
         each.write(each.name(number, candidate.name), scores)
-        if each is calibrating and card:
+        if each is calibrating and candidate.card:
             where = " ".join([f"{each.trials.counts[1]:,} impostor pairs of {shards.manifest.people}.", *warnings])
             thresholds = measure_thresholds(
-                candidate.path, scores["cosine"], each.trials.genuine, where, unseen=not seen
+                candidate.path,
+                scores["cosine"],
+                each.trials.genuine,
+                where,
+                unseen=is_unseen,
+                cosines=len(each.trials.first),
             )
     if "chi2" not in metrics:
         warnings.append(f"{candidate.name} has signed descriptors, on which χ² means nothing.")
     return _Scored(warnings, thresholds)
 
 
-def _analyse(saved: ScoreStore, candidates: Sequence[Candidate], bootstrap: Bootstrap, findings: Findings) -> None:
+def _analyse(
+    saved: ScoreStore,
+    candidates: Sequence[Candidate],
+    bootstrap: Bootstrap,
+    grouping: Grouping | None,
+    findings: Findings,
+) -> None:
     files = {
         candidate.name: saved.name(number, candidate.name)
         for number, candidate in enumerate(candidates)
@@ -198,5 +269,7 @@ def _analyse(saved: ScoreStore, candidates: Sequence[Candidate], bootstrap: Boot
         scores = {name: values for name, file in files.items() if (values := saved.read(file, metric)) is not None}
         for name, values in scores.items():
             analysis.add_model(name, values, files[name])
+            if grouping and saved.trials.headline:
+                findings.groups += grouping.results(name, saved.trials, metric, values)
         if saved.trials.headline and len(scores) > 1:
             analysis.add_fusions(scores)

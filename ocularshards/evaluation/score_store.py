@@ -20,6 +20,7 @@ from ocularshards.shards.shardset import ShardSet
 
 RESULTS = "results.json"
 _FIGURES = [f"figures/{name}-{metric}.pdf" for name in ("det", "scores", "sweeps", "fusion") for metric in METRICS]
+_FIGURES += ["figures/cmc.pdf"]
 _DOCUMENTS = ["comparisons.json", "results.md", "results.tex", "report.html"]
 
 

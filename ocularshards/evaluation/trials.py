@@ -33,6 +33,8 @@ class Trials:
     fold: int | None = None
     # Whether models are fused on it, and the report draws it.
     headline: bool = True
+    # Each trial's fold, where an accuracy is cross-validated over those.
+    folds: NDArray[np.integer] | None = None
 
     @cached_property
     def counts(self) -> tuple[int, int]:
@@ -46,7 +48,9 @@ class Trials:
     def keeping(self, mask: NDArray[np.bool_]) -> "Trials":
         if mask.all():
             return self
-        return replace(self, first=self.first[:, mask], second=self.second[:, mask], genuine=self.genuine[mask])
+        folds = None if self.folds is None else self.folds[mask]
+        first, second = self.first[:, mask], self.second[:, mask]
+        return replace(self, first=first, second=second, genuine=self.genuine[mask], folds=folds)
 
     def among(self, available: NDArray[np.bool_]) -> "Trials":
         """Without the trials that lack a crop, or a descriptor for one."""
@@ -85,19 +89,32 @@ class Protocol:
 
 @dataclass(frozen=True, slots=True)
 class Faces:
-    """The faces of a set. `crops` is sides × faces, and has a last column of -1 for a face that is not there."""
+    """The faces of a set. `crops` is eyes × faces, and has a last column of -1 for a face that is not there.
+
+    Where most faces have only one eye, each crop counts as a face.
+    """
 
     crops: Rows
     sources: pa.ChunkedArray
     labels: Rows
+    # Faces are compared only with those of the same number here: single eyes with eyes of their own side.
+    sides: NDArray[np.integer]
 
     @classmethod
     def of(cls, shards: ShardSet) -> "Faces":
         index = shards.index("face", "side", "source")
         _, firsts, face = np.unique(index["face"], return_index=True, return_inverse=True)
-        crops = np.full((1 if shards.manifest.options.crop == "face" else 2, len(firsts) + 1), -1, np.int32)
+        if len(face) < 1.5 * len(firsts):
+            sides = np.asarray(pc.index_in(index["side"], pc.unique(index["side"])))
+            return cls(
+                np.append(np.arange(len(face)), -1).astype(np.int32)[None], index["source"], shards.labels, sides
+            )
+        crops = np.full((2, len(firsts) + 1), -1, np.int32)
         crops[np.asarray(pc.equal(index["side"], "right")).astype(int), face] = np.arange(len(face))
-        return cls(crops, index["source"].take(firsts), shards.labels[firsts])
+        return cls(crops, index["source"].take(firsts), shards.labels[firsts], np.zeros(len(firsts), np.int8))
+
+    def by_side(self) -> list[NDArray[np.integer]]:
+        return [np.flatnonzero(self.sides == side) for side in np.unique(self.sides)]
 
     def trials(
         self, subset: str, first: NDArray[np.integer], second: NDArray[np.integer], genuine: NDArray[np.bool_]

@@ -50,10 +50,10 @@ def compare(
     """Score two photos, and decide whether they show one person.
 
     Args:
-        run: A run's folder, or a model file.
+        run: A run's folder, a model file, or an ONNX file.
         first: A photo.
         second: Another.
-        options: Where their landmarks come from.
+        options: Where their landmarks come from. With `format="eyes"`, they are images of one eye.
         fmr: Chooses among the measured thresholds. Default: 0.001, or 0.01 where the pairs were too few for that.
         trust_code: Let a model of your own network or head import and call the `module:factory` that its file names.
     """
@@ -61,15 +61,20 @@ def compare(
     # Starting a GPU takes longer than four crops do.
     device = choose_device("cuda") if options.device == "cuda" else torch.device("cpu")
     model = load_model(run, device, trust_code=trust_code)
-    jpegs = [
-        jpeg for photo in (first, second) for jpeg in _crops(Path(photo), as_trained(model.card.geometry, options))
-    ]
+    crops = [_crops(Path(photo), as_trained(model.card.geometry, options)) for photo in (first, second)]
+    if {*crops[0], *crops[1]} == {"left", "right"} and len(crops[0]) == 1:
+        log.warning("One image is of a left eye and one of a right eye. Thresholds are measured on the same eye.")
+    jpegs = [jpeg for each in crops for jpeg in each.values()]
     descriptors, rows = np.concatenate(list(describe(model, jpegs, device))), np.arange(len(jpegs), dtype=np.int32)
     mine, theirs = np.split(rows, 2)
     score = float(score_pairs(descriptors, mine, theirs, "cosine", device).mean())
     if (thresholds := load_thresholds(model_path(run))) is None:
         if fmr is not None:
             raise OcularshardsError(f"{run} has no measured thresholds. Run `ocularshards evaluate` on it first.")
+        return Comparison(score)
+    measured_with = thresholds.cosines or (2 if model.card.geometry.crop == "eyes" else 1)
+    if measured_with != len(mine):
+        log.warning("The thresholds of %s are for %d eye(s), and so do not hold for %d.", run, measured_with, len(mine))
         return Comparison(score)
     threshold = _choose(thresholds, fmr)
     return Comparison(score, threshold, thresholds.measured_on if threshold else None)
@@ -86,7 +91,7 @@ def _choose(thresholds: Thresholds, fmr: float | None) -> Threshold | None:
     return threshold
 
 
-def _crops(path: Path, options: BuildOptions) -> list[bytes]:
+def _crops(path: Path, options: BuildOptions) -> dict[str, bytes]:
     if path.is_dir():
         raise OcularshardsError(f"{path} is a folder, not a photo.")
     catalog, workers = unlabelled.read(path, options), InProcess()
@@ -105,7 +110,7 @@ def _crops(path: Path, options: BuildOptions) -> list[bytes]:
     # Landmarks that fit say which face is meant.
     if outcome.landmarks is not None and (face.landmarks is None or cropper.checks_each_face):
         _check_other_faces(path, cropper, face, Photo(data, swapped=cropper.swapped))
-    return list(outcome.jpegs.values())
+    return outcome.jpegs
 
 
 def _check_other_faces(path: Path, cropper: Cropper, face: Face, photo: Photo) -> None:

@@ -50,6 +50,22 @@ def describe(model: Model, jpegs: Iterable[bytes], device: torch.device, *, mirr
         yield running.cpu().numpy()
 
 
+def described_batches(
+    model: Model, shards: ShardSet, rows: NDArray[np.integer], device: torch.device, *, mirrored: bool = False
+) -> Iterator[tuple[list[int], Floats]]:
+    """Some places in `rows` and the descriptors of those crops, in the order in which the set stores them."""
+    places: deque[int] = deque()
+
+    def jpegs() -> Iterator[bytes]:
+        for part, stored in shards.scan(rows):
+            places.extend(part.tolist())
+            yield from stored
+
+    model = model.folded() if device.type == "cpu" else model
+    for batch in describe(model, jpegs(), device, mirrored=mirrored):
+        yield [places.popleft() for _ in batch], batch
+
+
 def describe_rows(
     model: Model,
     shards: ShardSet,
@@ -58,22 +74,12 @@ def describe_rows(
     advance: Callable[[int], None],
     *,
     mirrored: bool = False,
-    allocate: Callable[[tuple[int, int]], Floats] = lambda shape: np.empty(shape, np.float32),
 ) -> Floats:
-    """The descriptors of `rows`, in an array from `allocate`. Crops are read in their stored order."""
-    places: deque[int] = deque()
-
-    def jpegs() -> Iterator[bytes]:
-        for part, stored in shards.scan(rows):
-            places.extend(part.tolist())
-            yield from stored
-
     found = None
-    model = model.folded() if device.type == "cpu" else model
-    for batch in describe(model, jpegs(), device, mirrored=mirrored):
+    for places, batch in described_batches(model, shards, rows, device, mirrored=mirrored):
         if found is None:
-            found = allocate((len(rows), batch.shape[1]))
-        found[[places.popleft() for _ in batch]] = batch
+            found = np.empty((len(rows), batch.shape[1]), np.float32)
+        found[places] = batch
         advance(len(batch))
     assert found is not None
     return found
@@ -108,36 +114,47 @@ def _reading(path: Path) -> Iterator[pq.ParquetFile]:
 def read_descriptors(path: Path, shards: ShardSet) -> tuple[NDArray[np.int32], Floats]:
     """The rows of the set that the file describes, in ascending order, and their descriptors."""
     rows = rows_of(path, shards)
-    with _reading(path) as file:
-        order = np.argsort(rows, kind="stable")[np.count_nonzero(rows < 0) :]
-        places = np.full(len(rows), -1)
-        places[order] = np.arange(len(order))
-        values, start = None, 0
-        for batch in file.iter_batches(512, columns=["descriptor"]):
-            column, part = batch["descriptor"], places[start : start + len(batch)]
-            start += len(batch)
-            if values is None:
-                values = np.empty((len(order), len(column[0])), np.float32)
-            if column.null_count or pc.any(pc.not_equal(pc.list_value_length(column), values.shape[1])).as_py():
-                raise OcularshardsError(f"The descriptors in {path} differ in length.")
-            values[part[part >= 0]] = np.asarray(column.flatten()).reshape(len(batch), -1)[part >= 0]
+    known, values = np.sort(rows[rows >= 0]), None
+    for part, descriptors in descriptor_batches(path, rows):
+        if values is None:
+            values = np.empty((len(known), descriptors.shape[1]), np.float32)
+        values[np.searchsorted(known, part)] = descriptors
     pa.default_memory_pool().release_unused()
     assert values is not None
-    return rows[order], values
+    return known, values
+
+
+def descriptor_batches(path: Path, rows: NDArray[np.int32]) -> Iterator[tuple[NDArray[np.int32], Floats]]:
+    """Some rows of the set and their descriptors, in the file's order. `rows` are what `rows_of` gave."""
+    start, length = 0, None
+    with _reading(path) as file:
+        for batch in file.iter_batches(512, columns=["descriptor"]):
+            column = batch["descriptor"]
+            length = length or len(column[0])
+            if column.null_count or pc.any(pc.not_equal(pc.list_value_length(column), length)).as_py():
+                raise OcularshardsError(f"The descriptors in {path} differ in length.")
+            values = np.asarray(column.flatten(), np.float32).reshape(len(batch), -1)
+            for part in rows[:, start : start + len(batch)]:
+                yield part[part >= 0], values[part >= 0]
+            start += len(batch)
 
 
 def rows_of(path: Path, shards: ShardSet) -> NDArray[np.int32]:
-    """For each row of a file of descriptors, its row in the set, or -1."""
+    """For each row of a file of descriptors, its row in the set or -1, as an array of 1 × rows.
+
+    Where the file has whole faces and the set has eyes, a face stands for both of its eyes, and it is 2 × rows.
+    """
     with _reading(path) as file:
         keys = file.read(["source", "side"])
         named, sided = (keys[name].cast(pa.string()) for name in ("source", "side"))
-    index, sides = shards.index("source", "side"), pa.array(["left", "right", "face"])
+    index, sides = shards.index("source", "side"), pa.array(["left", "right", "face", "unknown"])
     sources = pc.unique(index["source"])
     table = np.full((len(sources) + 1, len(sides) + 1), -1, np.int32)
     table[pc.index_in(index["source"], sources), pc.index_in(index["side"], sides)] = np.arange(len(index))
-    source = names.find(named, pa.chunked_array([sources]))
-    side = pc.index_in(pc.utf8_lower(sided), sides)
-    rows: NDArray[np.int32] = table[source.fill_null(-1), side.fill_null(-1)]
+    source = np.asarray(names.find(named, pa.chunked_array([sources])).fill_null(-1))
+    side = np.asarray(pc.index_in(pc.utf8_lower(sided), sides).fill_null(-1))
+    are_faces_for_eyes = shards.manifest.options.crop == "eyes" and (side == 2).all()
+    rows: NDArray[np.int32] = table[source, :2].T if are_faces_for_eyes else table[source, side][None]
     if not (rows >= 0).any():
         first = index.slice(0, 1).to_pylist()[0]
         raise OcularshardsError(f"No row of {path} is a crop of {shards.name}, whose first is {first}.")

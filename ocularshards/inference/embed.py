@@ -1,24 +1,26 @@
 """Descriptors of a set, or of photos."""
 
-import os
-import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from ocularshards import sources
+from ocularshards.building.cropper import Cropper
 from ocularshards.building.in_memory import Crop, as_trained, crops_of
+from ocularshards.building.plan import Plan
 from ocularshards.building.prepare import checked_plan, cropper_for
 from ocularshards.building.workers import InProcess, workers
 from ocularshards.devices import choose_device
 from ocularshards.files import StrPath, guard_file, is_url
 from ocularshards.inference.compatibility import check_geometry, mirroring
-from ocularshards.inference.descriptors import Floats, describe, describe_rows, write_descriptors
+from ocularshards.inference.descriptor_spool import DescriptorSpool
+from ocularshards.inference.descriptors import Floats, describe, described_batches, write_descriptors
 from ocularshards.models.model import Model
 from ocularshards.models.storage import load_model
 from ocularshards.options import LandmarkOptions
@@ -27,6 +29,7 @@ from ocularshards.shards.manifest import MANIFEST, UNFINISHED
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.sources import unlabelled
 from ocularshards.sources.catalog import Request
+from ocularshards.sources.readers.packed_folders import archive_of
 from ocularshards.sources.readers.photos import is_photo, walk
 
 _PART = 8192
@@ -47,65 +50,69 @@ def embed(
     """Write `source`, `side` and `descriptor` for each crop. Returns how many.
 
     Args:
-        run: A run's folder, or a model file.
+        run: A run's folder, a model file, or an ONNX file.
         data: A set's folder or URL, a folder of photos, or one photo.
         out: The Parquet file to write.
-        options: Where the landmarks of photos come from.
+        options: What the images show, and where the landmarks of photos come from.
         cache: For a URL, the folder for what is fetched.
         cache_limit: The most GB in that folder.
         trust_code: Let a model of your own network or head import and call the `module:factory` that its file names.
     """
     options, out = options or LandmarkOptions(), Path(out)
     guard_file(out, ".parquet")
-    model = load_model(run, choose_device(options.device), trust_code=trust_code)
+    device = choose_device(options.device)
+    model = load_model(run, device, trust_code=trust_code)
     out.parent.mkdir(parents=True, exist_ok=True)
     if is_url(data) or Path(data, MANIFEST).exists() or Path(data, UNFINISHED).exists():
         shards = ShardSet(data, cache, cache_limit)
         check_geometry(model.card, shards, run)
         if note := mirroring(str(run), model.card, shards):
             log.warning("%s", note)
-        return write_descriptors(out, _of_set(model, shards, out.parent, mirrored=note is not None))
+        return write_descriptors(out, _of_set(model, shards, out.parent, device, mirrored=note is not None))
     data = Path(data)
 
-    layout = "folders" if data.is_file() and is_photo(data.name) else sources.recognise(data, None)
-    unpacked = sources.FORMATS[layout].is_plain_folder(data)
-    few = unpacked and (data.is_file() or len(list(islice(walk(data), _FEW_PHOTOS))) < _FEW_PHOTOS)
     cropping = as_trained(model.card.geometry, options)
-    with (
-        nullcontext(InProcess()) if few else workers(None, None) as pool,
-        # For the photos of an archive, which can be read only in order.
-        nullcontext(out.parent)
-        if unpacked
-        else tempfile.TemporaryDirectory(prefix=".photos-", dir=out.parent) as spool,
-    ):
-        if layout == "folders" or (unpacked and model.card.geometry.crop == "eyes" and options.detect != "never"):
+    is_photo_file = data.is_file() and is_photo(data.name)
+    layout = None if is_photo_file or archive_of(data) else sources.recognise(data, options)
+    in_place = is_photo_file or (layout is not None and sources.FORMATS[layout].is_plain_folder(data))
+    few = in_place and (is_photo_file or len(list(islice(walk(data), _FEW_PHOTOS))) < _FEW_PHOTOS)
+    with ExitStack() as stack:
+        pool = InProcess() if few else stack.enter_context(workers(None, None))
+        # For the photos of an archive.
+        scratch = out.parent
+        if not in_place:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".photos-", dir=out.parent)))
+        plan, cropper = _planned(Request(data, cropping, scratch, pool))
+        return write_descriptors(out, _of_crops(model, crops_of(plan, cropper, pool, data), device))
+
+
+def _planned(request: Request) -> tuple[Plan, Cropper]:
+    with sources.opened(request) as request:
+        path, options = request.path, request.options
+        layout = "folders" if path.is_file() and is_photo(path.name) else sources.recognise(path, options)
+        needs_no_template = options.crop == "eyes" and options.detect != "never"
+        if layout in ("folders", "eyes") or (sources.FORMATS[layout].is_plain_folder(path) and needs_no_template):
             # Identities do not matter here, so folders may be arranged in any way.
-            catalog = unlabelled.read(data, cropping)
+            catalog = unlabelled.read(path, options)
         else:
-            catalog = sources.read(layout, Request(data, cropping, Path(spool), pool))
-        plan, cropper = checked_plan(catalog, cropper_for(catalog, cropping, pool), cropping, pool)
-        return write_descriptors(out, _of_crops(model, crops_of(plan, cropper, pool, data)))
+            catalog = sources.read(request)
+        return checked_plan(catalog, cropper_for(catalog, options, request.workers), options, request.workers)
 
 
-def _of_set(model: Model, shards: ShardSet, folder: Path, *, mirrored: bool) -> Iterator[tuple[pa.Table, Floats]]:
-    """In the order of the index. They are computed in the stored order, and wait in a nameless file in `folder`."""
-    keys, device = shards.index("source", "side"), next(model.parameters()).device
-    with tempfile.TemporaryFile(dir=folder) as file, Progress("Describing", len(shards), "crops") as progress:
-
-        def allocate(shape: tuple[int, int]) -> Floats:
-            # Taking the room now turns a full disk into an error. Through the memory map it would be a crash.
-            if sys.platform == "linux":
-                os.posix_fallocate(file.fileno(), 0, 4 * shape[0] * shape[1])
-            return np.memmap(file, np.float32, "r+", shape=shape)
-
-        rows = np.arange(len(shards))
-        descriptors = describe_rows(model, shards, rows, device, progress.advance, mirrored=mirrored, allocate=allocate)
+def _of_set(
+    model: Model, shards: ShardSet, folder: Path, device: torch.device, *, mirrored: bool
+) -> Iterator[tuple[pa.Table, Floats]]:
+    """In the order of the index. They are computed in the stored order, and wait in `folder`."""
+    keys = shards.index("source", "side")
+    with DescriptorSpool(folder) as spool, Progress("Describing", len(shards), "crops") as progress:
+        for places, batch in described_batches(model, shards, np.arange(len(shards)), device, mirrored=mirrored):
+            spool.write(places, batch)
+            progress.advance(len(batch))
         for start in range(0, len(shards), _PART):
-            yield keys.slice(start, _PART), np.asarray(descriptors[start : start + _PART])
+            yield keys.slice(start, _PART), spool.read(start, min(start + _PART, len(shards)))
 
 
-def _of_crops(model: Model, crops: Iterator[Crop]) -> Iterator[tuple[pa.Table, Floats]]:
-    device = next(model.parameters()).device
+def _of_crops(model: Model, crops: Iterator[Crop], device: torch.device) -> Iterator[tuple[pa.Table, Floats]]:
     model = model.folded() if device.type == "cpu" else model
     while part := list(islice(crops, 2048)):
         names, sides, jpegs = zip(*part, strict=True)

@@ -13,7 +13,7 @@ import torch
 
 from ocularshards.errors import OcularshardsError, one_line
 from ocularshards.files import SIGNATURE, StrPath, guard_file, publishing
-from ocularshards.models.storage import load_model
+from ocularshards.models.storage import is_onnx, load_model
 
 TOLERANCE = 1e-3
 
@@ -30,6 +30,8 @@ def export(run: StrPath, out: StrPath, *, trust_code: bool = False) -> float:
     """
     out = Path(out)
     guard_file(out, ".onnx")
+    if is_onnx(Path(run)):
+        raise OcularshardsError(f"{run} is an ONNX file already.")
     model = load_model(run, trust_code=trust_code).to(memory_format=torch.contiguous_format)
     size = model.card.geometry.size
     crops = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -50,6 +52,7 @@ def export(run: StrPath, out: StrPath, *, trust_code: bool = False) -> float:
     assert program is not None
     program.model.doc_string = SIGNATURE
     program.model.metadata_props["geometry"] = msgspec.json.encode(model.card.geometry).decode()
+    program.model.metadata_props["asymmetry"] = msgspec.json.encode(model.card.asymmetry).decode()
     for node in program.model.graph.all_nodes():
         # The exporter notes the stack trace of each operation, with the paths of this machine.
         node.metadata_props.clear()

@@ -29,6 +29,8 @@ class Thresholds(Record, frozen=True):
     impostors: int = 0
     # Whether none of the test's people or photos were in the model's training.
     unseen: bool = True
+    # How many cosines a score was the mean of: one for each eye. Format 1 does not say.
+    cosines: int | None = None
     format_version: int = FORMAT_VERSION
 
     @property
@@ -38,7 +40,8 @@ class Thresholds(Record, frozen=True):
 
 
 def _path(model: Path) -> Path:
-    return model.with_suffix(".thresholds.json")
+    """An export often lies beside its model, under the same name."""
+    return model.with_suffix(".onnx.thresholds.json" if model.suffix.lower() == ".onnx" else ".thresholds.json")
 
 
 def save_thresholds(model: Path, thresholds: Thresholds, *, regardless: bool) -> None:

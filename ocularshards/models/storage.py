@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ocularshards.errors import OcularshardsError
+from ocularshards.errors import OcularshardsError, needs
 from ocularshards.files import StrPath, publish
 from ocularshards.models.model import FORMAT_VERSION, Card, Model
 from ocularshards.records import decode
@@ -30,6 +30,10 @@ def model_path(run: StrPath) -> Path:
     return path
 
 
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
 def save_model(path: Path, card: Card, state: Mapping[str, Tensor]) -> None:
     tensors = {name: tensor.contiguous() for name, tensor in state.items()}
     publish(path, safetensors.torch.save(tensors, {_KEY: msgspec.json.encode(card).decode()}))
@@ -37,10 +41,8 @@ def save_model(path: Path, card: Card, state: Mapping[str, Tensor]) -> None:
 
 def read_card(run: StrPath) -> Card:
     path = model_path(run)
-    if path.suffix.lower() == ".onnx":
-        raise OcularshardsError(
-            f"{path} is an ONNX file, which cannot be used as a run yet. Name a run or its {MODEL}."
-        )
+    if is_onnx(path):
+        return load_model(path).card
     try:
         with safetensors.safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(_KEY)
@@ -67,11 +69,16 @@ def load_model(run: StrPath, device: torch.device | str = "cpu", *, trust_code: 
     """A model in evaluation mode. Calling it takes uint8 RGB crops, N × size × size × 3, to their descriptors.
 
     Args:
-        run: A run's folder, or a model file.
+        run: A run's folder, a model file, or an ONNX file.
         device: Where to put it.
         trust_code: Let a model of your own network or head import and call the `module:factory` that its file names.
     """
-    card, path = read_card(run), model_path(run)
+    path = model_path(run)
+    if is_onnx(path):
+        with needs("export"):
+            from ocularshards.models.onnx_model import OnnxModel
+        return OnnxModel(path, torch.device(device))
+    card = read_card(path)
     check_trust(card, path, trust_code=trust_code)
     model = Model(card)
     try:

@@ -11,23 +11,25 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.files import sha256
 from ocularshards.records import Record, decode, encode
 
-FORMAT_VERSION = 1
+# A set is written as format 1 unless it has aligned faces, eyes of unknown side, or test pairs without identities.
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 FACES = "faces.parquet"
 FOLDS = "folds.parquet"
 PAIRS = "pairs.parquet"
+TEST_PAIRS = "test-pairs.parquet"
 UNFINISHED = ".unfinished"
 # Stands before the name of a synthetic set's people.
 SYNTHETIC = "drawn "
-# The `protocol` in those two tables whose test identities are kept out of training.
+# The `protocol` in the folds and their pairs whose test identities are kept out of training.
 OPEN_WORLD = "open_world"
 
 
 class Geometry(Record, frozen=True):
     """How crops are cut. A model keeps that of its training set."""
 
-    crop: Literal["eyes", "face"]
+    crop: Literal["eyes", "face", "aligned"]
     size: int
     eye_spacing: int
 
@@ -106,6 +108,11 @@ class Manifest(Record, frozen=True):
     def has_pairs(self) -> bool:
         """Whether the source came with lists of test pairs, in folds."""
         return any(file.name == PAIRS for file in self.tables)
+
+    @property
+    def has_only_pairs(self) -> bool:
+        """Whether the source told no more of who is who than its test pairs do."""
+        return any(file.name == TEST_PAIRS for file in self.tables)
 
     @property
     def has_folds(self) -> bool:

@@ -1,9 +1,12 @@
-"""A contact sheet of a set."""
+"""Contact sheets."""
 
+from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
 from ocularshards.files import SIGNATURE, StrPath, guard_file, publishing
@@ -33,8 +36,28 @@ def preview(folder: StrPath, sheet: StrPath) -> None:
     cells = [(row, column) for row in range(_ROWS) for column in range(_COLUMNS) if max(row, column) > 1]
     for (row, column), crop in zip(cells, sample_crops(shards, len(cells)), strict=False):
         canvas[row * cell : row * cell + size, column * cell : column * cell + size] = crop
+    _save(sheet, canvas)
+
+
+def write_sheet(path: Path, rows: Sequence[Sequence[NDArray[np.uint8] | str]], side: int = 96) -> None:
+    """A grid whose cells are crops, or short words in ASCII."""
+    cell = side + _GAP
+    canvas = np.full((len(rows) * cell, max(map(len, rows)) * cell, 3), 255, np.uint8)
+    for top, row in zip(range(0, len(canvas), cell), rows, strict=True):
+        for left, content in zip(count(0, cell), row):
+            if isinstance(content, str):
+                place = (left + 6, top + side // 2)
+                cv2.putText(canvas, content, place, cv2.FONT_HERSHEY_SIMPLEX, 0.5, (0, 0, 0), 1, cv2.LINE_AA)
+            else:
+                canvas[top : top + side, left : left + side] = cv2.resize(
+                    content, (side, side), interpolation=cv2.INTER_AREA
+                )
+    _save(path, canvas)
+
+
+def _save(path: Path, canvas: NDArray[np.uint8]) -> None:
     text = PngImagePlugin.PngInfo()
     text.add_text("Comment", SIGNATURE)
-    kind = "PNG" if sheet.suffix.lower() == ".png" else "JPEG"
-    with publishing(sheet) as partial:
+    kind = "PNG" if path.suffix.lower() == ".png" else "JPEG"
+    with publishing(path) as partial:
         Image.fromarray(canvas).save(partial, kind, pnginfo=text, compress_level=1, comment=SIGNATURE, quality=95)

@@ -70,13 +70,20 @@ class ShardSet:
         """The named columns of index.parquet, or all of them."""
         return pq.ParquetFile(self._open(INDEX)).read(columns or None)
 
+    @property
+    def columns(self) -> list[str]:
+        """The names of the index's columns."""
+        return list(pq.read_schema(self._open(INDEX)).names)
+
     def column(self, name: str) -> NDArray[Any]:
         return np.asarray(self.index(name)[name])
 
     @property
     def has_poses(self) -> bool:
         """Whether the faces are those of a list that gives each a `pose` and a `position` within it."""
-        return "pose" in pq.read_schema(self._open(INDEX)).names
+        schema = pq.read_schema(self._open(INDEX))
+        # Attributes of those names are text.
+        return "position" in schema.names and pa.types.is_integer(schema.field("position").type)
 
     def table(self, name: str, **selection: Any) -> pa.Table:
         """Another Parquet table of the set, checked against the manifest."""

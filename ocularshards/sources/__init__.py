@@ -1,17 +1,22 @@
 """One module for each layout of a data set. Each turns what lies on a disk into a `Catalog`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.options import BuildOptions, flag
+from ocularshards.files import StrPath
+from ocularshards.options import BuildOptions, LandmarkOptions, flag
 from ocularshards.shards.manifest import MANIFEST
-from ocularshards.sources import folders, ms1m, ufpr, vggface2, webdataset
+from ocularshards.sources import folders, ms1m, pair_files, ufpr, vggface2, webdataset
 from ocularshards.sources.catalog import Catalog, Request
-from ocularshards.sources.readers.photos import PACKED
+from ocularshards.sources.labelled import is_labelled
+from ocularshards.sources.readers.packed_folders import archive_of, has_class_files, unpack
+from ocularshards.sources.readers.photos import PACKED, sole_subfolder
 
-ONE_EYE = "Those need --format eyes, which this version does not have yet: it reads cut-out eyes only in UFPR's layout."
+ONE_EYE = "Those need --format eyes."
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,34 +32,74 @@ class Source:
     is_plain_folder: Callable[[Path], bool] = lambda path: False
 
 
+_LABELS = ("labels", "pattern", "side")
 # By the name that --format takes. They are asked in this order whether a path is theirs.
 FORMATS = {
-    "ufpr": Source(ufpr.recognises, ufpr.read, options=("left_letter",)),
+    "ufpr": Source(ufpr.recognises, ufpr.read),
     "vggface2": Source(vggface2.recognises, vggface2.read, options=("split", "pose_list")),
     "ms1m": Source(ms1m.recognises, ms1m.read, is_plain_folder=ms1m.is_plain_folder),
+    "bin": Source(pair_files.recognises, pair_files.read),
     "webdataset": Source(webdataset.recognises, webdataset.read),
-    "folders": Source(Path.is_dir, folders.read, is_plain_folder=lambda path: True),
+    "folders": Source(Path.is_dir, folders.read, _LABELS, is_plain_folder=lambda path: True),
+    "eyes": Source(lambda path: False, folders.read, _LABELS, is_plain_folder=lambda path: True),
 }
 
 
-def read(layout: str, request: Request) -> Catalog:
-    """The catalog of a source whose format is `layout`."""
-    for name, source in FORMATS.items():
-        for option in source.options:
-            given = getattr(request.options, option) != getattr(BuildOptions, option)
-            if given and option not in FORMATS[layout].options:
-                raise OcularshardsError(
-                    f"{flag(option)} is for the format {name}, and this source's format is {layout}."
-                )
-    return replace(FORMATS[layout].read(request), format=layout)
+def read(request: Request) -> Catalog:
+    """The catalog of a source, in the format that is named or recognised."""
+    with opened(request) as request:
+        layout = recognise(request.path, request.options)
+        for name, source in FORMATS.items():
+            for option in source.options:
+                given = getattr(request.options, option) != getattr(BuildOptions, option)
+                if given and option not in FORMATS[layout].options:
+                    raise OcularshardsError(
+                        f"{flag(option)} is for the format {name}, and this source's format is {layout}."
+                    )
+        catalog = replace(FORMATS[layout].read(request), format=layout)
+    if request.options.left_letter != "L" and catalog.content != "eyes":
+        raise OcularshardsError(f"--left-letter is for images of one eye, and {request.path} has photos of faces.")
+    return catalog
 
 
-def recognise(path: Path, named: str | None) -> str:
-    """The format of a source, unless the user has `named` it."""
+@contextmanager
+def opened(request: Request) -> Iterator[Request]:
+    """The request as it is, or for the unpacked folder of an archive. Errors name the archive."""
+    archive, options = archive_of(request.path), request.options
+    if archive is None or (archive == request.path and _is_read_packed(archive, options)):
+        yield request
+        return
+    folder = unpack(archive, request.scratch)
+
+    def inside(path: StrPath | None) -> StrPath | None:
+        return folder / Path(path).relative_to(archive) if path and Path(path).is_relative_to(archive) else path
+
+    path = Path(str(inside(request.path)))
+    if path == folder and not folders.own_table(folder):
+        path = sole_subfolder(folder) or folder
+    tables: dict[str, Any] = {name: inside(getattr(options, name)) for name in ("labels", "landmarks", "pose_list")}
+    try:
+        yield replace(request, path=path, options=replace(options, **tables))
+    except OcularshardsError as error:
+        raise OcularshardsError(str(error).replace(str(folder), str(archive))) from None
+
+
+def _is_read_packed(archive: Path, options: BuildOptions) -> bool:
+    """Whether a format reads this archive as it is."""
+    if archive.suffix.lower() == ".zip" or options.format in ("folders", "eyes") or _says_what_images_are(options):
+        return False
+    return options.format in ("vggface2", "webdataset") or vggface2.recognises(archive) or has_class_files(archive)
+
+
+def _says_what_images_are(options: LandmarkOptions) -> bool:
+    return is_labelled(options) or options.side is not None
+
+
+def recognise(path: Path, options: LandmarkOptions) -> str:
+    """The format of a source, unless the user has named it."""
+    named = options.format or ("folders" if _says_what_images_are(options) else None)
     if not path.exists():
         raise OcularshardsError(f"{path} does not exist.")
-    if named == "eyes":
-        raise OcularshardsError(f"Cannot read {path} as images of one eye. {ONE_EYE}")
     if named is not None and named not in FORMATS:
         raise OcularshardsError(f"--format must be one of {', '.join(FORMATS)}, not {named!r}.")
     if path.suffix.lower() in PACKED and path.is_file():
@@ -62,6 +107,6 @@ def recognise(path: Path, named: str | None) -> str:
     if named is None and (path / MANIFEST).exists() and any(path.glob("shard-*.idx")):
         raise OcularshardsError(f"{path} is a built set already. Build from the photos.")
     found = named or next((name for name, source in FORMATS.items() if source.recognises(path)), None)
-    if found is None or (found == "folders" and not path.is_dir()):
-        raise OcularshardsError(f"{path} is not a source: name a folder, a .rec file or a tar.")
+    if found is None or (found in ("folders", "eyes") and not path.is_dir()):
+        raise OcularshardsError(f"{path} is not a source: name a folder, a .zip, a tar, a .rec or a .bin file.")
     return found

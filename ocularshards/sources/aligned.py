@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ocularshards.cropping.geometry import LANDMARKS
+from ocularshards.cropping.geometry import LANDMARKS, TEMPLATE, TEMPLATE_SIDE
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected
 from ocularshards.sources.catalog import Catalog, Face, Request, faces_of
@@ -15,8 +15,6 @@ from ocularshards.sources.filters import PAPER_FILTERS
 from ocularshards.sources.folders import dataset_name, with_landmarks
 from ocularshards.sources.readers.columns import constant
 
-SIDE = 112
-TEMPLATE = (38.2946, 51.6963, 73.5318, 51.5014, 56.0252, 71.7366, 41.5493, 92.3655, 70.7299, 92.2041)
 # Those of the RetinaFace-cleaned MS1M.
 IDENTITIES = 93_431
 # The template's eyes are 35 px apart, so a filter on size would drop every face.
@@ -26,7 +24,7 @@ _FILTERS = replace(PAPER_FILTERS, min_eye_distance=0.0)
 def with_template(catalog: Catalog, request: Request, sizes: set[tuple[int, int]]) -> Catalog:
     """The catalog with its name and the user's landmarks. Without those, aligned faces get the template."""
     faces, table = with_landmarks(catalog.faces, None, request.options)
-    if sizes != {(SIDE, SIDE)}:
+    if sizes != {(TEMPLATE_SIDE, TEMPLATE_SIDE)}:
         return replace(catalog, dataset=catalog.dataset or _name(catalog, request), faces=faces, landmark_file=table)
     if table is None:
         for name, value in zip(LANDMARKS, TEMPLATE, strict=True):

@@ -17,6 +17,8 @@ from ocularshards.sources.filters import PAPER_FILTERS, Filters, are_rough
 from ocularshards.sources.readers import recordio
 from ocularshards.sources.readers.columns import has, matrix
 
+ATTRIBUTE = "attribute "
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
@@ -39,7 +41,8 @@ class Catalog:
     - The landmarks `p1x` to `p5y` with their `origin` and `score`, and a box `x`, `y`, `w`, `h`.
     - `status`, for faces that the source itself drops.
     - `spacing`, as a share of the usual eye spacing.
-    - `side` and `face`, which the content "eyes" must have.
+    - `side` and `face`, which the content "eyes" must have. `eyes.catalog_of` sees to those.
+    - Attributes, as text, whose names begin with `ATTRIBUTE`. They go into the set's index.
     - `pose` and `position`, which go into the set's tables.
     """
 
@@ -57,6 +60,8 @@ class Catalog:
     landmark_file: Path | None = None
     # The source's own folds and pairs, by their file's name in the set.
     tables: dict[str, pa.Table] = field(default_factory=dict)
+    # Whether the user's table or pattern says who is who, so that the names of the photos alone do not.
+    is_labelled: bool = False
     # Its name in `sources.FORMATS`, which `sources.read` fills in.
     format: str = "folders"
 

@@ -26,8 +26,8 @@ class Filters:
     max_nose_offset: float | None = None
 
     def under(self, options: BuildOptions) -> "Filters":
-        """With the limits that the user has set. Face crops have no others."""
-        defaults = Filters() if options.crop == "face" else self
+        """With the limits that the user has set. Face crops, and --keep-all, have no others."""
+        defaults = Filters() if options.keep_all or options.crop != "eyes" else self
         distance, offset = options.min_eye_distance, options.max_nose_offset
         if distance is None:
             distance = defaults.min_eye_distance

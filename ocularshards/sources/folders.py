@@ -1,6 +1,7 @@
-"""A folder for each identity, with or without a landmark table."""
+"""A folder of photos or of eye images: a folder for each identity, or in any arrangement with labels."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,7 +11,9 @@ from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import LandmarkOptions
 from ocularshards.progress import log
-from ocularshards.sources.catalog import Catalog, Request
+from ocularshards.sources import eyes
+from ocularshards.sources.catalog import ATTRIBUTE, Catalog, Request
+from ocularshards.sources.labelled import is_labelled, photo_folder, with_labels
 from ocularshards.sources.readers.landmarks import attach, read_landmarks
 from ocularshards.sources.readers.photos import list_photos
 
@@ -56,7 +59,10 @@ def identity_folders(request: Request, format_name: str) -> pa.Table:
     photos = list_photos(folder)
     tops = {name.lower() for name in pc.unique(photos["identity"]).to_pylist()} - {""}
     if not tops:
-        raise OcularshardsError(f"{folder} has photos but no identities. Put each person's photos in a folder.")
+        raise OcularshardsError(
+            f"{folder} has photos but no identities. Put each person's photos in a folder, "
+            "or say who is who with --labels or --pattern."
+        )
     if tops <= {*_PARTS}:
         raise OcularshardsError(
             f"{folder} holds {', '.join(sorted(tops))}, which are not identities. Name the folder that holds those."
@@ -66,9 +72,10 @@ def identity_folders(request: Request, format_name: str) -> pa.Table:
     if len(strays):
         log.warning("Left out %d photo(s) in no identity's folder, such as %s.", len(strays), strays[0])
     photos = photos.filter(pc.not_equal(photos["identity"], ""))
-    if request.options.format is None and (doubt := _doubt(photos, folder)):
+    if request.options.format in (None, "eyes") and (doubt := _doubt(photos, folder)):
         top = photos["identity"][0].as_py()
-        raise OcularshardsError(f"{doubt} If each folder like {top} is one person, pass --format {format_name}.")
+        settle = f"--format {format_name}" if request.options.format is None else "--pattern '(?P<identity>[^/]+)/'"
+        raise OcularshardsError(f"{doubt} If each folder like {top} is one person, pass {settle}.")
     return photos
 
 
@@ -89,14 +96,30 @@ def _doubt(photos: pa.Table, folder: Path) -> str | None:
         return f"{folder / splits[0]} looks like a part of a set, and not like a person. Name the folder of the people."
     lists = sorted(path.name for path in folder.iterdir() if _LISTS.fullmatch(path.name))
     if len(tops) == 1 and (lists or len(photos) > _MOST_PHOTOS_OF_ONE):
-        listed = f" {lists[0]} may say who is who, but such a list cannot be read yet." if lists else ""
+        listed = f" {lists[0]} may say who is who, and --labels reads such a list." if lists else ""
         return f"All photos of {folder} lie in {tops[0]}.{listed} Put each person's photos in a folder."
     if listed_identities := [name for name in lists if "identit" in name.lower()]:
-        return f"{folder / listed_identities[0]} may say who is who, but such a list cannot be read yet."
+        return f"{folder / listed_identities[0]} may say who is who. If so, pass it with --labels."
     return None
 
 
 def read(request: Request) -> Catalog:
-    photos = identity_folders(request, "folders")
-    faces, table = with_landmarks(photos, own_table(request.path), request.options)
-    return Catalog(dataset_name(request.path), request.path, faces, landmark_file=table)
+    options, name = request.options, dataset_name(request.path)
+    folder = photo_folder(request.path, options)
+    photos = with_labels(list_photos(folder), options) if is_labelled(options) else identity_folders(request, "folders")
+    if shows_eyes(photos, options):
+        catalog = eyes.catalog_of(name, folder, photos, options)
+    else:
+        # For a photo of a face, a column of that name is one more attribute.
+        photos = photos.rename_columns({"face": f"{ATTRIBUTE}face"} if "face" in photos.column_names else {})
+        faces, table = with_landmarks(photos, own_table(request.path) or own_table(folder), options)
+        catalog = Catalog(name, folder, faces, landmark_file=table)
+    return replace(catalog, is_labelled=is_labelled(options) or options.side is not None)
+
+
+def shows_eyes(photos: pa.Table, options: LandmarkOptions) -> bool:
+    """A side says so too."""
+    has_sides = options.side is not None or "side" in photos.column_names
+    if has_sides and options.format not in (None, "eyes"):
+        raise OcularshardsError(f"A side is for images of one eye, and not for --format {options.format}.")
+    return has_sides or options.format == "eyes"

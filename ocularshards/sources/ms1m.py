@@ -3,9 +3,10 @@
 from itertools import islice
 from pathlib import Path
 
+from ocularshards.cropping.geometry import TEMPLATE_SIDE
 from ocularshards.errors import OcularshardsError
 from ocularshards.sources import webdataset
-from ocularshards.sources.aligned import SIDE, image_sizes, sample_sizes, with_template
+from ocularshards.sources.aligned import image_sizes, sample_sizes, with_template
 from ocularshards.sources.catalog import Catalog, Face, Request
 from ocularshards.sources.folders import identity_folders, own_table
 from ocularshards.sources.readers.photos import subfolders, walk
@@ -19,7 +20,7 @@ def recognises(path: Path) -> bool:
         return False
     folders = list(islice(subfolders(path), 8))
     sample = [Face(f"{folder.name}/{name}") for folder in folders for name in islice(walk(folder), 2)]
-    return image_sizes(sample, path) == {(SIDE, SIDE)}
+    return image_sizes(sample, path) == {(TEMPLATE_SIDE, TEMPLATE_SIDE)}
 
 
 def is_plain_folder(path: Path) -> bool:
@@ -34,7 +35,7 @@ def read(request: Request) -> Catalog:
     else:
         catalog = Catalog("", request.path, identity_folders(request, "ms1m"))
     sizes = sample_sizes(catalog)
-    other_sizes = sizes - {(SIDE, SIDE)}
+    other_sizes = sizes - {(TEMPLATE_SIDE, TEMPLATE_SIDE)}
     if other_sizes and request.options.detect != "always":
         width, height = max(other_sizes)
         raise OcularshardsError(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
 from ocularshards.progress import log
 from ocularshards.shards.manifest import FOLDS, PAIRS
+from ocularshards.sources import eyes
 from ocularshards.sources.catalog import Catalog, Request
 from ocularshards.sources.readers.columns import constant
 from ocularshards.sources.readers.pairs import read_pairs
@@ -53,11 +55,11 @@ def read(request: Request) -> Catalog:
         "source": sources,
         "identity": [source[:5] for source in sources],
         "file": pa.array([files.get(source) for source in sources], pa.string()),
-        "side": ["left" if source[-1] == request.options.left_letter else "right" for source in sources],
-        "face": np.unique([source[:-1] for source in sources], return_inverse=True)[1].astype(np.int32),
+        "side": [source[-1] for source in sources],
+        "face": [source[:-1] for source in sources],
         "status": np.array([Status.kept if source in files else Status.missing_photo for source in sources], np.uint8),
     }
-    return Catalog("ufpr", folder, pa.table(faces), content="eyes", tables=tables)
+    return replace(eyes.catalog_of("ufpr", folder, pa.table(faces), request.options), tables=tables)
 
 
 def _child(folder: Path, name: str) -> Path | None:
@@ -116,9 +118,9 @@ def _pairs_of_fold(folder: Path) -> Iterator[dict[str, pa.Array]]:
             table = read_pairs(path)
             if "genuine" not in table.column_names:
                 raise OcularshardsError(f"{path} has no third column of 0 and 1.")
-            eyes = {name: _eye_names(table[name], path) for name in ("first", "second")}
-            if (other := by_first_pair.setdefault(tuple(eye[0].as_py() for eye in eyes.values()), path)) != path:
+            sides = {name: _eye_names(table[name], path) for name in ("first", "second")}
+            if (other := by_first_pair.setdefault(tuple(eye[0].as_py() for eye in sides.values()), path)) != path:
                 raise OcularshardsError(
                     f"{path} begins as {other.name} does. Remove the copy, or its pairs count twice."
                 )
-            yield {**eyes, "genuine": table["genuine"]}
+            yield {**sides, "genuine": table["genuine"]}

@@ -8,8 +8,10 @@ import pyarrow.compute as pc
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import LandmarkOptions
 from ocularshards.progress import log
+from ocularshards.sources import eyes
 from ocularshards.sources.catalog import Catalog
-from ocularshards.sources.folders import own_table
+from ocularshards.sources.folders import own_table, shows_eyes
+from ocularshards.sources.labelled import is_labelled, with_labels
 from ocularshards.sources.readers import names
 from ocularshards.sources.readers.landmarks import attach, read_landmarks
 from ocularshards.sources.readers.photos import is_photo, list_photos, named
@@ -22,6 +24,11 @@ def read(path: Path, options: LandmarkOptions) -> Catalog:
     folder = path.absolute() if path.is_dir() else path.absolute().parent
     files = pa.chunked_array([[path.name]])
     faces = list_photos(path) if path.is_dir() else named(files, {"file": files}, folder)
+    if is_labelled(options):
+        faces = with_labels(faces, options, need_identities=False)
+    if shows_eyes(faces, options):
+        return eyes.catalog_of("photos", folder, faces, options)
+    faces = faces.select(["source", "file", "identity"])
     given = [Path(options.landmarks)] if options.landmarks else filter(None, map(own_table, (folder, folder.parent)))
     for file in given:
         table = read_landmarks(file)

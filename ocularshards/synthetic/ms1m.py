@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ocularshards.sources.aligned import SIDE, TEMPLATE
+from ocularshards.cropping.geometry import TEMPLATE, TEMPLATE_SIDE
 from ocularshards.sources.readers.recordio import MAGIC
 from ocularshards.synthetic.faces import Person, View, as_jpeg, draw
 
 
 def aligned_photos(identities: int, photos: int, seed: int = 1) -> list[list[bytes]]:
     x1, y1, x2, y2 = TEMPLATE[:4]
-    view = View(SIDE, SIDE, (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, 0, 0)
+    view = View(TEMPLATE_SIDE, TEMPLATE_SIDE, (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, 0, 0)
     rng = np.random.default_rng(seed)
     return [
         [as_jpeg(draw(Person.of(seed, number), view, rng), 90) for _ in range(photos)] for number in range(identities)
@@ -52,4 +52,4 @@ def write_records(root: Path, albums: Iterable[Sequence[bytes]]) -> None:
         write(0, record([end, end + len(spans)]))
         for key, span in enumerate(spans, end):
             write(key, record(span))
-    (root / "property").write_text(f"{len(spans)},{SIDE},{SIDE}")
+    (root / "property").write_text(f"{len(spans)},{TEMPLATE_SIDE},{TEMPLATE_SIDE}")

@@ -6,7 +6,7 @@ from pathlib import Path
 from ocularshards.caches import home_cache
 from ocularshards.errors import needs
 from ocularshards.files import StrPath
-from ocularshards.options import BuildOptions
+from ocularshards.options import SIZE
 from ocularshards.shards.download import download
 
 
@@ -23,6 +23,6 @@ def prefetch(data: Sequence[StrPath] = (), nets: Sequence[str] = (), cache: StrP
         with needs("train"):
             from ocularshards.models.backbones import backbone_spec
         spec = backbone_spec(net)
-        size = spec.native_size or BuildOptions.size
+        size = spec.native_size or SIZE
         spec.start_pretrained(spec.make(size, {}), net, size)
     return [download(url, cache or home_cache()) for url in data]

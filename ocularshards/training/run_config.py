@@ -10,10 +10,12 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.files import sha256
 from ocularshards.loading.window import WHOLE_SET
 from ocularshards.models.backbones import TIMM
-from ocularshards.models.storage import model_path, read_card
+from ocularshards.models.storage import is_onnx, model_path, read_card
 from ocularshards.options import TrainOptions
+from ocularshards.progress import log
 from ocularshards.records import Record, changed_fields
 from ocularshards.shards.union import SetUnion
+from ocularshards.sources.readers.identity_lists import read_identities
 from ocularshards.training.objectives import ObjectiveSpec
 from ocularshards.training.recipe import Recipe
 from ocularshards.training.recipe_files import RecipeSource
@@ -34,6 +36,8 @@ class RunConfig(Record, frozen=True):
     max_faces: int | None
     # The blocks that the order mixes at a time. In format 1 that is always the whole set.
     window: int = WHOLE_SET
+    # The identities that --exclude leaves out, each as its people and its name.
+    excluded: tuple[tuple[str, str], ...] = ()
 
 
 def initial_weights(options: TrainOptions) -> str:
@@ -52,6 +56,8 @@ def starting_model(options: TrainOptions) -> Path | None:
     if not Path(options.init).exists():
         raise OcularshardsError(f"--init must be scratch, imagenet, or a run or model file, not {str(options.init)!r}.")
     path = model_path(options.init)
+    if is_onnx(path):
+        raise OcularshardsError(f"{path} is an ONNX file, and cannot be trained further. Name its run.")
     net = read_card(path).net
     if net != options.net:
         raise OcularshardsError(f"{path} is a {net}, so it cannot start a {options.net}. Pass --net {net}.")
@@ -77,7 +83,26 @@ def make_config(options: TrainOptions, sets: SetUnion, *, is_new: bool = True) -
         min_faces=options.min_faces or (least_faces.pop() if len(least_faces) == 1 else 0),
         max_identities=options.max_identities,
         max_faces=options.max_faces,
+        excluded=() if options.exclude is None else _excluded(Path(options.exclude), sets),
     )
+
+
+def _excluded(path: Path, sets: SetUnion) -> tuple[tuple[str, str], ...]:
+    listed = read_identities(path)
+    found = [each for each in sets.identities.values() if each in listed or (None, each[1]) in listed]
+    if listed and not found:
+        people, name = min(listed, key=str)
+        own_people, own_name = next(iter(sets.identities.values()))
+        raise OcularshardsError(
+            f"{path} names no identity of {sets.name}. It has {name!r}{f' of {people}' if people else ''}, "
+            f"and the training data has the likes of {own_name!r} of {own_people}."
+        )
+    # A list from `overlap` also has the other set's identities. A plain one should have none but these.
+    known = {name for _, name in found}
+    if unknown := sorted(name for people, name in listed if people is None and name not in known):
+        log.warning("%s has %d name(s) that are not in the training data, such as %r.", path, len(unknown), unknown[0])
+    log.info("Leaving out %s identities that %s lists.", f"{len(found):,}", path)
+    return tuple(sorted(found))
 
 
 def with_batch(config: RunConfig, batch_size: int | None, crops: int, *, gpus: int) -> RunConfig:

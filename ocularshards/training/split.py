@@ -88,7 +88,9 @@ def _choose_faces(
     least = {
         each.manifest.people: config.min_faces or config.recipe.min_faces(each.manifest.dataset) for each in sets.sets
     }
-    chosen = np.flatnonzero(counts >= [least[sets.identities[label][0]] for label in present.tolist()])
+    identities, excluded = [sets.identities[label] for label in present.tolist()], set(config.excluded)
+    is_allowed = np.array([each not in excluded for each in identities], bool)
+    chosen = np.flatnonzero(is_allowed & (counts >= [least[people] for people, _ in identities]))
     chosen = np.sort(rng.permutation(chosen)[: config.max_identities])
     if len(chosen) < 2:
         most = max(least.values())
@@ -110,6 +112,11 @@ def held_out(faces: NDArray[np.integer], share: float) -> NDArray[np.integer]:
 
 def _fold_lists(sets: SetUnion, fold: int | None) -> _Lists | None:
     """None where no set has folds."""
+    for each in sets.sets:
+        if each.manifest.has_only_pairs:
+            raise OcularshardsError(
+                f"{each.name} knows only its test pairs, and not who is who. It cannot be trained on."
+            )
     with_folds = [each for each in sets.sets if each.manifest.has_folds or each.manifest.has_pairs]
     if not with_folds:
         if fold is not None:

@@ -19,11 +19,14 @@ class ProtocolSpec:
     needs: str = ""
 
 
+# It has no pairs, and so a module of its own, `evaluation.identification`.
+IDENTIFICATION = "identification"
 # By the name that --protocol takes. The default is the first that suits the set.
 PROTOCOLS = {
     "ufpr": ProtocolSpec(ufpr.protocol, lambda shards: shards.manifest.has_pairs, ufpr.NEEDS),
     "pose": ProtocolSpec(pose.protocol, lambda shards: shards.has_poses, pose.NEEDS),
-    "all-pairs": ProtocolSpec(all_pairs.protocol),
+    "own-pairs": ProtocolSpec(listed.own_pairs, lambda shards: shards.manifest.has_only_pairs, listed.NEEDS),
+    "all-pairs": ProtocolSpec(all_pairs.protocol, lambda shards: not shards.manifest.has_only_pairs, "labelled images"),
 }
 
 
@@ -37,6 +40,6 @@ def choose(shards: ShardSet, options: EvaluateOptions) -> Protocol:
             )
         return spec.make(shards, options)
     if not Path(name).is_file():
-        names = ", ".join(sorted(PROTOCOLS))
+        names = ", ".join(sorted([*PROTOCOLS, IDENTIFICATION]))
         raise OcularshardsError(f"--protocol must be {names}, or a file of pairs, not {name!r}.")
     return listed.protocol(shards, Path(name))

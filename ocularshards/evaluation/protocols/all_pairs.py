@@ -13,14 +13,18 @@ Numbers = NDArray[np.int64]
 def protocol(shards: ShardSet, options: EvaluateOptions) -> Protocol:
     max_pairs, seed = options.max_pairs, options.seed
     faces, rng = Faces.of(shards), np.random.default_rng(seed)
-    # In the order of identities, a face's later partners are a run of genuine ones and then a run of impostors.
-    order = _distinct_photos(faces, shards)
-    after, ends = np.arange(1, len(order) + 1), np.searchsorted(faces.labels[order], faces.labels[order], "right")
-    genuine, impostor = int((ends - after).sum()), int((len(order) - ends).sum())
+    # In the order of sides and then identities, a face's later partners are a run of genuine ones and one of impostors.
+    order = distinct_photos(faces, shards)
+    order = order[np.argsort(faces.sides[order], kind="stable")]
+    sides = faces.sides[order].astype(np.int64)
+    classes = sides << 32 | faces.labels[order]
+    after = np.arange(1, len(order) + 1)
+    ends, side_ends = np.searchsorted(classes, classes, "right"), np.searchsorted(sides, sides, "right")
+    genuine, impostor = int((ends - after).sum()), int((side_ends - ends).sum())
     # Genuine pairs are the scarce ones, so a sample keeps as many as half of it will hold.
     some_genuine = min(genuine, max(max_pairs // 2, max_pairs - impostor))
     some_impostor = min(impostor, max_pairs - some_genuine)
-    runs = _pairs(after, ends - after, some_genuine, rng), _pairs(ends, len(order) - ends, some_impostor, rng)
+    runs = _pairs(after, ends - after, some_genuine, rng), _pairs(ends, side_ends - ends, some_impostor, rng)
     first, second = order.astype(np.int32)[np.concatenate(runs, axis=1)]
     trials = faces.trials("all", first, second, np.arange(len(first)) < some_genuine)
     notes = []
@@ -34,7 +38,7 @@ def protocol(shards: ShardSet, options: EvaluateOptions) -> Protocol:
     return Protocol("all-pairs", [trials], notes)
 
 
-def _distinct_photos(faces: Faces, shards: ShardSet) -> Numbers:
+def distinct_photos(faces: Faces, shards: ShardSet) -> Numbers:
     """The faces by identity, without the later copies of a photo."""
     checksums = shards.photo_checksums()[faces.crops[:, :-1].max(axis=0)]
     order = np.lexsort((checksums, faces.labels))

@@ -1,5 +1,6 @@
-"""A user's own file of pairs."""
+"""Pairs from a list: a user's own file, or the one that a set was built from."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,17 +9,31 @@ import pyarrow.compute as pc
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.trials import Faces, Protocol, make_trials
-from ocularshards.shards.manifest import FACES
+from ocularshards.options import EvaluateOptions
+from ocularshards.shards.manifest import FACES, TEST_PAIRS
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.sources.readers import names
 from ocularshards.sources.readers.pairs import read_pairs
 
+_KEPT_BY = {"too_small": "--keep-all", "turned_away": "--keep-all", "no_landmarks": "--detect missing"}
+NEEDS = "a file of test pairs, such as lfw.bin"
+
+
+def own_pairs(shards: ShardSet, options: EvaluateOptions) -> Protocol:
+    """Those that the set was built from."""
+    pairs = shards.table(TEST_PAIRS, read_dictionary=["first", "second"])
+    return _protocol(shards, pairs, Path(shards.manifest.dataset))
+
 
 def protocol(shards: ShardSet, path: Path) -> Protocol:
+    return _protocol(shards, read_pairs(path), path)
+
+
+def _protocol(shards: ShardSet, pairs: pa.Table, path: Path) -> Protocol:
     """Names are those of photos, whose eyes are averaged, or in a set of single eyes those of the eyes."""
-    pairs, inputs = read_pairs(path), shards.table(FACES, columns=["source", "identity"])
+    inputs = shards.table(FACES, columns=["source", "identity", "status"])
     first, second = (
-        _find(pairs[column].combine_chunks(), inputs["source"], path, shards) for column in ("first", "second")
+        find_listed(pairs[column].combine_chunks(), inputs["source"], path, shards) for column in ("first", "second")
     )
     identity = np.asarray(inputs["identity"].combine_chunks().dictionary_encode().indices)
     genuine = np.asarray(pairs["genuine"]) if "genuine" in pairs.column_names else identity[first] == identity[second]
@@ -29,15 +44,34 @@ def protocol(shards: ShardSet, path: Path) -> Protocol:
         crops, sources = faces.crops, faces.sources
     crops = crops[:, np.asarray(pc.index_in(inputs["source"], sources).fill_null(-1))]
     notes = []
+    if dropped := dropped_photos(inputs.take(np.union1d(first, second)), path.name):
+        notes.append(dropped)
     if odd := int((genuine != (identity[first] == identity[second])).sum()):
         notes.append(
             f"{odd:,} pairs of {path.name} are marked otherwise than the set's identities say. "
             "The file's marks are used."
         )
-    return Protocol(path.name, [make_trials("all", crops[:, first], crops[:, second], genuine)], notes)
+    trials = make_trials("all", crops[:, first], crops[:, second], genuine)
+    if dropped and not all(trials.among(np.ones(len(shards), bool)).counts):
+        raise OcularshardsError(f"Too few pairs are left for an error rate. {dropped}")
+    if "fold" in pairs.column_names:
+        trials = replace(trials, folds=np.asarray(pairs["fold"]))
+    return Protocol(path.name, [trials], notes)
 
 
-def _find(written: pa.DictionaryArray, sources: pa.ChunkedArray, path: Path, shards: ShardSet) -> np.ndarray:
+def dropped_photos(listed: pa.Table, name: str) -> str | None:
+    """A note on those of a list's photos that the build did not keep, with the option that does."""
+    parts = []
+    for count in pc.value_counts(listed["status"]).to_pylist():
+        if count["values"] != "kept":
+            examples = listed["source"].filter(pc.equal(listed["status"], count["values"]))[:3].to_pylist()
+            option = _KEPT_BY.get(count["values"])
+            advice = f"; build with {option} to keep them" if option else ""
+            parts.append(f"{count['counts']:,} {count['values']} (such as {', '.join(examples)}{advice})")
+    return f"The set lacks photos of {name}: {' and '.join(parts)}." if parts else None
+
+
+def find_listed(written: pa.DictionaryArray, sources: pa.ChunkedArray, path: Path, shards: ShardSet) -> np.ndarray:
     found = names.find(pa.chunked_array([written.dictionary]), sources)
     if found.null_count:
         example = written.dictionary.filter(found.is_null().combine_chunks())[0].as_py()

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ocularshards.evaluation.fusion import SCALINGS, WEIGHTS
 from ocularshards.evaluation.report.tables import METRIC_NAMES
-from ocularshards.evaluation.results import Curves, Findings, Result, WeightSweep, grouped
+from ocularshards.evaluation.results import Curves, Findings, Identification, Result, WeightSweep, grouped
 
 # Names are text, never mathematics; and publishers refuse Type 3 fonts.
 STYLE: Any = {
@@ -34,6 +34,8 @@ class Plot:
 
 
 def plots(findings: Findings) -> Iterator[Plot]:
+    if findings.identifications:
+        yield Plot("cmc", "CMC curves by cosine, with their 95% intervals.", _cmc(findings.identifications))
     for curves in grouped(findings.curves, lambda each: each.metric):
         metric, name = curves[0].metric, METRIC_NAMES[curves[0].metric]
         yield Plot(
@@ -89,6 +91,22 @@ def _det(curves: Sequence[Curves]) -> Figure:
         axes.set_yticks(ticks, labels)
         axes.set(xlim=ticks[[0, -1]], ylim=ticks[[1, -1]], xlabel="FMR (%)", ylabel="FNMR (%)", title=own[0].subset)
         axes.grid(lw=0.3)
+    _legend(figure, lines)
+    return figure
+
+
+def _cmc(results: Sequence[Identification]) -> Figure:
+    figure, (axes,) = _panels(1, 1)
+    lines = {}
+    for number, each in enumerate(results):
+        ranks = np.arange(1, len(each.cmc) + 1)
+        lines[each.model] = axes.plot(ranks, each.cmc, color=f"C{number}", marker="os^vD"[number % 5], ms=3)[0]
+        if each.cmc_interval:
+            low, high = np.transpose(each.cmc_interval)
+            axes.fill_between(ranks, low, high, color=f"C{number}", alpha=0.15, lw=0)
+    axes.set(xlabel="rank", ylabel="identification rate (%)")
+    axes.locator_params("x", integer=True)
+    axes.grid(lw=0.3)
     _legend(figure, lines)
     return figure
 

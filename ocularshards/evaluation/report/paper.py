@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ocularshards.evaluation.protocols.ufpr import AS_LISTED
 from ocularshards.evaluation.results import Result
 
-CAPTION = "Its networks were trained on 1,907,572 crops of VGGFace2's 8,631 identities."
+CAPTION = "Its ocular networks were trained on 1,907,572 crops of VGGFace2's 8,631 identities."
 COLUMNS = {"pose": ("frontal", "three-quarter", "cross", "all"), "ufpr": (f"{AS_LISTED}, mean",)}
 EERS: dict[str, dict[str, tuple[float | None, ...]]] = {
     "pose": {
@@ -29,6 +29,13 @@ EERS: dict[str, dict[str, tuple[float | None, ...]]] = {
         "ResNet50, face": (10.46, 12.05, 11.87, 11.66, 10.40, 12.02, 11.75, 11.56),
         "MobileNetV2 (ImageNet) + ResNet50 (scratch), a = 0.4": (None, None, None, None, 7.99, 9.27, 8.85, 8.83),
         "MobileNetV2 + ResNet50, ImageNet, a = 0.5": (None, None, None, None, 8.10, 9.63, 9.07, 9.04),
+        # Whole faces, which the paper quotes from earlier work.
+        "Whole face: SqueezeNet": (None, None, None, None, 6.39, 5.47, 6.09, None),
+        "Whole face: ResNet50ft": (None, None, None, None, 4.14, 3.13, 3.68, None),
+        "Whole face: SENet50ft": (None, None, None, None, 3.86, 2.87, 3.36, None),
+        "Whole face: MobileNetV2": (3.69, 2.91, 3.33, None, None, None, None, None),
+        "Whole face: ResNet50": (3.93, 3.01, 3.51, None, None, None, None, None),
+        "Whole face: MobileNetV2 + ResNet50": (3.53, 2.70, 3.13, None, None, None, None, None),
     },
     "ufpr": {
         "SqueezeNet, scratch": (2.57, 2.47),

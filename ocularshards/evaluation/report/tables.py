@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ocularshards.evaluation.groups import GroupResult
 from ocularshards.evaluation.metrics import FMRS, fnmr_name
 from ocularshards.evaluation.report import paper
-from ocularshards.evaluation.results import Difference, Result, grouped
+from ocularshards.evaluation.results import Difference, Identification, Result, grouped
 from ocularshards.inference.similarity import METRICS
 
 METRIC_NAMES = {"cosine": "cosine", "chi2": "χ²"}
@@ -67,16 +68,19 @@ def _eers(title: str, results: Sequence[Result], caption: str) -> Table:
 
 def _details(results: Sequence[Result], *, in_terminal: bool) -> Table:
     fmrs = [fmr for fmr in FMRS if any(fnmr_name(fmr) in result.rates for result in results)]
+    accuracy = ["accuracy"] if any("accuracy" in result.rates for result in results) else []
     rows = [
         [
             *(result.model, result.subset, METRIC_NAMES[result.metric]),
             *(_number(result, "eer", with_interval=True), _number(result, "auc")),
             *(_number(result, fnmr_name(fmr)) for fmr in fmrs),
+            *(_number(result, name) for name in accuracy),
         ]
         for own in grouped(results, lambda result: result.model)
         for result in own
     ]
     header = ["model", "subset", "metric", "EER", "AUC", *(f"FNMR at {100 * fmr:g}% FMR" for fmr in fmrs)]
+    header += accuracy
     caption = "Brackets hold the 95% bootstrap interval over subjects."
     if any(result.deviations for result in results):
         caption += " ± is the standard deviation over folds or seeds."
@@ -128,3 +132,48 @@ def _papers(protocol: str) -> Table:
         [name, *("-" if eer is None else f"{eer:.2f}" for eer in eers)] for name, eers in paper.EERS[protocol].items()
     ]
     return Table("The paper's EER (%)", header, rows, 1, paper.CAPTION)
+
+
+def _with_interval(value: float | None, interval: Sequence[float] | None = None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.2f}" + (f" [{interval[0]:.2f}, {interval[1]:.2f}]" if interval else "")
+
+
+def group_table(column: str, results: Sequence[GroupResult]) -> Table:
+    rows = [
+        [
+            *(each.model, each.subset, METRIC_NAMES[each.metric], each.group),
+            *(_with_interval(each.eer, each.eer_interval), _with_interval(each.fmr), _with_interval(each.fnmr)),
+            *(f"{each.genuine:,}", f"{each.impostor:,}"),
+        ]
+        for each in results
+    ]
+    caption = (
+        "A pair is in a group where both of its sides are. FMR and FNMR are at one threshold for all groups: on all "
+        "pairs it gives an FMR of 0.1%, or where those are too few, of 1% or the EER."
+    )
+    header = ["model", "subset", "metric", column, "EER", "FMR", "FNMR", "genuine", "impostor"]
+    return Table("Error rates by group (%)", header, rows, 4, caption)
+
+
+def identification_table(results: Sequence[Identification]) -> Table:
+    names = list(results[0].rates)
+    titles = {
+        "rank1": "rank 1",
+        "rank5": "rank 5",
+        "fnir_at_1e-1": "FNIR at 10% FPIR",
+        "fnir_at_1e-2": "FNIR at 1% FPIR",
+    }
+    rows = [
+        [each.model, *(_with_interval(each.rates[name], each.intervals.get(name)) for name in names)]
+        for each in results
+    ]
+    caption = (
+        "By cosine, with {mated_probes:,} probes of enrolled people and {nonmated_probes:,} of others, against "
+        "{gallery_faces:,} faces of {gallery_identities:,} identities. Brackets hold the 95% bootstrap interval over "
+        "the probes' subjects."
+    )
+    return Table(
+        "Identification (%)", ["model", *map(titles.__getitem__, names)], rows, 1, caption.format(**results[0].counts)
+    )

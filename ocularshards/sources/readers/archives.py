@@ -5,6 +5,7 @@ import os
 import tarfile
 from collections.abc import Callable, Container, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
 from tarfile import TarError
 from typing import BinaryIO, cast
@@ -51,10 +52,15 @@ class TarStream:
 @contextmanager
 def unpacked(archive: Path) -> Iterator[TarStream]:
     """The tar inside `archive`, which is whole if the block ends without an error."""
+    with _explaining(archive), archive.open("rb") as file, closing(TarStream(file)) as stream:
+        yield stream
+        stream.check_end()
+
+
+@contextmanager
+def _explaining(archive: Path) -> Iterator[None]:
     try:
-        with archive.open("rb") as file, closing(TarStream(file)) as stream:
-            yield stream
-            stream.check_end()
+        yield
     except (TarError, EOFError, OSError, zlib_ng.error) as error:
         # webdataset adds the stream's repr.
         cause = str(getattr(error, "strerror", None) or error.args[0]).partition(" @ ")[0]
@@ -66,6 +72,13 @@ SUFFIXES = (".tar.gz", ".tgz", ".tar")
 
 def _files(archive: Path, name_of: Callable[[str], str | None], wanted: Callable[[str, int], bool]) -> Iterator[Member]:
     """The files whose paths `name_of` names, with the bytes of those that are `wanted` by that name and their size."""
+    for member, read in tar_members(archive):
+        if member.isfile() and (name := name_of(member.name)):
+            yield name, read(member.size) if wanted(name, member.size) else None
+
+
+def tar_members(archive: Path) -> Iterator[tuple[tarfile.TarInfo, Callable[[int], bytes]]]:
+    """Each in turn, with a function that reads on in its content."""
     done = 0
     with (
         unpacked(archive) as stream,
@@ -73,8 +86,7 @@ def _files(archive: Path, name_of: Callable[[str], str | None], wanted: Callable
         Progress(f"Reading {archive.name}", archive.stat().st_size >> 20, "MiB") as progress,
     ):
         while (member := tar.next()) is not None:
-            if member.isfile() and (name := name_of(member.name)):
-                yield name, tar.fileobj.read(member.size) if wanted(name, member.size) else None
+            yield member, partial(_read_on, archive, tar)
             tar.members.clear()  # type: ignore[attr-defined]  # It would keep all three million.
             if (position := os.lseek(stream.file.fileno(), 0, os.SEEK_CUR) >> 20) > done:
                 progress.advance(position - done)
@@ -82,6 +94,11 @@ def _files(archive: Path, name_of: Callable[[str], str | None], wanted: Callable
         # What tarfile has read ahead, `unpacked` cannot check.
         if tar.fileobj.read(tarfile.RECORDSIZE).strip(b"\0"):
             raise tarfile.TarError("a header is damaged")
+
+
+def _read_on(archive: Path, tar: tarfile.TarFile, size: int) -> bytes:
+    with _explaining(archive):
+        return tar.fileobj.read(size)
 
 
 def extract_table(archive: Path, name: str, scratch: Path) -> Path | None:

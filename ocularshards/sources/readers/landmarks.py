@@ -14,9 +14,12 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.sources.readers import names
 from ocularshards.sources.readers.columns import constant, matrix
 from ocularshards.sources.readers.photos import identity_of
-from ocularshards.sources.readers.text_tables import TextTable
+from ocularshards.sources.readers.text_tables import TextTable, plain_header
 
-_NAME_HEADERS = ("nameid", "source", "name", "file", "filename", "image", "path")
+_NAME_HEADERS = ("nameid", "source", "name", "file", "filename", "image", "imageid", "path")
+# CelebA's names, whose left is the photo's.
+_POINTS = ("lefteye", "righteye", "nose", "leftmouth", "rightmouth")
+_ALIASES = dict(zip((point + axis for point in _POINTS for axis in "xy"), LANDMARKS, strict=True))
 _NUMBER = re.compile(r"[-+−]?\d+([.,]\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -50,7 +53,7 @@ def _read_faces(path: Path) -> pa.Table:
 
 def _read_columns(path: Path, wanted: tuple[str, ...], required: int) -> pa.Table:
     def headers(cells: list[str]) -> list[str]:
-        return [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+        return [_ALIASES.get(name, name) for name in map(plain_header, cells)]
 
     def begins(cells: list[str]) -> bool:
         return {*wanted[:required]} <= {*headers(cells)} and any(name in headers(cells) for name in _NAME_HEADERS)

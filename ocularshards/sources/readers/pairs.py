@@ -1,4 +1,4 @@
-"""Files of pairs: two names a line, and perhaps whether they are one person."""
+"""Files of pairs: two names a line, and perhaps whether they are one person and their fold. Or LFW's pairs.txt."""
 
 import re
 from contextlib import suppress
@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ocularshards.errors import OcularshardsError
+from ocularshards.sources.readers.numbered_pairs import read_numbered_pairs
 from ocularshards.sources.readers.text_tables import TextTable
 
 _GENUINE = ("1", "true", "yes", "same", "match", "genuine")
@@ -49,19 +50,32 @@ def _words(marks: pa.ChunkedArray) -> pa.Array:
 
 
 def read_pairs(path: Path) -> pa.Table:
-    """`first` and `second` as written, dictionary-encoded, and `genuine` where the file marks its pairs."""
+    """`first` and `second` as written, dictionary-encoded, and `genuine` and `fold` where the file has those."""
+    if (numbered := read_numbered_pairs(path)) is not None:
+        return numbered
     expected = "lines of two names and, if you like, 1 for one person or 0 for two"
     text = TextTable(path, lambda cells: _first_name(cells) is not None, expected)
     text.refuse_above(lambda cells: any(cell in ("0", "1") or _NAME.fullmatch(cell) for cell in cells))
     at = _first_name(text.first) or 0
     mark = _mark_column(text, at)
-    parts = [[pc.dictionary_encode(column) for column in cells] for cells in text.batches([at, at + 1, *mark])]
-    table = pa.concat_tables(pa.table(part, ["first", "second", "mark"][: len(part)]) for part in parts)
-    table = table.unify_dictionaries()
+    fold = [number for number, cell in enumerate(text.header) if cell.lower() == "fold"][:1]
+    names = ["first", "second", *["mark"] * len(mark), *["fold"] * len(fold)]
+    parts = [[pc.dictionary_encode(column) for column in cells] for cells in text.batches([at, at + 1, *mark, *fold])]
+    table = pa.concat_tables(pa.table(part, names) for part in parts).unify_dictionaries()
+    pairs = table.select(["first", "second"])
     words = _words(table["mark"]) if mark else None
-    if words is None or pc.all(pc.equal(words, "")).as_py():
-        return table.select(["first", "second"])
-    if (row := pc.index(pc.is_in(words, pa.array(_GENUINE + _IMPOSTOR)), False).as_py()) >= 0:
-        first, second, word = table.slice(row, 1).to_pylist()[0].values()
-        raise OcularshardsError(f"{path}: the pair {first} {second} is marked {word!r}, not 1 or 0.")
-    return table.set_column(2, "genuine", pc.is_in(words, pa.array(_GENUINE)))
+    if words is not None and not pc.all(pc.equal(words, "")).as_py():
+        _refuse_others(table, "mark", pc.is_in(words, pa.array(_GENUINE + _IMPOSTOR)), path, "marked {!r}, not 1 or 0")
+        pairs = pairs.append_column("genuine", pc.is_in(words, pa.array(_GENUINE)))
+    if fold:
+        folds = _words(table["fold"])
+        _refuse_others(table, "fold", pc.not_equal(folds, ""), path, "in no fold")
+        pairs = pairs.append_column("fold", folds.dictionary_encode().indices)
+    return pairs
+
+
+def _refuse_others(table: pa.Table, column: str, valid: pa.Array, path: Path, problem: str) -> None:
+    at = pc.index(valid, False).as_py()
+    if at >= 0:
+        row = table.slice(at, 1).to_pylist()[0]
+        raise OcularshardsError(f"{path}: the pair {row['first']} {row['second']} is {problem.format(row[column])}.")

@@ -15,8 +15,8 @@ _EXTENSIONS = ("jpg", "jpeg", "jpe", "jfif", "png", "bmp", "tif", "tiff", "webp"
 _SUFFIXES = tuple(f".{extension}" for extension in _EXTENSIONS)
 EXTENSION = rf"(?i)\.({'|'.join(_EXTENSIONS)})$"
 _UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw")
-PACKED = (".zip", ".7z", ".rar")
-_CONTAINERS = (".rec", ".tar", ".tar.gz", ".tgz")
+PACKED = (".7z", ".rar")
+_CONTAINERS = (".rec", ".zip", ".tar", ".tar.gz", ".tgz")
 _LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -27,6 +27,12 @@ def is_photo(name: str) -> bool:
 def subfolders(folder: Path) -> Iterator[Path]:
     with os.scandir(folder) as entries:
         yield from (Path(entry) for entry in entries if not entry.name.startswith(_LITTER) and entry.is_dir())
+
+
+def sole_subfolder(folder: Path) -> Path | None:
+    """The one folder in a folder that has no photos of its own."""
+    inner = list(islice(subfolders(folder), 2))
+    return inner[0] if len(inner) == 1 and not any(is_photo(path.name) for path in folder.iterdir()) else None
 
 
 def walk(

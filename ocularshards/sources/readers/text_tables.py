@@ -17,6 +17,11 @@ _HEAD_LINES = 200
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 
 
+def plain_header(cell: str) -> str:
+    """Without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", cell.lower())
+
+
 def _split(line: str, separator: str) -> list[str]:
     line = line.strip() if separator == " " else line
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])

@@ -1,0 +1,98 @@
+"""Error rates for each group of an attribute, such as a sex or a device, at one threshold for all."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.evaluation.bootstrap import Bootstrap, interval
+from ocularshards.evaluation.metrics import Roc, measurable, sorted_scores, threshold_at
+from ocularshards.evaluation.trials import Trials
+from ocularshards.inference.similarity import Floats, Metric, as_reported
+from ocularshards.options import EvaluateOptions
+from ocularshards.shards.shardset import ShardSet
+
+MOST_GROUPS = 100
+# Those of every index.
+_NO_ATTRIBUTES = ("key", "source", "identity", "label", "face", "shard", "offset", "size", "checksum")
+
+
+@dataclass(frozen=True, slots=True)
+class GroupResult:
+    """Rates are in percent, and None where the group lacks the pairs for them."""
+
+    model: str
+    subset: str
+    metric: Metric
+    group: str
+    eer: float | None
+    eer_interval: list[float] | None
+    fmr: float | None
+    fnmr: float | None
+    threshold: float
+    genuine: int
+    impostor: int
+    subjects: int
+    kind: str = "group"
+
+
+class Grouping:
+    """A pair is in a group where both of its sides are. Letter case makes no difference to a group's name."""
+
+    def __init__(self, shards: ShardSet, options: EvaluateOptions):
+        self._labels, self._options = shards.labels, options
+        columns = [name for name in shards.columns if name not in _NO_ATTRIBUTES]
+        wanted = str(options.by).lower()
+        found = [name for name in columns if wanted == name.lower().removeprefix("attribute_")]
+        if not found:
+            raise OcularshardsError(
+                f"{shards.name} has no attribute {options.by!r}, but only {', '.join(columns)}. "
+                "A build takes attributes from --labels or --pattern."
+            )
+        values = shards.index(found[0])[found[0]].cast(pa.string()).fill_null("")
+        keys = pc.utf8_lower(values)
+        distinct = sorted({*pc.unique(keys).to_pylist()} - {""})
+        if not 0 < len(distinct) <= MOST_GROUPS:
+            raise OcularshardsError(f"{found[0]} has {len(distinct):,} values. --by takes 1 to {MOST_GROUPS}.")
+        self._group_of_crop = np.asarray(pc.index_in(keys, pa.array(distinct)).fill_null(-1))
+        self._names = [values[int(np.argmax(self._group_of_crop == at))].as_py() for at in range(len(distinct))]
+
+    def results(self, model: str, trials: Trials, metric: Metric, scores: Floats) -> Iterator[GroupResult]:
+        threshold = _common_threshold(scores, trials)
+        first, second = self._group_of_crop[trials.first[0]], self._group_of_crop[trials.second[0]]
+        groups = np.where(first == second, first, -1)
+        for number, name in enumerate(self._names):
+            own, own_scores = trials.keeping(groups == number), scores[groups == number]
+            genuine, impostor = sorted_scores(own_scores, own.genuine)
+            bootstrap = Bootstrap(own, self._labels, self._options.resamples, self._options.seed)
+            rates: dict[str, Any] = {
+                "eer": None,
+                "eer_interval": None,
+                "fmr": 100 * float(np.mean(impostor >= threshold)) if len(impostor) else None,
+                "fnmr": 100 * float(np.mean(genuine < threshold)) if len(genuine) else None,
+            }
+            if all(own.counts):
+                resampled = bootstrap(own_scores).get("eer", np.empty(0))
+                rates |= {"eer": 100 * Roc.of_sorted(genuine, impostor).eer, "eer_interval": interval(resampled)}
+            yield GroupResult(
+                model,
+                trials.name,
+                metric,
+                name,
+                **rates,
+                threshold=float(as_reported(np.array(threshold), metric)),
+                genuine=len(genuine),
+                impostor=len(impostor),
+                subjects=bootstrap.subjects,
+            )
+
+
+def _common_threshold(scores: Floats, trials: Trials) -> float:
+    """On all pairs: at an FMR of 0.1%, or of 1% where the pairs are too few for that, or else at the EER."""
+    genuine, impostor = sorted_scores(scores, trials.genuine)
+    fmrs = measurable(len(impostor))[:2] or [min(Roc.of_sorted(genuine, impostor).eer, 1 - 1 / len(impostor))]
+    return threshold_at(impostor, fmrs[-1])

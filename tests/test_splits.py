@@ -1,0 +1,131 @@
+"""Dividing a set, and finding the people that two sets share."""
+
+import csv
+import shutil
+from collections import Counter
+
+import pytest
+import webdataset
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from support import cli, contents, evaluate, load_model
+
+from ocularshards import (
+    BuildOptions,
+    OverlapOptions,
+    ShardSet,
+    SplitOptions,
+    TrainOptions,
+    build,
+    overlap,
+    split,
+    train,
+    verify,
+)
+from ocularshards.sources.readers.identity_lists import as_csv, read_identities
+
+
+def crops(folder):
+    shards = ShardSet(folder)
+    index = shards.index("source", "side", "identity", "key").to_pylist()
+    return {tuple(row.values()): jpeg for row, jpeg in zip(index, shards.jpegs(range(len(shards))), strict=True)}
+
+
+def test_a_split_keeps_every_crop_and_shares_no_identity(train_set, tmp_path):
+    parts = tmp_path / "train", tmp_path / "test"
+    first, second = split(train_set, *parts, SplitOptions(test_identities=0.25))
+    whole = ShardSet(train_set).manifest.counts
+    assert (first.counts.identities, second.counts.identities) == (18, 6)
+    assert crops(parts[0]) | crops(parts[1]) == crops(train_set)
+    assert first.counts.inputs + second.counts.inputs == whole.inputs
+    assert Counter(first.counts.rejected) + Counter(second.counts.rejected) == whole.rejected
+    shards = ShardSet(parts[1])
+    stock = webdataset.WebDataset([str(path) for path in shards.paths], shardshuffle=False)
+    assert {each["__key__"]: int(each["cls"]) for each in stock} == dict(
+        zip(shards.column("key"), shards.labels, strict=True)
+    )
+    assert verify(parts[1]) == second and overlap(*parts, tmp_path / "shared.csv") == []
+    train(parts[0], tmp_path / "run", TrainOptions(net="tiny:net", max_steps=1))
+    assert not any("training set" in note for note in evaluate(tmp_path / "run", parts[1], tmp_path / "report").notes)
+
+
+def test_a_split_is_repeatable_and_replaces_nothing(train_set, test_set, tmp_path):
+    cli("split", train_set, tmp_path / "a", tmp_path / "b")
+    before = contents(tmp_path)
+    cli("split", train_set, tmp_path / "a", tmp_path / "b")
+    for arguments, message in (
+        ((tmp_path / "a", tmp_path / "b", "--seed", 1), "input.seed was 0"),
+        ((tmp_path / "b", tmp_path / "a"), "input.part was test"),
+        ((tmp_path / "new", test_set), "holds shards of another build"),
+        ((tmp_path / "new", tmp_path / "new/test"), "two separate folders"),
+        ((tmp_path / "new", tmp_path / "other", "--test-identities", 0.01), "would put 0 of the 24 identities"),
+    ):
+        assert message in cli("split", train_set, *arguments, fails=True)
+    assert contents(tmp_path) == before
+    cli("split", train_set, tmp_path / "c", tmp_path / "d", "--seed", 1)
+    assert crops(tmp_path / "d").keys() != crops(tmp_path / "b").keys()
+
+
+@pytest.fixture(scope="module")
+def renamed(photos, tmp_path_factory):
+    """The test people, and three of the training people under other names: by their very photos, or saved again."""
+    root = tmp_path_factory.mktemp("renamed")
+    shutil.copytree(photos / "test", root / "others")
+    tables = [(photos / f"bb_landmark/loose_landmark_{part}.csv").read_text() for part in ("test", "train")]
+    for old, new in {"n000001": "=ann", "n000002": "bob", "n000003": "cy"}.items():
+        shutil.copytree(photos / "train" / old, root / "others" / new)
+        tables[0] += "".join(line.replace(old, new) + "\n" for line in tables[1].splitlines() if old in line)
+    for path in (root / "others/cy").iterdir():
+        path.write_bytes(path.read_bytes() + b"\0")
+    (root / "others/landmarks.csv").write_text(tables[0])
+    build(root / "others", root / "set", BuildOptions(format="folders", workers=1))
+    return root / "set"
+
+
+def test_shared_people_are_listed_shown_and_left_out_of_training(train_set, renamed, model, tmp_path):
+    out = tmp_path / "shared.csv"
+    assert "2 shared (2 by photos)" in cli("overlap", train_set, renamed, out)
+    found = overlap(train_set, renamed, out, OverlapOptions(model=model, trust_code=True))
+    assert {(each.identity, each.other_identity): each.reasons for each in found} == {
+        ("n000001", "=ann"): ("photos", "likeness"),
+        ("n000002", "bob"): ("photos", "likeness"),
+        ("n000003", "cy"): ("likeness",),
+    }
+    assert {row["other_identity"] for row in csv.DictReader(out.open())} == {"'=ann", "bob", "cy"}
+    assert Image.open(tmp_path / "shared.png").size == (10 * 98, 3 * 98)
+    for name, data, left in (("a", train_set, 21), ("b", renamed, 10)):
+        train(data, tmp_path / name, TrainOptions(net="tiny:net", batch_size=16, max_steps=1, exclude=out))
+        assert len(load_model(tmp_path / name).card.identities) == left
+    assert not any("training set" in note for note in evaluate(tmp_path / "a", renamed, tmp_path / "report").notes)
+    assert "excluded was" in cli("train", "--data", train_set, "--out", tmp_path / "a", "--net", "tiny:net", fails=True)
+
+
+def test_sets_of_one_name_share_people_by_name(train_set, test_set, photos, tmp_path):
+    build(photos, tmp_path / "faces", BuildOptions(crop="face", workers=1))
+    found = overlap(train_set, tmp_path / "faces", tmp_path / "shared.csv")
+    assert len(found) == 24 and {each.reasons for each in found} == {("name", "photos")}
+    arguments = ("--data", test_set, "--out", tmp_path / "run", "--exclude", tmp_path / "shared.csv")
+    assert "names no identity of" in cli("train", *arguments, fails=True)
+    for name in ("mine.csv", "theirs.png"):
+        (tmp_path / name).write_text("mine")
+        assert "is no output" in cli("overlap", train_set, test_set, (tmp_path / name).with_suffix(".csv"), fails=True)
+
+
+NAMES = st.text("ab1=+-@',;é ", min_size=1, max_size=5).map(str.strip).filter(bool)
+
+
+@given(st.lists(st.tuples(NAMES, NAMES, NAMES, NAMES), max_size=4))
+def test_names_stay_text_in_the_list_and_come_back_whole(tmp_path_factory, rows):
+    path = tmp_path_factory.getbasetemp() / "shared.csv"
+    path.write_bytes(as_csv((*row, "photos", 1, None) for row in rows))
+    assert not any(cell.startswith(tuple("=+-@")) for row in csv.reader(path.open(encoding="utf-8")) for cell in row)
+    assert read_identities(path) == {pair for row in rows for pair in (row[:2], row[2:])}
+
+
+@pytest.mark.parametrize(
+    "text", ["ann\nbob\n", "People to leave out\n\nIdentity;Why\nann;x\n\nbob;y", "\r\nann\r\nbob"]
+)
+def test_a_plain_list_of_identities_will_do(tmp_path, text):
+    (tmp_path / "list.txt").write_text(text)
+    assert read_identities(tmp_path / "list.txt") == {(None, "ann"), (None, "bob")}
