@@ -23,6 +23,8 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     """`value` as the type that `annotation` names. A refusal calls it `name`."""
     if isinstance(value, os.PathLike) and Path in get_args(annotation):
         return value
+    if isinstance(value, list | tuple):
+        value = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in value]
     # NumPy's numbers, which cannot be stored as JSON.
     if getattr(value, "ndim", None) == 0:
         value = value.item()

@@ -156,6 +156,10 @@ class TrainOptions(Options):
         None, "Train on a seeded sample of this many identities.", "N"
     )
     max_faces: Count | None = option(None, "Train on at most this many faces of each identity.", "N")
+    teacher: str | Path | None = option(
+        None, "Learn from a face model's descriptors of the same photos.", "DESCRIPTORS.parquet"
+    )
+    unlabelled: tuple[str, ...] = option((), "A set that only the teacher is learned on. May be repeated.", "SET")
     exclude: str | Path | None = option(
         None, "Leave out the identities that `overlap` has listed, or those in any list.", "CSV"
     )
@@ -189,6 +193,11 @@ class EvaluateOptions(Options):
     )
     gallery: str | Path | None = option(
         None, "For identification: a list of photos, or a folder of the set's source. Default: each first face.", "LIST"
+    )
+    faces: str | Path | None = option(
+        None,
+        "For identification: enrol these descriptors of whole faces, from the models' teacher.",
+        "DESCRIPTORS.parquet",
     )
     by: str | None = option(None, "Also give the rates of each group in this column of the set's index.", "COLUMN")
     max_pairs: Annotated[int, Meta(ge=100, le=200_000_000)] = option(

@@ -21,7 +21,7 @@ from ocularshards.options import Options, flag
 F = TypeVar("F", bound=Callable[..., Any])
 _INPUTS = (
     *("data", "eval_data", "labels", "pattern", "landmarks", "pose_list", "split", "fold"),
-    *("exclude", "protocol", "gallery", "by"),
+    *("exclude", "teacher", "protocol", "gallery", "faces", "by"),
 )
 
 

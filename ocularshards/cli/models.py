@@ -48,15 +48,30 @@ def evaluate(runs: tuple[str, ...], data: str, out: str, **options: Any) -> None
 @click.argument("data", metavar="SET_OR_PHOTOS")
 @click.argument("out", metavar="OUT.parquet")
 @options_of(LandmarkOptions)
+@click.option("--as-faces", is_flag=True, help="For a model with a teacher: descriptors to match with the teacher's.")
 @click.option("--cache", metavar="DIR", help=CACHE)
 @click.option("--cache-limit", type=float, metavar="GB", help=CACHE_LIMIT)
 @_trust_code
 def embed(
-    run: str, data: str, out: str, cache: str | None, cache_limit: float | None, trust_code: bool, **options: Any
+    run: str,
+    data: str,
+    out: str,
+    as_faces: bool,
+    cache: str | None,
+    cache_limit: float | None,
+    trust_code: bool,
+    **options: Any,
 ) -> None:
     """Write a descriptor for each crop of a set, or each eye in some photos."""
     count = ocularshards.embed(
-        run, data, out, LandmarkOptions(**options), cache=cache, cache_limit=cache_limit, trust_code=trust_code
+        run,
+        data,
+        out,
+        LandmarkOptions(**options),
+        as_faces=as_faces,
+        cache=cache,
+        cache_limit=cache_limit,
+        trust_code=trust_code,
     )
     click.echo(f"Wrote {count:,} descriptors to {out}.")
 

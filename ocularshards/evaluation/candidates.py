@@ -69,14 +69,22 @@ class Candidate:
         return known, values
 
     def batches(
-        self, shards: ShardSet, rows: NDArray[np.integer], device: torch.device, *, mirrored: bool
+        self,
+        shards: ShardSet,
+        rows: NDArray[np.integer],
+        device: torch.device,
+        *,
+        mirrored: bool,
+        as_faces: bool = False,
     ) -> Iterator[tuple[NDArray[np.integer], Floats]]:
-        """The same a few at a time, in any order, with none kept."""
+        """Those of `rows` a few at a time, in any order, with none kept."""
         batches: Iterator[tuple[NDArray[np.integer], Floats]]
         if self.card is None:
-            batches = descriptor_batches(self.path, rows_of(self.path, shards))
+            known = rows_of(self.path, shards)
+            batches = descriptor_batches(self.path, np.where(np.isin(known, rows), known, -1))
         else:
-            described = described_batches(self._model(device), shards, rows, device, mirrored=mirrored)
+            model = self._model(device).describing_faces(self.name) if as_faces else self._model(device)
+            described = described_batches(model, shards, rows, device, mirrored=mirrored)
             batches = ((rows[places], values) for places, values in described)
         for part, values in batches:
             if not np.isfinite(values).all():

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -62,16 +63,19 @@ def evaluate(
     device = choose_device(options.device)
     named = [runs] if isinstance(runs, str | os.PathLike) else runs
     candidates = gather(named, shards, trust_code=options.trust_code)
-    available = _available(candidates, shards)
-    if str(options.protocol).lower() == protocols.IDENTIFICATION or (options.gallery and not options.protocol):
-        return _identify(candidates, shards, available, out, options, device)
-    if options.gallery is not None:
-        raise OcularshardsError(f"--gallery is for --protocol {protocols.IDENTIFICATION}.")
+    faces = None if options.faces is None else Candidate("faces", Path(options.faces), None)
+    available = _available([*candidates, *filter(None, [faces])], shards)
+    has_gallery = options.gallery is not None or faces is not None
+    if str(options.protocol).lower() == protocols.IDENTIFICATION or (has_gallery and not options.protocol):
+        return _identify(candidates, faces, shards, available, out, options, device)
+    if has_gallery:
+        raise OcularshardsError(f"--gallery and --faces are for --protocol {protocols.IDENTIFICATION}.")
     return _verify(candidates, shards, available, out, options, device)
 
 
 def _identify(
     candidates: Sequence[Candidate],
+    faces: Candidate | None,
     shards: ShardSet,
     available: NDArray[np.bool_],
     out: Path,
@@ -81,14 +85,26 @@ def _identify(
     if options.by is not None:
         raise OcularshardsError("--by is for protocols of pairs.")
     searches, own_notes = gallery.searches(shards, options.gallery, available)
-    rows = np.sort(np.concatenate([crops.ravel() for each in searches for crops in (each.gallery, each.probes)]))
+    enrolled = np.concatenate([each.gallery.ravel() for each in searches])
+    probes = np.concatenate([each.probes.ravel() for each in searches])
+    rows = np.sort(np.append(enrolled, probes))
+    if faces is not None:
+        own_notes.append(f"The gallery has the whole faces of {faces.path.name}, and only the probes are the model's.")
     notes, findings, warnings = [*_data_notes(shards, []), *own_notes], Findings(), {}
     with replacing_report(out) as staging:
         for candidate in candidates:
             warnings[candidate.name], _, mirrored = candidate.warnings(shards, rows)
             with Progress(f"Searching with {candidate.name}", len(rows), "crops") as progress:
-                batches = _counted(candidate.batches(shards, rows, device, mirrored=mirrored), progress)
-                found = identify(candidate.name, searches, batches, out, options.resamples, options.seed)
+                if faces is None:
+                    batches = candidate.batches(shards, rows, device, mirrored=mirrored)
+                else:
+                    batches = chain(
+                        faces.batches(shards, enrolled, device, mirrored=False),
+                        candidate.batches(shards, probes, device, mirrored=mirrored, as_faces=True),
+                    )
+                found = identify(
+                    candidate.name, searches, _counted(batches, progress), out, options.resamples, options.seed
+                )
             findings.identifications.append(found)
         results = [each.as_row() for each in findings.identifications]
         tables = [identification_table(findings.identifications)]

@@ -30,7 +30,10 @@ def mismatches(name: str, card: Card, shards: ShardSet) -> list[str]:
     """Between a model and any part of a set."""
     found, options = [], shards.manifest.options
     if card.photos is None:
-        found.append(f"{name} kept no record of its photos, so overlap is found only by name.")
+        overlap_found = "is found only by name" if card.identities else "with the test people cannot be noticed"
+        found.append(f"{name} kept no record of its photos, so overlap {overlap_found}.")
+    if card.teacher_length:
+        found.append(f"{name} has learned from a face model, which may have seen the test people.")
     aligned_by_eyes = options.crop == "eyes" and not shards.manifest.has_single_eyes
     if aligned_by_eyes and options.eye_spacing != card.geometry.eye_spacing:
         found.append(

@@ -18,6 +18,10 @@ class DescriptorSpool:
         self.length = 0
 
     def write(self, places: Iterable[int], descriptors: NDArray[np.float32]) -> None:
+        if self.length not in (0, descriptors.shape[1]):
+            raise OcularshardsError(
+                f"Descriptors of {self.length} and {descriptors.shape[1]} values cannot be matched."
+            )
         self.length = descriptors.shape[1]
         try:
             for place, descriptor in zip(places, np.ascontiguousarray(descriptors, np.float32), strict=True):

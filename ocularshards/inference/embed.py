@@ -43,6 +43,7 @@ def embed(
     out: StrPath,
     options: LandmarkOptions | None = None,
     *,
+    as_faces: bool = False,
     cache: StrPath | None = None,
     cache_limit: float | None = None,
     trust_code: bool = False,
@@ -54,6 +55,7 @@ def embed(
         data: A set's folder or URL, a folder of photos, or one photo.
         out: The Parquet file to write.
         options: What the images show, and where the landmarks of photos come from.
+        as_faces: Write what the model's teacher would give for each whole face, to be matched with its descriptors.
         cache: For a URL, the folder for what is fetched.
         cache_limit: The most GB in that folder.
         trust_code: Let a model of your own network or head import and call the `module:factory` that its file names.
@@ -62,6 +64,7 @@ def embed(
     guard_file(out, ".parquet")
     device = choose_device(options.device)
     model = load_model(run, device, trust_code=trust_code)
+    model = model.describing_faces(run) if as_faces else model
     out.parent.mkdir(parents=True, exist_ok=True)
     if is_url(data) or Path(data, MANIFEST).exists() or Path(data, UNFINISHED).exists():
         shards = ShardSet(data, cache, cache_limit)

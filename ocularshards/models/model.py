@@ -43,6 +43,8 @@ class Card(Record, frozen=True):
     net_arguments: dict[str, Any] | None = None
     # After training on sets of several names, `people` joins those, and this has the one of each class.
     people_of_classes: list[str] | None = None
+    # The length of the descriptors of a face model that it has learned from.
+    teacher_length: int | None = None
     format_version: int = FORMAT_VERSION
 
     @property
@@ -72,17 +74,34 @@ class Card(Record, frozen=True):
 class Model(nn.Module):
     """Calling it takes uint8 RGB crops, N × size × size × 3, to their descriptors."""
 
+    # For a model that has had a teacher: give what that would for the whole face, in place of its own descriptor.
+    as_faces = False
+
     def __init__(self, card: Card):
         super().__init__()
         self.card = card
         self.backbone, self.features = _sized_backbone(card)
         self.head = make_head(card.head, self.features, len(card.identities))
+        if card.teacher_length:
+            self.to_teacher = nn.Sequential(
+                nn.BatchNorm1d(self.features), nn.Linear(self.features, card.teacher_length)
+            )
         self.train().to(memory_format=torch.channels_last)
 
     def forward(self, crops: Tensor) -> Tensor:
         features: Tensor = self.backbone((crops.permute(0, 3, 1, 2).float() - MEAN) / STD)
+        if self.as_faces:
+            projected: Tensor = self.to_teacher(features)
+            return projected
         describe = getattr(self.head, "describe", None)
         return describe(features) if describe else features
+
+    def describing_faces(self, name: object) -> "Model":
+        """This model, from now on with `as_faces`. An error calls it `name`."""
+        if not self.card.teacher_length:
+            raise OcularshardsError(f"{name} was trained without --teacher, so it cannot be matched with faces.")
+        self.as_faces = True
+        return self
 
     def folded(self) -> "Model":
         """For evaluation: a built-in network as a copy with each batch norm inside the convolution before it."""

@@ -26,6 +26,8 @@ def start_from(model: Model, path: Path) -> None:
             raise OcularshardsError(f"The weights in {path} do not fit this run's {part}: {error}") from None
 
     load("backbone", lambda _, value: value)
+    if now.teacher_length and now.teacher_length == before.teacher_length:
+        load("to_teacher", lambda _, value: value)
     places = {identity: place for place, identity in enumerate(before.classes)}
     if now.head.is_factory:
         # Only in the built-in heads do we know which tensors have a row for each identity.

@@ -19,7 +19,7 @@ from ocularshards.training.run_config import RunConfig, family
 from ocularshards.training.split import Split
 
 
-def new_model(config: RunConfig, sets: SetUnion, parts: Split, start: Path | None) -> Model:
+def new_model(config: RunConfig, sets: SetUnion, parts: Split, start: Path | None, teacher_length: int | None) -> Model:
     """The same on every rank. It inherits from the model at `start` the record of whom that one has seen.
 
     Its card still lacks what `completed_card` adds.
@@ -45,6 +45,7 @@ def new_model(config: RunConfig, sets: SetUnion, parts: Split, start: Path | Non
         seed=config.seed,
         photos=earlier.photos if earlier else None,
         net_arguments=config.recipe.net,
+        teacher_length=teacher_length,
         people_of_classes=people_of_classes if len(names) > 1 else None,
     )
     torch.manual_seed(config.seed)

@@ -61,10 +61,14 @@ def record_start(
         **environment(ranks.device),
         "speedups": dataclasses.asdict(choice.route),
         "failed_routes": {str(route): cause for route, cause in choice.failed.items()},
-        "options": {
-            name: without_secrets(value) if isinstance(value, str | Path) else value for name, value in given.items()
-        },
+        "options": {name: _without_secrets(value) for name, value in given.items()},
     }
     earlier = earlier_starts(folder) if header.position.step else []
     record = {"setup": msgspec.to_builtins(header.config), "starts": [*earlier, start]}
     publish(folder / RUN, json.dumps(record, indent=2).encode() + b"\n")
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_without_secrets, value))
+    return without_secrets(value) if isinstance(value, str | Path) else value

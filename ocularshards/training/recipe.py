@@ -10,6 +10,7 @@ from ocularshards.loading.augmentation import Augmentation
 from ocularshards.models.heads import HeadSpec
 from ocularshards.records import Record
 from ocularshards.training.objectives import ObjectiveSpec
+from ocularshards.training.objectives.teacher import TeacherSpec
 
 Epochs = Annotated[float, Meta(ge=0, le=10_000)]
 
@@ -57,6 +58,7 @@ class Recipe(Record, frozen=True):
     net: dict[str, Any] = msgspec.field(default_factory=dict)
     head: HeadSpec = HeadSpec()
     objective: ObjectiveSpec = ObjectiveSpec()
+    teacher: TeacherSpec = TeacherSpec()
     augmentation: Augmentation = Augmentation()
 
     def __post_init__(self) -> None:

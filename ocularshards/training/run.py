@@ -19,9 +19,9 @@ from ocularshards.locks import locked
 from ocularshards.models.storage import MODEL
 from ocularshards.options import TrainOptions
 from ocularshards.progress import log
-from ocularshards.shards.shardset import ShardSet
 from ocularshards.shards.union import SetUnion
 from ocularshards.training.checkpoints import CHECKPOINT, Header, Saver, read_checkpoint
+from ocularshards.training.data import TrainingData
 from ocularshards.training.init_model import completed_card, new_model, resumed_model
 from ocularshards.training.loop import Loop
 from ocularshards.training.metrics import CURVES, METRICS, Metrics
@@ -40,7 +40,7 @@ from ocularshards.training.run_config import (
 )
 from ocularshards.training.schedule import Position, Schedule
 from ocularshards.training.speedups import candidate_routes, choose_decoder, speed_up
-from ocularshards.training.split import Split, split
+from ocularshards.training.split import Split
 from ocularshards.training.step import Step
 from ocularshards.training.supervision import Supervisor
 from ocularshards.training.task import Task
@@ -75,13 +75,18 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
         cleanup.enter_context(locked(folder / ".lock", f"Another run is writing to {folder}."))
     # No rank reads the checkpoint while an earlier run may still replace it.
     ranks.total(0)
-    # By their content, so that the order of --data changes nothing.
-    named = [ShardSet(each, options.cache, options.cache_limit) for each in data]
-    sets = SetUnion(sorted(named, key=lambda each: (each.manifest.people, each.manifest.checksum)))
-    eval_set = None if options.eval_data is None else ShardSet(options.eval_data, options.cache, options.cache_limit)
+    training_data = TrainingData(data, options)
+    sets, eval_set = training_data.sets, training_data.eval_set
     header, state = _resume_point(folder, ranks)
-    config, parts = _configure(folder, header, options, sets, ranks)
-    task = _task(folder, header, options, config, sets, parts)
+    config = make_config(options, training_data.labelled, training_data.unlabelled, is_new=header is None)
+    if header is not None:
+        config = continued(header.config, config, options.batch_size, folder)
+    parts, teacher_table = training_data.parts(config, ranks.device)
+    config = _sized(config, options, sets, len(parts.train.rows), ranks, is_new=header is None)
+    if header is None:
+        task = _new_task(options, config, sets, parts, teacher_table)
+    else:
+        task = Task(resumed_model(header.card, config, folder / CHECKPOINT), config.recipe, teacher_table)
     header = Header(config, task.model.card, header.position if header else Position())
     order = Order(len(parts.train.rows), config.batch_size, config.seed)
     schedule = Schedule(config.recipe, config.batch_size, order.steps_per_epoch)
@@ -90,7 +95,7 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
     if schedule.finished(header.position):
         log.info("%s is finished already.", folder)
         return header.position
-    _announce(header, options, sets, order, ranks)
+    _announce(header, options, order, ranks)
 
     share = len(order.share(ranks.rank, ranks.size))
     buffers = empty_batch(share, sets.geometry.size, ranks.device)
@@ -141,16 +146,11 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
     return Loop(folder, header, options, ranks, schedule, step, loader, validation, supervisor, saver, metrics).run()
 
 
-def _configure(
-    folder: Path, header: Header | None, options: TrainOptions, sets: SetUnion, ranks: Ranks
-) -> tuple[RunConfig, Split]:
-    """A new run's batch and window are chosen for the crops that it trains on. One that goes on keeps them."""
-    config = make_config(options, sets, is_new=header is None)
-    if header is not None:
-        config = continued(header.config, config, options.batch_size, folder)
-    parts = split(sets, config)
-    crops = len(parts.train.rows)
-    if header is None:
+def _sized(
+    config: RunConfig, options: TrainOptions, sets: SetUnion, crops: int, ranks: Ranks, *, is_new: bool
+) -> RunConfig:
+    """A new run's batch and window are chosen for the `crops` that it trains on. One that goes on keeps them."""
+    if is_new:
         config = with_batch(config, options.batch_size, crops, gpus=ranks.size if ranks.device.type == "cuda" else 0)
     if not 2 * ranks.size <= config.batch_size <= crops:
         raise OcularshardsError(
@@ -158,20 +158,19 @@ def _configure(
             f"the {crops:,} training crops of {sets.name}. Choose another --batch-size."
         )
     sizing = WindowSizing(sets.layout, crops, config.batch_size)
-    if header is None:
+    if is_new:
         config = replace(config, window=sizing.choose(options.cache_limit))
-    sizing.check_cache(config.window, is_new=header is None)
+    sizing.check_cache(config.window, is_new=is_new)
     if ranks.total(config.window)[0] != config.window * ranks.size:
         raise OcularshardsError("The nodes would take the crops in different orders. Give all the same --cache-limit.")
-    return config, parts
+    return config
 
 
-def _task(
-    folder: Path, header: Header | None, options: TrainOptions, config: RunConfig, sets: SetUnion, parts: Split
+def _new_task(
+    options: TrainOptions, config: RunConfig, sets: SetUnion, parts: Split, teacher_table: torch.Tensor | None
 ) -> Task:
-    if header is not None:
-        return Task(resumed_model(header.card, config, folder / CHECKPOINT), config.recipe)
-    task = Task(new_model(config, sets, parts, starting_model(options)), config.recipe)
+    teacher_length = None if teacher_table is None else teacher_table.shape[1]
+    task = Task(new_model(config, sets, parts, starting_model(options), teacher_length), config.recipe, teacher_table)
     if config.recipe.objective.kind != ObjectiveSpec().kind:
         task.check_head_is_trained()
     if config.recipe.margin_warmup_epochs and not task.has_margin:
@@ -180,9 +179,7 @@ def _task(
     return task
 
 
-def _announce(header: Header, options: TrainOptions, sets: SetUnion, order: Order, ranks: Ranks) -> None:
-    if shared := sum(len(each.identities) for each in sets.sets) - len(sets.identities):
-        log.info("%s identities are in more than one set of the same name, and count once.", f"{shared:,}")
+def _announce(header: Header, options: TrainOptions, order: Order, ranks: Ranks) -> None:
     log.info(
         "%s from %s: %s crops of %s identities, batch %d on %d × %s, %s steps an epoch%s.",
         header.config.net,

@@ -1,6 +1,7 @@
 """What a run is: everything that its results depend on. A run keeps it for life."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -14,9 +15,11 @@ from ocularshards.models.storage import is_onnx, model_path, read_card
 from ocularshards.options import TrainOptions
 from ocularshards.progress import log
 from ocularshards.records import Record, changed_fields
+from ocularshards.shards.shardset import ShardSet
 from ocularshards.shards.union import SetUnion
 from ocularshards.sources.readers.identity_lists import read_identities
 from ocularshards.training.objectives import ObjectiveSpec
+from ocularshards.training.objectives.teacher import TeacherSpec
 from ocularshards.training.recipe import Recipe
 from ocularshards.training.recipe_files import RecipeSource
 
@@ -38,6 +41,9 @@ class RunConfig(Record, frozen=True):
     window: int = WHOLE_SET
     # The identities that --exclude leaves out, each as its people and its name.
     excluded: tuple[tuple[str, str], ...] = ()
+    # The checksums of the teacher's descriptors, and of the sets that only those are learned on.
+    teacher: str | None = None
+    unlabelled: tuple[str, ...] = ()
 
 
 def initial_weights(options: TrainOptions) -> str:
@@ -64,9 +70,13 @@ def starting_model(options: TrainOptions) -> Path | None:
     return path
 
 
-def make_config(options: TrainOptions, sets: SetUnion, *, is_new: bool = True) -> RunConfig:
+def make_config(
+    options: TrainOptions, sets: SetUnion, unlabelled: Sequence[ShardSet] = (), *, is_new: bool = True
+) -> RunConfig:
     """With the recipe's own batch, until `with_batch` knows how many crops are trained on."""
     recipe = RecipeSource.of(options, is_new=is_new).read()
+    if options.teacher is None and (unlabelled or recipe.teacher != TeacherSpec()):
+        raise OcularshardsError("--unlabelled, and the recipe's [teacher] table, are for a run with --teacher.")
     start = starting_model(options)
     if start is not None:
         # The network is that model's, but for what the recipe says.
@@ -83,6 +93,8 @@ def make_config(options: TrainOptions, sets: SetUnion, *, is_new: bool = True) -
         min_faces=options.min_faces or (least_faces.pop() if len(least_faces) == 1 else 0),
         max_identities=options.max_identities,
         max_faces=options.max_faces,
+        teacher=None if options.teacher is None else sha256(Path(options.teacher)),
+        unlabelled=tuple(each.manifest.checksum for each in unlabelled),
         excluded=() if options.exclude is None else _excluded(Path(options.exclude), sets),
     )
 

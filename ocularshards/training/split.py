@@ -22,7 +22,7 @@ _UNUSED, _TRAIN, _VALIDATE = range(3)
 @dataclass(frozen=True, slots=True)
 class Part:
     rows: Indices
-    classes: Indices
+    classes: NDArray[np.integer]
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ _KINDS = {
     "loss": "loss",
     "statistics": r"model\..*\.running_(mean|var)",
     "momentum": r"optimizer\..*\.(momentum_buffer|exp_avg)",
-    "head": r"(model\.head|objective)\..*(weight|bias)",
+    "head": r"(model\.head|model\.to_teacher|objective)\..*(weight|bias)",
     "weights": r"model\.backbone\..*(weight|bias)",
 }
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ocularshards.errors import OcularshardsError
 from ocularshards.models.model import Model
 from ocularshards.training.objectives import make_objective
+from ocularshards.training.objectives.teacher import teacher_distance, unpacked
 from ocularshards.training.recipe import Recipe
 
 
@@ -18,11 +19,13 @@ def _has_margin(module: nn.Module) -> bool:
 class Task(nn.Module):
     """From a batch of the loader's images and labels to the objective's results, in training and in validation."""
 
-    def __init__(self, model: Model, recipe: Recipe):
+    def __init__(self, model: Model, recipe: Recipe, teacher_table: Tensor | None = None):
         super().__init__()
         self.model = model
         classes = len(model.card.identities)
         self.objective = make_objective(recipe.objective, model.features, classes, recipe.label_smoothing)
+        # No buffer, which the ranks would send one another.
+        self._teacher_table, self._teacher_weight = teacher_table, recipe.teacher.weight
         self._modules_with_margin = [module for module in self.modules() if _has_margin(module)]
 
     @property
@@ -33,6 +36,14 @@ class Task(nn.Module):
         return self.from_features(self.model.backbone(images), labels)
 
     def from_features(self, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        if self._teacher_table is None:
+            return self._own_results(features, labels)
+        classes, rows = unpacked(labels)
+        results = self._own_results(features, classes)
+        distance = teacher_distance(self.model.to_teacher(features), self._teacher_table[rows])
+        return results | {"loss": results["loss"] + self._teacher_weight * distance, "teacher": distance}
+
+    def _own_results(self, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
         results: dict[str, Tensor] = self.objective(self.model.head, features, labels)
         if not isinstance(results, dict) or "loss" not in results:
             raise OcularshardsError('An objective must give a dict that has "loss".')
