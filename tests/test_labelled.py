@@ -65,7 +65,7 @@ def test_a_table_says_who_is_who_and_its_other_columns_are_attributes(flat, test
 
 def test_photos_without_a_label_and_labels_without_a_photo_are_accounted_for(flat, tmp_path):
     folder, rows = flat
-    labels = table(tmp_path / "labels.csv", [*rows[2:], rows[5], ("001.jpg", "", "F"), ("absent.jpg", "x", "F")])
+    labels = table(tmp_path / "labels.csv", [*rows[2:], rows[5], ("001.jpg", "NA", "F"), ("absent.jpg", "x", "F")])
     output = cli("build", folder, tmp_path / "set", "--labels", labels, "--keep-all")
     assert "1 photo(s) that the source lacks, such as absent.jpg" in output and "2  no_label" in output
     assert {status for name, status in statuses(tmp_path / "set").items() if name > "001"} == {"kept"}
@@ -205,6 +205,7 @@ def test_labels_may_lie_in_the_archive_too(flat, tmp_path):
         build(archive, tmp_path / "set", BuildOptions(labels=f"{archive}/data/labels.csv", **ONE)).counts.identities
         == 10
     )
+    assert ShardSet(tmp_path / "set").manifest.dataset == tmp_path.name.lower()
     assert f"{archive}/data/absent does not exist" in cli(
         "build", f"{archive}/data/absent", tmp_path / "other", fails=True
     )

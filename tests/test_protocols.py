@@ -15,6 +15,7 @@ from support import cli, evaluate
 from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, build
 from ocularshards.evaluation import identification
 from ocularshards.evaluation.metrics import fold_accuracies
+from ocularshards.evaluation.protocols import gallery
 from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.sources.readers.pair_pickle import read_pair_pickle
 from ocularshards.sources.readers.pairs import read_pairs
@@ -56,6 +57,8 @@ def test_lfws_list_may_be_saved_in_any_usual_way(tmp_path_factory, separator, ne
     [
         ("2 1\nAnn 1 2\nAnn 1 Bob 2\nCy 1 2", "has 3 pairs, and its first line promises 4"),
         ("Ann 1 2\nAnn 1 Bob 2\nCy 1", "line 3: 'Cy 1' is not"),
+        ("a/1 a/2 0 1\na/1 b/2 1 0", "several numbers after the names"),
+        (",Fold ID,same,a,b\n0,1,1,a/1,a/2\n1,,0,a/1,b/2", "the pair a/1 b/2 is in no fold"),
         ("first,second,same,fold\na/1,a/2,1,1\na/1,b/2,0,", "the pair a/1 b/2 is in no fold"),
     ],
 )
@@ -160,7 +163,7 @@ def plain_search(faces, labels, enrolled):
         yield 0 if own is None else 1 + sum(score >= own for score in scores.values()), own or 0, max(scores.values())
 
 
-@pytest.mark.parametrize("chunk", [3, 4096])
+@pytest.mark.parametrize("chunk", [2, 3, 4096])
 @pytest.mark.parametrize("listed", [False, True])
 def test_identification_agrees_with_a_plain_search(train_set, tmp_path, monkeypatch, chunk, listed):
     monkeypatch.setattr(identification, "_CHUNK", chunk)
@@ -235,7 +238,7 @@ def test_each_group_has_its_own_eer_and_its_rates_at_the_common_threshold(galler
         assert row["threshold"] == pytest.approx(threshold, abs=1e-6) and row["impostor"] == sum(own & ~genuine)
         assert row["eer_interval"][0] < row["eer"] < row["eer_interval"][1]
     arguments = (tmp_path / "d.parquet", "--data", gallery_and_probes, "--out", tmp_path / "report", "--by", "age")
-    assert "has no attribute 'age', but only side, sex" in cli("evaluate", *arguments, fails=True)
+    assert "has no attribute 'age'. It has sex." in cli("evaluate", *arguments, fails=True)
 
 
 def test_descriptors_of_whole_faces_are_scored_beside_those_of_eyes(test_set, model, tmp_path):
@@ -247,3 +250,10 @@ def test_descriptors_of_whole_faces_are_scored_beside_those_of_eyes(test_set, mo
     runs = [tmp_path / "faces.parquet", tmp_path / "twice.parquet", model]
     rows = evaluate(runs, test_set, tmp_path / "report", EvaluateOptions(resamples=0, calibrate=False)).results
     assert rows[0]["eer"] == rows[1]["eer"] and len({row["impostor"] for row in rows}) == 1
+
+
+@pytest.mark.parametrize("text", [",file\n0,0\n1,6", "0;0.jpg\n1;6.jpg", "0\n6"])
+def test_a_gallerys_row_numbers_are_not_taken_for_photos_that_are_named_by_numbers(tmp_path, text):
+    (tmp_path / "gallery.csv").write_text(text)
+    names = gallery._read_names(tmp_path / "gallery.csv", pa.chunked_array([list("0123456")]))
+    assert [name.partition(".")[0] for name in names.to_pylist()] == ["0", "6"]

@@ -129,3 +129,12 @@ def test_names_stay_text_in_the_list_and_come_back_whole(tmp_path_factory, rows)
 def test_a_plain_list_of_identities_will_do(tmp_path, text):
     (tmp_path / "list.txt").write_text(text)
     assert read_identities(tmp_path / "list.txt") == {(None, "ann"), (None, "bob")}
+
+
+def test_numbers_that_a_spreadsheet_has_shortened_still_exclude(photos, tmp_path):
+    table = photos / "bb_landmark/loose_landmark_test.csv"
+    build(photos / "test", tmp_path / "set", BuildOptions(pattern=r"n(?P<identity>\d+)/", landmarks=table, workers=1))
+    (tmp_path / "list.csv").write_text("dataset,identity\ndrawn vggface2,100\ndrawn vggface2,000101\ndrawn vggface2,7")
+    options = ("--net", "tiny:net", "--batch-size", 8, "--max-steps", 0, "--exclude", tmp_path / "list.csv")
+    output = cli("train", "--data", tmp_path / "set", "--out", tmp_path / "run", *options)
+    assert "Leaving out 2 identities" in output and "not in the training data, such as '7'" in output

@@ -19,7 +19,18 @@ import torch
 from support import COMMAND, cli, embed, evaluate, metrics, run, started, torchrun, wait_for
 from web_store import serving
 
-from ocularshards import EvaluateOptions, Loader, OcularshardsError, ShardSet, TrainOptions, info, stream, train, verify
+from ocularshards import (
+    EvaluateOptions,
+    Loader,
+    OcularshardsError,
+    ShardSet,
+    TrainOptions,
+    info,
+    prefetch,
+    stream,
+    train,
+    verify,
+)
 from ocularshards.loading.batches import JpegBatches
 from ocularshards.models.storage import read_card
 from ocularshards.shards import store
@@ -278,3 +289,27 @@ def test_training_does_not_wait_for_the_table_of_faces_and_a_later_start_makes_u
     assert read_card(tmp_path / "run").photos is None
     train(many_shards, tmp_path / "run", options)
     assert read_card(tmp_path / "run") == read_card(local_run)
+
+
+def test_no_secret_of_any_of_several_urls_is_recorded(train_set, test_set, tmp_path):
+    with serving(train_set) as first, serving(test_set) as second:
+        urls = [f"{each.url}?token=SECRET" for each in (first, second)]
+        train(urls, tmp_path / "run", TrainOptions(net="tiny:net", max_steps=1, cache=tmp_path / "cache"))
+    assert not any(b"SECRET" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_verify_gives_up_on_a_store_and_not_on_each_of_its_files(many_shards, monkeypatch):
+    monkeypatch.setattr(store, "PATIENCE_SECONDS", 0.2)
+    asked = set()
+    with serving(many_shards, fault=lambda path: None if "manifest" in path else asked.add(path) or 503) as server:
+        assert cli("verify", server.url, fails=True).count("503") == 1
+    assert len(asked) < 30
+
+
+def test_prefetch_mends_its_copy_and_outlasts_a_garbled_manifest(test_set, tmp_path):
+    requests = count()
+    with serving(test_set, fault=lambda _: None if next(requests) else "garble") as server:
+        (folder,) = prefetch([server.url], cache=tmp_path)
+        (folder / "shard-00000.tar").write_bytes(bytes((folder / "shard-00000.tar").stat().st_size))
+        prefetch([server.url], cache=tmp_path)
+    assert verify(folder) == verify(test_set)

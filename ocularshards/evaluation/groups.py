@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.bootstrap import Bootstrap, interval
 from ocularshards.evaluation.metrics import Roc, measurable, sorted_scores, threshold_at
-from ocularshards.evaluation.trials import Trials
+from ocularshards.evaluation.trials import Faces, Trials
 from ocularshards.inference.similarity import Floats, Metric, as_reported
 from ocularshards.options import EvaluateOptions
 from ocularshards.shards.shardset import ShardSet
@@ -46,11 +46,14 @@ class Grouping:
     def __init__(self, shards: ShardSet, options: EvaluateOptions):
         self._labels, self._options = shards.labels, options
         columns = [name for name in shards.columns if name not in _NO_ATTRIBUTES]
+        if len(Faces.of(shards).crops) > 1:
+            # A pair has both eyes.
+            columns.remove("side")
         wanted = str(options.by).lower()
         found = [name for name in columns if wanted == name.lower().removeprefix("attribute_")]
         if not found:
             raise OcularshardsError(
-                f"{shards.name} has no attribute {options.by!r}, but only {', '.join(columns)}. "
+                f"{shards.name} has no attribute {options.by!r}. It has {', '.join(columns) or 'none'}. "
                 "A build takes attributes from --labels or --pattern."
             )
         values = shards.index(found[0])[found[0]].cast(pa.string()).fill_null("")

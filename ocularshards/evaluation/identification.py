@@ -84,9 +84,17 @@ def _search(search: Search, spool: DescriptorSpool, offset: int) -> Iterator[_Ou
 
     def identity_scores(probes: Floats, first: int, last: int) -> tuple[Indices, Floats]:
         """Against the whole identities from gallery face `first` up to `last`."""
-        identities, starts = np.unique(labels[first:last], return_index=True)
-        scores = probes @ faces(first, last).T
-        return identities, scores if len(starts) == last - first else np.maximum.reduceat(scores, starts, axis=1)
+        identities = np.unique(labels[first:last])
+        if len(identities) == last - first:
+            return identities, probes @ faces(first, last).T
+        best = np.full((len(probes), len(identities)), -np.inf, np.float32)
+        # One identity may have any number of faces, as distractors do.
+        for start in range(first, last, _CHUNK):
+            stop = min(start + _CHUNK, last)
+            present, starts = np.unique(labels[start:stop], return_index=True)
+            part = best[:, np.searchsorted(identities, present[0]) :][:, : len(present)]
+            np.maximum(part, np.maximum.reduceat(probes @ faces(start, stop).T, starts, axis=1), out=part)
+        return identities, best
 
     # No chunk parts an identity's faces.
     edges = np.unique([*np.searchsorted(labels, labels[::_CHUNK]), len(labels)]).tolist()

@@ -53,6 +53,7 @@ def export(run: StrPath, out: StrPath, *, trust_code: bool = False) -> float:
     program.model.doc_string = SIGNATURE
     program.model.metadata_props["geometry"] = msgspec.json.encode(model.card.geometry).decode()
     program.model.metadata_props["asymmetry"] = msgspec.json.encode(model.card.asymmetry).decode()
+    program.model.metadata_props["fold"] = msgspec.json.encode(model.card.fold).decode()
     for node in program.model.graph.all_nodes():
         # The exporter notes the stack trace of each operation, with the paths of this machine.
         node.metadata_props.clear()

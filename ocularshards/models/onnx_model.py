@@ -20,7 +20,7 @@ _CUDA = "CUDAExecutionProvider"
 
 
 class OnnxModel(Model):
-    """It runs on ONNX Runtime. Its card knows how crops are cut, and nothing of whom it was trained on."""
+    """It runs on ONNX Runtime. Its card knows how crops are cut and any fold, but not whom it was trained on."""
 
     def __init__(self, path: Path, device: torch.device):
         nn.Module.__init__(self)
@@ -34,11 +34,12 @@ class OnnxModel(Model):
             self._is_ours = "geometry" in metadata
             geometry = msgspec.json.decode(metadata["geometry"], type=Geometry) if self._is_ours else None
             asymmetry = msgspec.json.decode(metadata.get("asymmetry", "[]"), type=list[float])
+            fold = msgspec.json.decode(metadata.get("fold", "null"), type=int | None)
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise OcularshardsError(f"ONNX Runtime cannot load {path} ({one_line(error)}).") from None
         self._input = self._session.get_inputs()[0]
         geometry = geometry or self._face_geometry()
-        self.card = Card("onnx", HeadSpec(), geometry, "", [], asymmetry, {}, None, sha256(path)[:16], 0)
+        self.card = Card("onnx", HeadSpec(), geometry, "", [], asymmetry, {}, fold, sha256(path)[:16], 0)
 
     def forward(self, crops: Tensor) -> Tensor:
         inputs = crops.cpu().numpy()

@@ -15,7 +15,7 @@ from ocularshards.shards.remote import RemoteStore, folder_for
 
 
 def download(data: StrPath, parent: StrPath) -> Path:
-    """The set's folder in `parent`. Files that are there already are kept, and the manifest comes last."""
+    """The set's folder in `parent`. Files that are there already, and whole, are kept, and the manifest comes last."""
     if not is_url(data):
         return Path(data)
     store = RemoteStore(str(data), Cache(parent))
@@ -28,7 +28,7 @@ def download(data: StrPath, parent: StrPath) -> Path:
 
     with locked(folder / ".lock"):
         remove_partials(folder)
-        wanted = [file for file in store.manifest.files if problem_with(folder, file, content=False)]
+        wanted = [file for file in store.manifest.files if problem_with(folder, file, content=True)]
         size = sum(file.size for file in wanted)
         if size > shutil.disk_usage(folder).free:
             raise OcularshardsError(f"{folder} has no room for the {size / 1e9:.1f} GB of {store.name}. Use --cache.")

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +16,18 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath, is_url, without_secrets
 from ocularshards.shards.cache import KEPT, Cache
 from ocularshards.shards.manifest import MANIFEST, File, Manifest, parse_manifest, problem_with
-from ocularshards.shards.store import Block, Crops, LocalCopy, Store, WrongLength, packed_places, read_spans, spans_of
+from ocularshards.shards.store import (
+    Block,
+    Crops,
+    LocalCopy,
+    Store,
+    Unreachable,
+    WrongLength,
+    packed_places,
+    pause_before,
+    read_spans,
+    spans_of,
+)
 
 T = TypeVar("T")
 # A mistyped address looks like a store that is away, so the manifest is not waited for as long as the rest.
@@ -57,10 +70,10 @@ class RemoteStore(Store):
         self._base, self._query = base.rstrip("/"), mark + query if is_http else ""
         self._connect()
         self.gives_up = lambda seconds: seconds > _OPENING_SECONDS
-        self.manifest_text = self.retrying(MANIFEST, partial(self._get, MANIFEST, None, None))
+        self.manifest_text, manifest = self._read_manifest()
         # Simple web servers answer a request for a range with the whole file.
         self._has_ranges = not is_http or len(self.retrying(MANIFEST, partial(self._get, MANIFEST, 0, 1))) == 1
-        super().__init__(self.name, parse_manifest(self.manifest_text, f"{self.name}/{MANIFEST}"))
+        super().__init__(self.name, manifest)
 
     def check_sizes(self) -> None:
         """Not here, where it would take a request for each file."""
@@ -68,11 +81,19 @@ class RemoteStore(Store):
     def problem_with(self, file: File) -> str | None:
         try:
             self.copy(file, None)
+        except Unreachable:
+            raise
         except OcularshardsError as error:
             return str(error)
         return None
 
     def open_table(self, file: File) -> pa.NativeFile:
+        # The cache may be emptied meanwhile.
+        with suppress(FileNotFoundError):
+            return self._open_table(file)
+        return self._open_table(file)
+
+    def _open_table(self, file: File) -> pa.NativeFile:
         name = file.sha256[:24] + ".parquet"
         with self.cache.fetching(name):
             path = self.cache.find(name)
@@ -148,6 +169,18 @@ class RemoteStore(Store):
                         f"Cannot write to the cache {self.cache.folder}: {error.strerror}."
                     ) from None
         return path, data
+
+    def _read_manifest(self) -> tuple[bytes, Manifest]:
+        """It has no checksum, so it counts as damaged only where it cannot be parsed three times."""
+        for attempt in count():
+            pause_before(attempt)
+            text = self.retrying(MANIFEST, partial(self._get, MANIFEST, None, None))
+            try:
+                return text, parse_manifest(text, f"{self.name}/{MANIFEST}")
+            except OcularshardsError:
+                if attempt >= 2:
+                    raise
+        raise AssertionError
 
     def _connect(self) -> None:
         import fsspec

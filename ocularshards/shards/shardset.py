@@ -35,14 +35,14 @@ class ShardSet:
     `shards[i]` is a pair: RGB pixels as a uint8 array of size × size × 3, and the identity's label.
 
     Args:
-        data: The set's folder, or its fsspec URL.
+        folder: The set's folder, or its fsspec URL.
         cache: For a URL, the folder for what is fetched. Default: on the node's own disk.
         cache_limit: The most GB in that folder. Default: four fifths of the disk's room.
     """
 
-    def __init__(self, data: StrPath, cache: StrPath | None = None, cache_limit: float | None = None):
-        self._arguments = data, cache, cache_limit
-        self.store = open_store(data, cache, cache_limit)
+    def __init__(self, folder: StrPath, cache: StrPath | None = None, cache_limit: float | None = None):
+        self._arguments = folder, cache, cache_limit
+        self.store = open_store(folder, cache, cache_limit)
         # The name is the folder, or the URL without its secrets.
         self.name, self.manifest = self.store.name, self.store.manifest
         self.store.check_sizes()

@@ -56,6 +56,8 @@ class Store:
     reads_until_damaged = 2
     # How many blocks are read at once.
     threads = 4
+    # The longest that reads have taken of late. On a slow link, those are no stalls.
+    _usual_seconds = 0.0
 
     def __init__(self, name: str, manifest: Manifest):
         # The folder, or the URL without its secrets.
@@ -139,13 +141,14 @@ class Store:
 
     def retrying(self, name: str, action: Callable[[float], T], size: int = 0) -> T:
         """Call `action` with the seconds that it may take, until it succeeds, fails for good, or the store gives up."""
-        started, allowed, cause = time.monotonic(), _STALL_SECONDS + size / _SLOWEST_BYTES_PER_SECOND, "no answer"
+        started, cause = time.monotonic(), "no answer"
+        allowed = max(_STALL_SECONDS + size / _SLOWEST_BYTES_PER_SECOND, 3 * self._usual_seconds)
 
         def succeeds_or_fails(attempt: "Future[T]", seconds: float) -> bool:
             deadline = time.monotonic() + seconds
             while wait([attempt], max(0, min(0.25, deadline - time.monotonic()))).not_done:
                 if self.gives_up(time.monotonic() - started):
-                    raise OcularshardsError(f"Cannot read {self.name}/{name}: {cause}.")
+                    raise Unreachable(f"Cannot read {self.name}/{name}: {cause}.")
                 if time.monotonic() >= deadline:
                     return False
             return True
@@ -153,16 +156,19 @@ class Store:
         wrong_lengths = 0
         for number in count():
             # On a thread of its own, because a read that hangs cannot be interrupted.
-            attempt = Background(1).submit(partial(action, allowed))
+            begun, attempt = time.monotonic(), Background(1).submit(partial(action, allowed))
             error = attempt.exception() if succeeds_or_fails(attempt, allowed) else TimeoutError()
             if error is None:
+                self._usual_seconds = max(0.9 * self._usual_seconds, time.monotonic() - begun)
                 return attempt.result()
             if isinstance(error, TimeoutError):
                 allowed *= 2
             wrong_lengths = wrong_lengths + 1 if isinstance(error, WrongLength) else 0
             cause, lasting = self._explain(name, error)
-            if lasting or wrong_lengths >= self.reads_until_damaged or self.gives_up(time.monotonic() - started):
+            if wrong_lengths >= self.reads_until_damaged or (lasting and isinstance(error, FileNotFoundError)):
                 raise OcularshardsError(f"Cannot read {self.name}/{name}: {cause}.")
+            if lasting or self.gives_up(time.monotonic() - started):
+                raise Unreachable(f"Cannot read {self.name}/{name}: {cause}.")
             # A wait for nothing, so that the store can give up during the pause too.
             succeeds_or_fails(Future(), _pause_seconds(number))
         raise AssertionError
@@ -214,6 +220,10 @@ def read_spans(path: str, spans: Iterable[tuple[int, int]]) -> bytes:
             file.seek(offset)
             parts.append(file.read(size))
     return b"".join(parts)
+
+
+class Unreachable(OcularshardsError):
+    """The trouble is the store's, and not one file's."""
 
 
 class WrongLength(Exception):

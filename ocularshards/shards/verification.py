@@ -45,6 +45,7 @@ def verify(folder: StrPath) -> Manifest:
     problems = []
     total = sum(file.size >> 20 for file in manifest.files)
     with ThreadPoolExecutor(8) as threads, Progress("Verifying", total, "MiB") as progress:
+        # Where the store is away, this raises, and the files that are left are not tried.
         findings = threads.map(store.problem_with, manifest.files)
         for file, problem in zip(manifest.files, findings, strict=True):
             progress.advance(file.size >> 20)

@@ -27,14 +27,19 @@ def photo_folder(folder: Path, options: LandmarkOptions) -> Path:
     return folder
 
 
-def with_labels(photos: pa.Table, options: LandmarkOptions, *, need_identities: bool = True) -> pa.Table:
+def with_labels(
+    photos: pa.Table, options: LandmarkOptions, paths: list[str] | None = None, *, need_identities: bool = True
+) -> pa.Table:
     """`photos` with `identity`, any `side` and `face`, and the attributes. Those without an identity get a status."""
     if options.labels is not None and options.pattern is not None:
         raise OcularshardsError("Give either --labels or --pattern.")
     if options.labels is not None:
         labels, origin = _rows_for(photos, Path(options.labels)), f"{options.labels} has no column"
     else:
-        labels, origin = match_pattern(str(options.pattern), photos["file"].to_pylist()), "--pattern has no group"
+        labels, origin = (
+            match_pattern(str(options.pattern), paths or photos["file"].to_pylist()),
+            "--pattern has no group",
+        )
     if need_identities and "identity" not in labels.column_names:
         raise OcularshardsError(f"{origin} named identity.")
     for name in labels.column_names:

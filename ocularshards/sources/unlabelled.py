@@ -11,7 +11,7 @@ from ocularshards.progress import log
 from ocularshards.sources import eyes
 from ocularshards.sources.catalog import Catalog
 from ocularshards.sources.folders import own_table, shows_eyes
-from ocularshards.sources.labelled import is_labelled, with_labels
+from ocularshards.sources.labelled import is_labelled, photo_folder, with_labels
 from ocularshards.sources.readers import names
 from ocularshards.sources.readers.landmarks import attach, read_landmarks
 from ocularshards.sources.readers.photos import is_photo, list_photos, named
@@ -21,11 +21,14 @@ def read(path: Path, options: LandmarkOptions) -> Catalog:
     """Without --landmarks, a landmarks.csv beside the photos or one folder up is used for those that it names."""
     if not path.exists():
         raise OcularshardsError(f"{path} does not exist.")
+    path = photo_folder(path, options) if path.is_dir() else path
     folder = path.absolute() if path.is_dir() else path.absolute().parent
     files = pa.chunked_array([[path.name]])
     faces = list_photos(path) if path.is_dir() else named(files, {"file": files}, folder)
     if is_labelled(options):
-        faces = with_labels(faces, options, need_identities=False)
+        # A pattern may look at the folders of a single file too.
+        paths = None if path.is_dir() else [path.as_posix()]
+        faces = with_labels(faces, options, paths, need_identities=False)
     if shows_eyes(faces, options):
         return eyes.catalog_of("photos", folder, faces, options)
     faces = faces.select(["source", "file", "identity"])

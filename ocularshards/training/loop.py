@@ -107,6 +107,9 @@ class Loop:
             if supervisor.failure is None:
                 try:
                     self.loader.read_into(step.images, step.labels)
+                    # Other ranks may have run ahead on their hosts, and their watchdogs count from the last meeting.
+                    if not self.ranks.joined:
+                        supervisor.beat()
                 except OcularshardsError as error:
                     supervisor.failure = str(error)
                     if not self.ranks.joined:

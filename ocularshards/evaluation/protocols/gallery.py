@@ -16,8 +16,9 @@ from ocularshards.files import StrPath
 from ocularshards.shards.manifest import FACES
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.sources.readers import names
+from ocularshards.sources.readers.labels import FILE_HEADERS
 from ocularshards.sources.readers.photos import is_photo
-from ocularshards.sources.readers.text_tables import TextTable
+from ocularshards.sources.readers.text_tables import TextTable, plain_header
 
 
 def searches(shards: ShardSet, gallery: StrPath | None, available: NDArray[np.bool_]) -> tuple[list[Search], list[str]]:
@@ -54,7 +55,7 @@ def searches(shards: ShardSet, gallery: StrPath | None, available: NDArray[np.bo
 
 
 def _listed_crops(shards: ShardSet, gallery: StrPath, notes: list[str]) -> NDArray[np.bool_]:
-    """By a file that lists photos in its first column, or by a folder that the set's names begin with."""
+    """By a file that lists photos, or by a folder that the set's names begin with."""
     sources = shards.index("source")["source"]
     if not Path(gallery).is_file():
         folder = str(gallery).replace("\\", "/").strip("/")
@@ -83,5 +84,10 @@ def _read_names(path: Path, sources: pa.ChunkedArray) -> pa.Array:
         return is_photo(cell) or names.find(pa.chunked_array([[cell]]), sources).null_count == 0
 
     text = TextTable(path, lambda cells: any(map(is_name, cells)), f"lines like {sources[0].as_py()}.jpg")
-    column = next(at for at, cell in enumerate(text.first) if is_name(cell))
-    return pa.concat_arrays([cells for (cells,) in text.batches([column])])
+    columns = [at for at, cell in enumerate(text.first) if is_name(cell)]
+    # Where photos are named by numbers, a row's number or an identity looks like a name too.
+    headed = [at for at, cell in enumerate(text.header) if plain_header(cell) in FILE_HEADERS]
+    columns = headed or [at for at in columns if is_photo(text.first[at])] or columns
+    if len(columns) > 1:
+        raise OcularshardsError(f"{path} has several columns that may name the photos. Give one the header file.")
+    return pa.concat_arrays([cells for (cells,) in text.batches(columns)])

@@ -17,6 +17,9 @@ _ALIASES = {
     "side": ("eye",),
     "face": (),
 }
+FILE_HEADERS = ("file", *_ALIASES["file"])
+# How R, spreadsheets and databases write that a value is missing.
+_MISSING = pa.array(["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"])
 _MOST_COLUMNS = 256
 
 
@@ -24,7 +27,7 @@ def read_labels(path: Path) -> pa.Table:
     """Columns of text: `file`, any of `identity`, `side` and `face`, and the others by their headers."""
 
     def is_header(cells: list[str]) -> bool:
-        return len(cells) > 1 and any(plain_header(cell) in ("file", *_ALIASES["file"]) for cell in cells)
+        return len(cells) > 1 and any(plain_header(cell) in FILE_HEADERS for cell in cells)
 
     def is_row(cells: list[str]) -> bool:
         return len(cells) > 1 and is_photo(cells[0].replace("\\", "/").rpartition("/")[2])
@@ -40,6 +43,7 @@ def read_labels(path: Path) -> pa.Table:
         raise OcularshardsError(f"{path} needs a header that names its columns, among them file and identity.")
     names = _column_names(text.first, path) if has_header else {0: "file", 1: "identity"}
     table = pa.concat_tables(pa.table(cells, list(names.values())) for cells in text.batches(list(names)))
+    table = pa.table({name: pc.if_else(pc.is_in(table[name], _MISSING), "", table[name]) for name in names.values()})
     if has_header:
         # The header comes again where tables were joined.
         heading = text.first[next(at for at, name in names.items() if name == "file")]

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from ocularshards.errors import OcularshardsError
+from ocularshards.progress import log
 
 _NAME = r"(?!\d+ )([^\s/\\]+)"
 _LINE = re.compile(rf"{_NAME} (\d{{1,4}}) (?:{_NAME} )?(\d{{1,4}})")
@@ -47,6 +48,7 @@ def read_numbered_pairs(path: Path) -> pa.Table | None:
     table = pa.table({"first": first.dictionary_encode(), "second": second.dictionary_encode(), "genuine": genuine})
     counts = next((line.split() for line in reversed(head[:start]) if re.fullmatch(r"\d{1,9}( \d{1,9})?", line)), None)
     if counts is None:
+        log.warning("%s has no first line such as `10 300`, so its pairs have no folds and get no accuracy.", path)
         return table
     folds, each = int(counts[0]) if len(counts) == 2 else 1, 2 * int(counts[-1])
     if folds * each != len(rows):

@@ -38,7 +38,8 @@ def unpack(archive: Path, scratch: Path) -> Path:
     status = archive.stat()
     stamp = xxh3_64_hexdigest(f"{archive.resolve()} {status.st_size} {status.st_mtime_ns}".encode(errors="replace"))
     whole, partial = scratch / f"unpacked-{stamp}", scratch / "unpacking"
-    name = archive.name.partition(".")[0] or "archive"
+    # A data set is named after its folders, so these are those that it would have if it were unpacked where it lies.
+    name = Path(*archive.resolve().parts[1:-1][-3:], archive.name.partition(".")[0] or "archive")
     if not whole.exists():
         shutil.rmtree(partial, ignore_errors=True)
         (partial / name).mkdir(parents=True)

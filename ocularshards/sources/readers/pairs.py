@@ -16,18 +16,23 @@ _IMPOSTOR = ("0", "-1", "false", "no", "different", "mismatch", "impostor")
 # What tells a name from a word of a header or a title: a folder, an extension, or a code of digits and letters.
 _NAME = re.compile(r"[^\t;,|]*([/\\]|\.[a-z]{3,4}$|\d{3}[a-z]\d)[^\t;,|]*", re.IGNORECASE)
 _MARK_HEADER = re.compile(r"(is[_ ]?)?(same|genuine|match)([_ ]?person)?|label|target|mark|y", re.IGNORECASE)
-_OTHER_HEADER = re.compile(r"|#|no\.?|row|index|(pair[_ ]?)?id|pair|fold|split|score|distance", re.IGNORECASE)
+_FOLD_HEADER = re.compile(r"fold([_ ]?(id|no|number|index))?", re.IGNORECASE)
+_OTHER_HEADER = re.compile(r"|#|no\.?|row|index|(pair[_ ]?)?id|pair|fold.*|split|score|distance", re.IGNORECASE)
 
 
 def _first_name(cells: list[str]) -> int | None:
-    """The names may follow a row number or a mark."""
-    return next((at for at in (0, 1) if len(cells) > at + 1 and all(map(_NAME.fullmatch, cells[at : at + 2]))), None)
+    """The names may follow a row number, a fold or a mark."""
+    return next((at for at in range(len(cells) - 1) if all(map(_NAME.fullmatch, cells[at : at + 2]))), None)
 
 
 def _mark_column(text: TextTable, names_at: int) -> list[int]:
     """One column or none. Without a header, it is the one after the names, or else the one before them."""
     others = [*range(names_at + 2, len(text.first)), *range(names_at)]
     if not text.header:
+        if sum(bool(cell) for cell in text.first[names_at + 2 :]) > 1 and text.first[names_at + 3].isdecimal():
+            raise OcularshardsError(
+                f"{text.path} has several numbers after the names. Add a header, such as: first second same fold"
+            )
         return others[:1]
     marks = [at for at in others if _MARK_HEADER.fullmatch(text.header[at])]
     marks = marks or [at for at in others if not _OTHER_HEADER.fullmatch(text.header[at])]
@@ -58,7 +63,7 @@ def read_pairs(path: Path) -> pa.Table:
     text.refuse_above(lambda cells: any(cell in ("0", "1") or _NAME.fullmatch(cell) for cell in cells))
     at = _first_name(text.first) or 0
     mark = _mark_column(text, at)
-    fold = [number for number, cell in enumerate(text.header) if cell.lower() == "fold"][:1]
+    fold = [number for number, cell in enumerate(text.header) if _FOLD_HEADER.fullmatch(cell)][:1]
     names = ["first", "second", *["mark"] * len(mark), *["fold"] * len(fold)]
     parts = [[pc.dictionary_encode(column) for column in cells] for cells in text.batches([at, at + 1, *mark, *fold])]
     table = pa.concat_tables(pa.table(part, names) for part in parts).unify_dictionaries()
