@@ -15,20 +15,21 @@ from ocularshards import ShardSet, TrainOptions, train, verify
 from ocularshards.training.checkpoints import read_checkpoint
 
 STORED = Path(__file__).parent / "formats" / "1"
-# Models and checkpoints of each format. Sets have had only the first.
-RUNS = pytest.mark.parametrize("stored", [STORED, STORED.with_name("2")], ids=["1", "2"])
+# Each format's set, model and checkpoint. Both runs are on the set of format 1.
+FORMATS = pytest.mark.parametrize("stored", [STORED, STORED.with_name("2")], ids=["1", "2"])
 
 
 def expected(stored):
     return json.loads((stored / "expected.json").read_text())
 
 
-def test_the_set_of_format_1_gives_what_it_gave():
-    assert verify(STORED / "set").checksum == expected(STORED)["checksum"]
-    assert ShardSet(STORED / "set").labels.tolist() == expected(STORED)["labels"]
+@FORMATS
+def test_a_set_gives_what_it_gave(stored):
+    assert verify(stored / "set").checksum == expected(stored)["checksum"]
+    assert [label for _, label in ShardSet(stored / "set")] == expected(stored)["labels"]
 
 
-@RUNS
+@FORMATS
 def test_a_model_gives_what_it_gave(stored, tmp_path):
     shards = ShardSet(STORED / "set")
     with torch.no_grad():
@@ -38,7 +39,7 @@ def test_a_model_gives_what_it_gave(stored, tmp_path):
     assert ("kept no record of its photos" if stored == STORED else "test photos were in the training set") in output
 
 
-@RUNS
+@FORMATS
 def test_a_checkpoint_goes_on_to_the_weights_that_it_went_on_to(stored, tmp_path):
     shutil.copytree(stored / "run", tmp_path / "run")
     train(STORED / "set", tmp_path / "run", TrainOptions(net="tiny:net", batch_size=4, max_steps=4, device="cpu"))

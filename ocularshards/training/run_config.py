@@ -104,8 +104,10 @@ def _excluded(path: Path, sets: SetUnion) -> tuple[tuple[str, str], ...]:
         """A spreadsheet saves 001 as 1."""
         return str(int(name)) if name.isdecimal() else name
 
-    listed = {(people, key(name)) for people, name in read_identities(path)}
-    found = [each for each in sets.identities.values() if {(each[0], key(each[1])), (None, key(each[1]))} & listed]
+    listed = {(people and people.lower(), key(name)) for people, name in read_identities(path)}
+    found = [
+        each for each in sets.identities.values() if {(each[0].lower(), key(each[1])), (None, key(each[1]))} & listed
+    ]
     if listed and not found:
         people, name = min(listed, key=str)
         own_people, own_name = next(iter(sets.identities.values()))
@@ -114,7 +116,7 @@ def _excluded(path: Path, sets: SetUnion) -> tuple[tuple[str, str], ...]:
             f"and the training data has the likes of {own_name!r} of {own_people}."
         )
     # A list from `overlap` also has the identities of another data set.
-    own_sets, known = {None, *(each.manifest.people for each in sets.sets)}, {key(name) for _, name in found}
+    own_sets, known = {None, *(each.manifest.people.lower() for each in sets.sets)}, {key(name) for _, name in found}
     if unknown := sorted(name for people, name in listed if people in own_sets and name not in known):
         log.warning("%s has %d name(s) that are not in the training data, such as %r.", path, len(unknown), unknown[0])
     log.info("Leaving out %s identities that %s lists.", f"{len(found):,}", path)

@@ -21,8 +21,8 @@ _HEAD_LINES = 20
 
 
 def _cells(line: str) -> str:
-    """With single spaces between them."""
-    return " ".join(re.split(r'[\s,;|"]+', line)).strip()
+    """With single spaces between them. pandas writes 4 as 4.0 in a column that has gaps."""
+    return " ".join(re.sub(r"^(\d+)\.0$", r"\1", cell) for cell in re.split(r'[\s,;|"]+', line)).strip()
 
 
 def read_numbered_pairs(path: Path) -> pa.Table | None:
@@ -32,7 +32,7 @@ def read_numbered_pairs(path: Path) -> pa.Table | None:
     with suppress(OSError, UnicodeDecodeError), path.open(encoding="utf-8-sig") as file:
         head = [_cells(line) for line in islice(iter(lambda: file.readline(1 << 12), ""), _HEAD_LINES)]
     start = next((at for at, line in enumerate(head) if _LINE.fullmatch(line)), None)
-    if start is None or sum(bool(_LINE.fullmatch(line)) for line in head[start:]) < sum(map(bool, head[start:])) / 2:
+    if start is None or sum(bool(_LINE.fullmatch(line)) for line in head) < max(2, sum(map(bool, head)) / 3):
         return None
     rows = []
     with path.open(encoding="utf-8-sig", errors="replace") as file:
