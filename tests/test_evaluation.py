@@ -13,8 +13,7 @@ from sklearn.metrics import roc_auc_score
 from support import COMMAND, cli, contents, embed, evaluate, run, started, wait_for
 
 from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, TrainOptions, build, train
-from ocularshards.evaluation import protocols
-from ocularshards.evaluation import run as evaluating
+from ocularshards.evaluation import output, protocols
 from ocularshards.evaluation.report import paper
 from ocularshards.evaluation.report.latex import latex
 from ocularshards.evaluation.report.tables import make_tables
@@ -403,7 +402,7 @@ def test_a_report_is_replaced_whole_and_under_its_lock(test_set, tmp_path, monke
         assert "Another evaluation" in cli("evaluate", first, "--data", test_set, "--out", out, fails=True)
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(evaluating, "write_report", then_fill_the_disk)
+    monkeypatch.setattr(output, "write_report", then_fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         evaluate(second, test_set, out, QUICK)
     assert contents(out) == before

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import cli, evaluate
 
 from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, build
-from ocularshards.evaluation import identification
+from ocularshards.evaluation import gallery_search
 from ocularshards.evaluation.metrics import fold_accuracies
 from ocularshards.evaluation.protocols import gallery
 from ocularshards.inference.descriptors import write_descriptors
@@ -166,7 +166,7 @@ def plain_search(faces, labels, enrolled):
 @pytest.mark.parametrize("chunk", [2, 3, 4096])
 @pytest.mark.parametrize("listed", [False, True])
 def test_identification_agrees_with_a_plain_search(train_set, tmp_path, monkeypatch, chunk, listed):
-    monkeypatch.setattr(identification, "_CHUNK", chunk)
+    monkeypatch.setattr(gallery_search, "_CHUNK", chunk)
     faces, shards = described(train_set, tmp_path / "d.parquet"), ShardSet(train_set)
     labels, names = shards.labels[::2], shards.column("source")[::2]
     place = np.arange(len(labels)) - np.searchsorted(labels, labels)

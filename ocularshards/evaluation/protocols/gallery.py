@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.evaluation.identification import Search
+from ocularshards.evaluation.gallery_search import Search
 from ocularshards.evaluation.protocols.listed import dropped_photos, find_listed
 from ocularshards.evaluation.trials import Faces
 from ocularshards.files import StrPath

@@ -1,0 +1,151 @@
+"""Evaluating verification: how well each model tells the genuine pairs of a protocol from its impostor pairs."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ocularshards.errors import OcularshardsError
+from ocularshards.evaluation import fusion, protocols
+from ocularshards.evaluation.analysis import Analysis
+from ocularshards.evaluation.bootstrap import Bootstrap
+from ocularshards.evaluation.calibration import measure_thresholds
+from ocularshards.evaluation.candidates import Candidate, fold_siblings, seed_families
+from ocularshards.evaluation.groups import Grouping
+from ocularshards.evaluation.output import Evaluation, data_notes, write_results
+from ocularshards.evaluation.report.tables import Table, group_table, make_tables
+from ocularshards.evaluation.results import Findings, paired_differences, seed_means, sweep_means, with_fold_means
+from ocularshards.evaluation.score_store import ScoreStore, replacing_report
+from ocularshards.evaluation.trials import rows_needed, scorable, score_trials
+from ocularshards.files import publish
+from ocularshards.inference.similarity import METRICS, metrics_for
+from ocularshards.inference.thresholds import Thresholds, save_thresholds
+from ocularshards.options import EvaluateOptions
+from ocularshards.progress import Progress, log
+from ocularshards.records import encode
+from ocularshards.shards.shardset import ShardSet
+
+
+def evaluate_verification(
+    candidates: Sequence[Candidate],
+    shards: ShardSet,
+    available: NDArray[np.bool_],
+    out: Path,
+    options: EvaluateOptions,
+    device: torch.device,
+) -> Evaluation:
+    protocol = protocols.choose(shards, options)
+    grouping = None if options.by is None else Grouping(shards, options)
+    wanted = [part for part in protocol.trials if any(candidate.takes(part) for candidate in candidates)]
+    lists = [scorable(part, available, shards) for part in wanted]
+    notes, findings = [*data_notes(shards, lists), *protocol.notes], Findings()
+    with replacing_report(out) as staging:
+        saved = [ScoreStore(staging, trials) for trials in lists]
+        scored = [
+            _score(candidate, number, saved, shards, out / "descriptors", device)
+            for number, candidate in enumerate(candidates)
+        ]
+        with Progress("Measuring", len(saved), "lists") as progress:
+            for each in saved:
+                each.write_pairs(shards)
+                bootstrap = Bootstrap(each.trials, shards.labels, options.resamples, options.seed)
+                _analyse(each, candidates, bootstrap, grouping, findings)
+                progress.advance(1)
+        warnings = {candidate.name: each.warnings for candidate, each in zip(candidates, scored, strict=True)}
+        if len(candidates) > fusion.MOST_MODELS:
+            notes.append(f"With over {fusion.MOST_MODELS} models, only pairs and all of them together are fused.")
+        rows, tables = _summarise(staging, protocol.name, shards, candidates, findings, options)
+        evaluation = write_results(staging, protocol.name, shards, rows, tables, findings, notes, warnings, options)
+    for candidate, (_, thresholds) in zip(candidates, scored, strict=True):
+        if thresholds and options.calibrate is not False:
+            save_thresholds(candidate.path, thresholds, regardless=bool(options.calibrate))
+        elif candidate.card and options.calibrate:
+            log.warning("These pairs are too few to measure a threshold for %s.", candidate.name)
+    return evaluation
+
+
+def _summarise(
+    out: Path,
+    protocol: str,
+    shards: ShardSet,
+    candidates: Sequence[Candidate],
+    findings: Findings,
+    options: EvaluateOptions,
+) -> tuple[list[dict[str, Any]], list[Table]]:
+    """Add the means over folds and seeds, and write the comparisons. Returns results.json's rows, and the tables."""
+    results = with_fold_means(findings.results, fold_siblings(candidates))
+    findings.results = [*results, *seed_means(results, seed_families(candidates))]
+    findings.sweeps = sweep_means(findings.sweeps)
+    paired = list(paired_differences(results))
+    comparisons = {"differences": paired, "weights": fusion.WEIGHTS, "sweeps": findings.sweeps}
+    publish(out / "comparisons.json", encode(comparisons))
+    synthetic = shards.manifest.synthetic or any(each.card and each.card.is_synthetic for each in candidates)
+    tables = make_tables(findings.results, paired, None if synthetic else protocol)
+    if options.by is not None:
+        tables.insert(-1, group_table(options.by, findings.groups))
+    return [*(result.as_row() for result in findings.results), *map(asdict, findings.groups)], tables
+
+
+class _Scored(NamedTuple):
+    # What a candidate's results must be read with.
+    warnings: list[str]
+    thresholds: Thresholds | None
+
+
+def _score(
+    candidate: Candidate, number: int, saved: Sequence[ScoreStore], shards: ShardSet, cache: Path, device: torch.device
+) -> _Scored:
+    """Save a candidate's scores."""
+    mine = [each for each in saved if candidate.takes(each.trials)]
+    if not mine:
+        raise OcularshardsError(f"{shards.name} has no pairs for the fold that {candidate.name} was trained on.")
+    needed = rows_needed([each.trials for each in mine], len(shards))
+    warnings, is_unseen, mirrored = candidate.warnings(shards, needed)
+    thresholds = None
+    rows, descriptors = candidate.descriptors(shards, needed, cache, device, mirrored=mirrored)
+    metrics = metrics_for(descriptors)
+    # `compare` averages both eyes, so its thresholds come from a list that does.
+    calibrating = max(reversed(mine), key=lambda each: len(each.trials.first))
+    for each in mine:
+        scores = {metric: score_trials(each.trials, rows, descriptors, metric, device) for metric in metrics}
+        each.write(each.name(number, candidate.name), scores)
+        if each is calibrating and candidate.card:
+            where = " ".join([f"{each.trials.counts[1]:,} impostor pairs of {shards.manifest.people}.", *warnings])
+            thresholds = measure_thresholds(
+                candidate.path,
+                scores["cosine"],
+                each.trials.genuine,
+                where,
+                unseen=is_unseen,
+                cosines=len(each.trials.first),
+            )
+    if "chi2" not in metrics:
+        warnings.append(f"{candidate.name} has signed descriptors, on which χ² means nothing.")
+    return _Scored(warnings, thresholds)
+
+
+def _analyse(
+    saved: ScoreStore,
+    candidates: Sequence[Candidate],
+    bootstrap: Bootstrap,
+    grouping: Grouping | None,
+    findings: Findings,
+) -> None:
+    files = {
+        candidate.name: saved.name(number, candidate.name)
+        for number, candidate in enumerate(candidates)
+        if candidate.takes(saved.trials)
+    }
+    for metric in METRICS:
+        analysis = Analysis(saved.trials, metric, bootstrap, findings)
+        scores = {name: values for name, file in files.items() if (values := saved.read(file, metric)) is not None}
+        for name, values in scores.items():
+            analysis.add_model(name, values, files[name])
+            if grouping and saved.trials.headline:
+                findings.groups += grouping.results(name, saved.trials, metric, values)
+        if saved.trials.headline and len(scores) > 1:
+            analysis.add_fusions(scores)
