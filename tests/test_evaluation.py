@@ -13,7 +13,8 @@ from sklearn.metrics import roc_auc_score
 from support import COMMAND, cli, contents, embed, evaluate, run, started, wait_for
 
 from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, TrainOptions, build, train
-from ocularshards.evaluation import output, protocols
+from ocularshards.evaluation import output as output_module
+from ocularshards.evaluation import protocols
 from ocularshards.evaluation.report import paper
 from ocularshards.evaluation.report.latex import latex
 from ocularshards.evaluation.report.tables import make_tables
@@ -395,14 +396,14 @@ def test_a_factory_that_was_edited_gives_new_descriptors(train_set, test_set, tm
 def test_a_report_is_replaced_whole_and_under_its_lock(test_set, tmp_path, monkeypatch):
     first, second = (descriptors_for(test_set, tmp_path / f"{seed}.parquet", seed=seed) for seed in (1, 2))
     evaluate(first, test_set, out := tmp_path / "report", QUICK)
-    before, write_report = contents(out), evaluating.write_report
+    before, write_report = contents(out), output_module.write_report
 
     def then_fill_the_disk(*arguments):
         write_report(*arguments)
         assert "Another evaluation" in cli("evaluate", first, "--data", test_set, "--out", out, fails=True)
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(output, "write_report", then_fill_the_disk)
+    monkeypatch.setattr(output_module, "write_report", then_fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         evaluate(second, test_set, out, QUICK)
     assert contents(out) == before
