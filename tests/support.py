@@ -124,3 +124,19 @@ compare, embed, load_model = map(trusting, (ocularshards.compare, ocularshards.e
 
 def evaluate(runs, data, out, options=None):
     return ocularshards.evaluate(runs, data, out, replace(options or ocularshards.EvaluateOptions(), trust_code=True))
+
+
+def face_model(path, shape):
+    """Its descriptor is the mean of each colour in each of 7 × 7 patches."""
+    import onnx
+    from onnx import TensorProto, helper
+
+    nodes = [helper.make_node("AveragePool", ["x"], ["p"], kernel_shape=[16, 16], strides=[16, 16])]
+    nodes.append(helper.make_node("Flatten", ["p"], ["y"]))
+    values = [
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, each)
+        for name, each in (("x", shape), ("y", [shape[0], None]))
+    ]
+    graph = helper.make_graph(nodes, "face", values[:1], values[1:])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), path)
+    return path

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import pytest
 from PIL import Image
-from support import ROOT, cli
+from support import ROOT, cli, face_model
 
 import ocularshards
 from ocularshards.cli import main
@@ -21,7 +21,17 @@ PAGES = [
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in ("datasets", "reproducing", "training", "models", "streaming", "gpus", "evaluation", "own-data")
+        for name in (
+            "datasets",
+            "reproducing",
+            "training",
+            "models",
+            "streaming",
+            "gpus",
+            "evaluation",
+            "own-data",
+            "teacher",
+        )
     ),
 ]
 
@@ -74,6 +84,7 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
     for name, photo in zip(("a.jpg", "b.jpg"), sorted(vgg.glob("train/*/*")), strict=False):
         shutil.copy(photo, name)
     shutil.copytree(model, "other-run")
+    face_model(tmp_path / "face-model.onnx", ["N", 3, 112, 112])
     Path("my_parts.py").write_text(
         re.search(r"# my_parts.py\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.S)[1]
     )

@@ -2,14 +2,12 @@
 
 import cv2
 import numpy as np
-import onnx
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from onnx import TensorProto, helper
 from skimage.transform import estimate_transform
-from support import cli, compare, embed, evaluate
+from support import cli, compare, embed, evaluate, face_model
 
 from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, ShardSet, build
 from ocularshards.cropping.geometry import TEMPLATE, aligned_view
@@ -25,19 +23,6 @@ def test_the_alignment_is_the_least_squares_similarity(angle, scale, seed):
     landmarks = (template + rng.normal(0, 3, (5, 2))) @ turn + rng.uniform(0, 500, 2)
     expected = np.linalg.inv(estimate_transform("similarity", landmarks, template).params)[:2]
     np.testing.assert_allclose(np.reshape(aligned_view(landmarks.ravel().tolist(), 112), (2, 3)), expected, atol=1e-6)
-
-
-def face_model(path, shape):
-    """Its descriptor is the mean of each colour in each of 7 × 7 patches."""
-    nodes = [helper.make_node("AveragePool", ["x"], ["p"], kernel_shape=[16, 16], strides=[16, 16])]
-    nodes.append(helper.make_node("Flatten", ["p"], ["y"]))
-    values = [
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, each)
-        for name, each in (("x", shape), ("y", [shape[0], None]))
-    ]
-    graph = helper.make_graph(nodes, "face", values[:1], values[1:])
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), path)
-    return path
 
 
 @pytest.mark.parametrize("batch", [1, "N"])

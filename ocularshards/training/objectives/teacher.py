@@ -27,7 +27,7 @@ class TeacherSpec(Record, frozen=True):
     """The recipe's [teacher] table, which counts with --teacher."""
 
     # Of 1 − cosine, beside the objective's loss.
-    weight: Annotated[float, Meta(gt=0, le=1e4)] = 8.0
+    weight: Annotated[float, Meta(gt=0, le=1e4)] = 16.0
 
 
 class Targets(NamedTuple):
