@@ -13,11 +13,10 @@ import pytest
 import torch
 from support import ROOT, cli, run, started, wait_for
 
-from ocularshards import OcularshardsError, caches, gpus, prefetch
+from ocularshards import OcularshardsError, ShardSet, caches, gpus, prefetch
 from ocularshards.devices import choose_device
 from ocularshards.loading.pipeline import check_dali
 from ocularshards.locks import locked
-from ocularshards.shards.remote import fetch
 from ocularshards.training import ranks
 
 
@@ -133,9 +132,10 @@ def test_the_nodes_cache_is_private_and_never_on_shared_storage(scratch, tmp_pat
 
 
 def test_sets_go_to_the_node_and_prefetched_ones_to_the_home_folder(scratch, test_set, tmp_path):
-    assert fetch(test_set.as_uri()).is_relative_to(scratch) and not (tmp_path / "home").exists()
+    ShardSet(test_set.as_uri())[0]
+    assert list(scratch.glob("*/sets/*/*.parquet")) and not (tmp_path / "home").exists()
     (folder,) = prefetch([test_set.as_uri()])
-    assert folder.is_relative_to(tmp_path / "home") and fetch(test_set.as_uri()) == folder
+    assert folder.is_relative_to(tmp_path / "home") and ShardSet(test_set.as_uri()).name == str(folder)
 
 
 def test_compilers_cache_on_the_node_unless_the_user_has_placed_them():

@@ -86,7 +86,7 @@ def test_records_read_back_as_mxnet_reads_them(real, tmp_path):
     assert "is not MS1M" in cli("build", real / "recordio-other", tmp_path / "cars", fails=True)
 
 
-def test_faces_synthetic_under_the_genuine_pose_list_give_the_papers_counts(real, tmp_path):
+def test_synthetic_faces_under_the_genuine_pose_list_give_the_papers_counts(real, tmp_path):
     listed = [line.removesuffix(".jpg") for line in (real / "test_posetemp_imglist.txt").read_text().split()]
     write_split(tmp_path / "root", "test", listed, eye_distance=14, posed=True)
     build(tmp_path / "root", tmp_path / "set", BuildOptions(split="pose", size=33, check_landmarks=False))

@@ -187,7 +187,7 @@ def test_one_folder_beside_a_list_of_identities_is_not_one_person(tmp_path):
     [
         (["a_train.rec", "a_val.rec"], "a_train.rec"),
         (["inner/train.rec"], "inner/train.rec"),
-        (["archive.zip"], "archive.zip. Unpack"),
+        (["archive.zip"], "archive.zip. Name the one"),
     ],
 )
 def test_a_folder_without_photos_names_the_files_that_may_hold_them(tmp_path, files, message):
@@ -363,8 +363,7 @@ def test_ufpr_is_resized_mirrored_and_keeps_its_lists(tmp_path):
         (["photos", "set", "--split", "dev"], "'dev' is not one of"),
         (["photos", "set", "--workers", "0"], "--workers must be a whole number between"),
         (["photos", "set", "--pose-list", "list.txt"], "--pose-list is for --split pose"),
-        (["photos", "set", "--left-letter", "R"], "--left-letter is for the format ufpr"),
-        (["bare", "set", "--format", "eyes"], "only in UFPR's layout"),
+        (["photos", "set", "--left-letter", "R"], "--left-letter is for images of one eye"),
         (["photos", "set", "--split", "pose"], "no test_posetemp_imglist.txt"),
         (["photos/train", "set", "--split", "test"], "is VGGFace2's train split"),
         (["photos", "set", "--min-eye-distance", "9000"], "No face of photos is kept"),

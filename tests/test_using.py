@@ -178,9 +178,11 @@ def test_no_file_runs_code_that_the_user_has_not_named(model, photos, test_set, 
     assert not Path("ran").exists()
 
 
-def test_an_onnx_file_as_a_run_and_a_repeated_option_are_named(model, test_set, tmp_path):
+def test_a_broken_onnx_file_and_a_repeated_option_are_named(model, test_set, tmp_path):
     (tmp_path / "model.onnx").write_bytes(b"\x08\x07")
-    assert "is an ONNX file" in cli("embed", tmp_path / "model.onnx", test_set, tmp_path / "d.parquet", fails=True)
+    assert "ONNX Runtime cannot load" in cli(
+        "embed", tmp_path / "model.onnx", test_set, tmp_path / "d.parquet", fails=True
+    )
     assert "--device is given 2 times" in cli(
         "embed", model, test_set, tmp_path / "d.parquet", *("--device", "cpu") * 2
     )
