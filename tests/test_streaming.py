@@ -235,7 +235,7 @@ def test_a_signal_while_the_store_hangs_leaves_a_cache_and_a_run_that_go_on(many
         serving(many_shards, fault=away_after(0.6, many_shards, "stall")) as server,
         started(*COMMAND, "train", "--data", server.url, "--out", tmp_path / "run", *options) as process,
     ):
-        wait_for(lambda: server.shard_bytes > 0.6 * tar_bytes(many_shards), process)
+        wait_for(server.stalled.is_set, process)
         time.sleep(1)
         process.send_signal(number)
         with suppress(subprocess.TimeoutExpired):

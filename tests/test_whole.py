@@ -18,7 +18,7 @@ def test_the_demo_learns_to_tell_unseen_people_apart_and_the_python_examples_run
     before, after = map(float, re.search(r"([\d.]+)% before training, ([\d.]+)% after", output).groups())
     assert after < 10 < 25 < before
     assert "faces are synthetic" in output and "ocularshards build /data/vggface2" in output
-    assert "holds other files" in cli("demo", tmp_path, fails=True)
+    assert "is no output of this command" in cli("demo", tmp_path, fails=True)
 
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     assert "True Threshold(" in run(sys.executable, "-c", "\n".join(examples), cwd=tmp_path / "demo")

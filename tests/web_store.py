@@ -37,6 +37,7 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             self.wfile.write(data)
         if fault == "stall":
+            server.stalled.set()
             time.sleep(60)
         return None
 
@@ -58,7 +59,7 @@ def serving(folder, *, ranges=True, fault=lambda path: None):
     """`fault` gives a status to answer with, "garble", "drop", "stall", or None."""
     with Server(("127.0.0.1", 0), Handler) as server:
         server.folder, server.ranges, server.fault = folder, ranges, fault
-        server.served, server.lock = Counter(), threading.Lock()
+        server.served, server.lock, server.stalled = Counter(), threading.Lock(), threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
