@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ocularshards.evaluation.bootstrap import interval
 from ocularshards.evaluation.metrics import threshold_at
 from ocularshards.evaluation.results import Identification
 from ocularshards.inference.descriptor_spool import DescriptorSpool
-from ocularshards.inference.similarity import Floats
+from ocularshards.inference.similarity import Floats, unit_length
 
 Indices = NDArray[np.integer]
 RANKS = 20
@@ -62,8 +63,7 @@ def identify(
         for rows, values in descriptors:
             at = order[np.searchsorted(layout, rows, sorter=order).clip(max=len(order) - 1)]
             wanted = layout[at] == rows
-            lengths = np.linalg.norm(values[wanted], axis=1, keepdims=True)
-            spool.write(at[wanted].tolist(), values[wanted] / np.maximum(lengths, np.float32(1e-30)))
+            spool.write(at[wanted].tolist(), unit_length(values[wanted]))
         parts: list[_Outcomes] = []
         start = 0
         for each in searches:
@@ -134,16 +134,15 @@ def _summary(model: str, outcomes: _Outcomes, enrolled: Indices, resamples: int,
     _, subjects = np.unique(outcomes.labels[mated], return_inverse=True)
     by_subject = np.stack([np.bincount(subjects, each) for each in (np.ones(len(subjects)), *hits.values())], axis=1)
 
-    def rates_of(totals: NDArray[np.floating]) -> NDArray[np.floating]:
+    def rates_of(totals: NDArray[np.floating]) -> NDArray[np.float64]:
         return np.asarray(100 * totals[..., 1:] / totals[..., :1])
 
     rates = dict(zip(hits, rates_of(by_subject.sum(axis=0)).tolist(), strict=True))
     intervals, rng, count = {}, np.random.default_rng(seed), len(by_subject)
     if resamples:
         totals = [np.bincount(rng.integers(count, size=count), minlength=count) @ by_subject for _ in range(resamples)]
-        intervals = dict(
-            zip(hits, np.percentile(rates_of(np.array(totals)), [2.5, 97.5], axis=0).T.tolist(), strict=True)
-        )
+        resampled = zip(hits, rates_of(np.array(totals)).T, strict=True)
+        intervals = {name: span for name, values in resampled if (span := interval(values))}
     shown, curve = [name for name in ("rank1", "rank5", *_FPIRS) if name in hits], list(hits)[:ranks]
     return Identification(
         model,

@@ -12,6 +12,7 @@ from ocularshards.devices import choose_device
 from ocularshards.files import StrPath
 from ocularshards.inference.compatibility import check_geometry, mirroring
 from ocularshards.inference.descriptors import Floats, described_batches
+from ocularshards.inference.similarity import unit_length
 from ocularshards.models.model import Model
 from ocularshards.models.storage import load_model
 from ocularshards.options import OverlapOptions
@@ -36,7 +37,7 @@ def alike_identities(
     means = [_identity_means(model, each, device) for each in sets]
     # What all identities have in common says nothing of any.
     centre = np.concatenate(means).mean(axis=0)
-    first, second = (_unit(each - centre) for each in means)
+    first, second = (unit_length(each - centre) for each in means)
     threshold = max(_neighbourly_cosine(each) for each in (first, second))
     log.info("Listing identities from a cosine of %.3f.", threshold)
     nearest, cosines = _nearest(first, second)
@@ -58,10 +59,10 @@ def _identity_means(model: Model, shards: ShardSet, device: torch.device) -> Flo
         for places, batch in described_batches(model, shards, rows, device, mirrored=mirrored):
             if sums is None:
                 sums = np.zeros((len(firsts), batch.shape[1]), np.float32)
-            np.add.at(sums, numbers[places], _unit(batch))
+            np.add.at(sums, numbers[places], unit_length(batch))
             progress.advance(len(batch))
     assert sums is not None
-    return _unit(sums)
+    return unit_length(sums)
 
 
 def _neighbourly_cosine(means: Floats) -> float:
@@ -84,8 +85,3 @@ def _nearest(
             products[np.arange(len(products)), but[part]] = -np.inf
         places[part], cosines[part] = products.argmax(axis=1), products.max(axis=1)
     return places, cosines
-
-
-def _unit(vectors: Floats) -> Floats:
-    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return np.asarray(vectors / np.maximum(lengths, np.float32(1e-30)))

@@ -52,6 +52,11 @@ def as_reported(scores: Floats, metric: Metric) -> Floats:
     return scores if metric == "cosine" else -scores
 
 
+def unit_length(descriptors: Floats) -> Floats:
+    """A row of zeros stays so."""
+    return np.asarray(descriptors / np.maximum(np.linalg.norm(descriptors, axis=1, keepdims=True), _TINY))
+
+
 def metrics_for(descriptors: Floats) -> list[Metric]:
     """χ² means nothing on signed values, such as those of a margin head."""
     return list(METRICS) if descriptors.min() >= 0 else ["cosine"]
