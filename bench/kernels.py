@@ -10,7 +10,7 @@ in the GPU's cache, or is read only in part, makes that too high.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import click
 import torch
@@ -28,7 +28,6 @@ from ocularshards.kernels import launching, tiles
 from ocularshards.training.ranks import join
 from ocularshards.training.step import Step
 
-T = TypeVar("T")
 _NAME_LENGTH = 100
 
 
@@ -50,7 +49,7 @@ class LaunchLog:
         tensors = {each.data_ptr(): each.nbytes for each in arguments.values() if isinstance(each, torch.Tensor)}
         self.launches[kernel.__name__].append((tiling.key, sum(tensors.values())))
 
-    def run_fastest(self, key: str, default: str, algorithms: launching.Algorithms[T]) -> T:
+    def run_fastest[T](self, key: str, default: str, algorithms: launching.Algorithms[T]) -> T:
         return algorithms[tiles.measured().get(f"algorithm {key}", default)]()
 
 

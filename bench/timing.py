@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from ocularshards.options import TrainOptions
 from ocularshards.progress import log
 
-T = TypeVar("T")
 OURS = "ocularshards"
 # Does some work, and returns how much. A string in its place says why it cannot run here.
 Contender = Callable[[], float] | str
@@ -65,7 +63,7 @@ class Race:
 
 
 @dataclass(frozen=True)
-class Measure(Generic[T]):
+class Measure[T]:
     """One figure from the result of a run."""
 
     stage: str
@@ -74,7 +72,7 @@ class Measure(Generic[T]):
     cost: bool = False
 
 
-def _turns(runnable: Sequence[T], rounds: range) -> Iterator[tuple[int, T]]:
+def _turns[T](runnable: Sequence[T], rounds: range) -> Iterator[tuple[int, T]]:
     return ((number, one) for number in rounds for one in runnable[:: -1 if number % 2 else 1])
 
 
@@ -112,7 +110,7 @@ def race(
     return result
 
 
-def measured(
+def measured[T](
     case: str, measures: Sequence[Measure[T]], contenders: Mapping[str, Callable[[], T] | str], repeats: int
 ) -> list[Race]:
     """As `race`, for contenders that time themselves: one race for each measure, all from the same runs."""

@@ -4,15 +4,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from ocularshards.machine import usable_cores
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[R]:
+def map_ahead[T, R](function: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[R]:
     """As `map`, with the next few results made meanwhile. Default: a thread for each core, and at most eight."""
     threads = threads or min(8, usable_cores())
     if threads == 1:
@@ -39,7 +36,7 @@ class Background:
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._lock = threading.Lock()
 
-    def submit(self, job: Callable[[], T]) -> "Future[T]":
+    def submit[T](self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
             self._jobs.append((future, job))

@@ -9,14 +9,12 @@ from collections.abc import Callable, Mapping
 from functools import reduce
 from operator import or_
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 import msgspec
 from msgspec import inspect
 
 from ocularshards.errors import OcularshardsError
-
-T = TypeVar("T")
 
 
 def checked(name: str, value: Any, annotation: Any) -> Any:
@@ -40,7 +38,7 @@ def check_fields(record: Any, name_of: Callable[[str], str] = str) -> dict[str, 
     return {name: checked(name_of(name), getattr(record, name), annotation) for name, annotation in fields.items()}
 
 
-def record_from(kind: type[T], table: Any, prefix: str = "") -> T:
+def record_from[T](kind: type[T], table: Any, prefix: str = "") -> T:
     """A record from nested tables, such as TOML's. Refusals name the dotted key."""
     if not isinstance(table, Mapping):
         raise OcularshardsError(f"{prefix.rstrip('.')} must be a table of keys, not {table!r}.")

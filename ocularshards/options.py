@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from ocularshards.constraints import check_fields
 
 SIZE, ALIGNED_SIZE = 113, 112
-T = TypeVar("T")
 Device = Literal["auto", "cpu", "cuda"]
 Decoder = Literal["hybrid", "hardware", "cpu"]
 Seed = Annotated[int, Meta(ge=0, le=2**32 - 1)]
@@ -25,7 +24,7 @@ CACHE_LIMIT = "The most that the cache may take. Default: four fifths of the dis
 TRUST_CODE = "Let a model of your own network or head import and run the module:factory that its file names."
 
 
-def option(default: T, help: str, metavar: str | None = None) -> T:
+def option[T](default: T, help: str, metavar: str | None = None) -> T:
     return field(default=default, metadata={"help": help, "metavar": metavar})
 
 

@@ -1,13 +1,11 @@
 """Frozen records that are stored as JSON, each with a format version."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from ocularshards.errors import OcularshardsError
-
-T = TypeVar("T")
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -22,7 +20,7 @@ def encode(record: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(record)) + b"\n"
 
 
-def decode(text: bytes | str, kind: type[T], newest: int, where: object) -> T:
+def decode[T](text: bytes | str, kind: type[T], newest: int, where: object) -> T:
     try:
         version = msgspec.json.decode(text, type=_Versioned).format_version
         if version > newest:

@@ -47,7 +47,7 @@ class Job:
     def failed_routes(self) -> int:
         return len(RouteNotes(self.out).of())
 
-    def needs(self, other: "Job") -> bool:
+    def needs(self, other: Job) -> bool:
         return other is not self and other.out in self.arguments
 
 
@@ -105,7 +105,7 @@ def visible_gpus() -> list[str]:
     return (named.split(",") if named else [str(number) for number in range(64)])[: torch.cuda.device_count()]
 
 
-def start(job: Job, gpu: str, sharing: int) -> "subprocess.Popen[bytes]":
+def start(job: Job, gpu: str, sharing: int) -> subprocess.Popen[bytes]:
     click.echo(f"Starting {job.out}{f' on GPU {gpu}' if gpu else ''}")
     job.out.parent.mkdir(parents=True, exist_ok=True)
     job.stamp.unlink(missing_ok=True)

@@ -120,7 +120,7 @@ def _write_shards(
             # A block comes in the order of the index, and the new shard must be mixed as a built one is.
             np.random.default_rng(number).shuffle(crops)
             places, jpegs = [place for place, _ in crops], [jpeg for _, jpeg in crops]
-            samples = list(map(Sample, keys.take(places).to_pylist(), jpegs, labels[places].tolist()))
+            samples = list(map(Sample, keys.take(places).to_pylist(), jpegs, labels[places].tolist(), strict=True))
             shard, offsets[places] = write_shard(workspace.folder / shard_name(number), samples, workspace.scratch)
             sync(workspace.folder / shard.name)
             sync(workspace.folder / shard.dali_index.name)

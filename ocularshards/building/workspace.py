@@ -129,7 +129,7 @@ class Workspace:
             interrupted = False
             try:
                 yield
-            except (KeyboardInterrupt, SystemExit):
+            except KeyboardInterrupt, SystemExit:
                 interrupted = True
                 raise
             finally:

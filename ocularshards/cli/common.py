@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 from msgspec import inspect
@@ -21,7 +21,6 @@ from ocularshards.errors import OcularshardsError, needs
 from ocularshards.options import Options, flag
 from ocularshards.progress import silence_pillow
 
-F = TypeVar("F", bound=Callable[..., Any])
 _INPUTS = (
     *("data", "eval_data", "labels", "pattern", "landmarks", "pose_list", "split", "fold"),
     *("exclude", "teacher", "protocol", "gallery", "faces", "by"),
@@ -88,7 +87,7 @@ def command(example: str, name: str | None = None) -> Callable[[Callable[..., An
     return click.command(name, cls=Command, example=example)
 
 
-def options_of(record: type[Options]) -> Callable[[F], F]:
+def options_of[F: Callable[..., Any]](record: type[Options]) -> Callable[[F], F]:
     """A command-line option for each field of `record`."""
 
     def decorate(function: F) -> F:

@@ -109,7 +109,7 @@ def search(run: str, gallery: str, photo: str, top: int, fmr: float | None, trus
     click.echo(_rates(threshold, found.measured_on))
 
 
-def _rates(threshold: "Threshold", measured_on: str | None) -> str:
+def _rates(threshold: Threshold, measured_on: str | None) -> str:
     return f"That threshold gave an FMR of {threshold.fmr:.3%} and an FNMR of {threshold.fnmr:.1%} on {measured_on}"
 
 

@@ -32,12 +32,12 @@ class Affine(NamedTuple):
     f: float
 
     @classmethod
-    def zoom(cls, factor: float, left: float = -0.5, top: float = -0.5) -> "Affine":
+    def zoom(cls, factor: float, left: float = -0.5, top: float = -0.5) -> Affine:
         """Magnifies by `factor`, and takes the outer corner of the first pixel to (`left`, `top`)."""
         return cls(factor, 0, left + factor / 2, 0, factor, top + factor / 2)
 
     @classmethod
-    def similarity(cls, factor: complex, origin: complex) -> "Affine":
+    def similarity(cls, factor: complex, origin: complex) -> Affine:
         """Takes the point z = x + yi to factor·z + origin."""
         return cls(factor.real, -factor.imag, origin.real, factor.imag, factor.real, origin.imag)
 
@@ -48,7 +48,7 @@ class Affine(NamedTuple):
     def at(self, x: float, y: float) -> tuple[float, float]:
         return self.a * x + self.b * y + self.c, self.d * x + self.e * y + self.f
 
-    def after(self, inner: "Affine") -> "Affine":
+    def after(self, inner: Affine) -> Affine:
         a, b, c, d, e, f = self
         p, q, r, s, t, u = inner
         return Affine(a * p + b * s, a * q + b * t, a * r + b * u + c, d * p + e * s, d * q + e * t, d * r + e * u + f)

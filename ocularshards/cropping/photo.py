@@ -118,7 +118,7 @@ def _check_size(width: int, height: int) -> None:
         raise Rejected(Status.too_large)
 
 
-def _read_any(data: bytes | Pixels, header: jpeg.Header | None) -> "Image":
+def _read_any(data: bytes | Pixels, header: jpeg.Header | None) -> Image:
     """RGB pixels as stored, on black where they are transparent, with the EXIF orientation in `info`."""
     from PIL import Image
 
@@ -134,13 +134,13 @@ def _read_any(data: bytes | Pixels, header: jpeg.Header | None) -> "Image":
         image = image.convert("RGB")
     except Image.DecompressionBombError:
         raise Rejected(Status.too_large) from None
-    except (OSError, SyntaxError, ValueError, EOFError, TypeError):
+    except OSError, SyntaxError, ValueError, EOFError, TypeError:
         raise Rejected(Status.corrupt) from None
     image.info["orientation"] = orientation
     return image
 
 
-def _open(data: bytes, header: jpeg.Header | None) -> "Image":
+def _open(data: bytes, header: jpeg.Header | None) -> Image:
     from PIL import Image
 
     image = Image.open(io.BytesIO(jpeg.tidied(data, header) if header else data), formats=_FORMATS)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +21,6 @@ from ocularshards.inference.vectors import Floats
 from ocularshards.options import EvaluateOptions
 from ocularshards.progress import Progress
 from ocularshards.shards.shardset import ShardSet
-
-T = TypeVar("T")
 
 
 def evaluate_identification(
@@ -65,7 +62,7 @@ def evaluate_identification(
         )
 
 
-def _counted(batches: Iterator[tuple[T, Floats]], progress: Progress) -> Iterator[tuple[T, Floats]]:
+def _counted[T](batches: Iterator[tuple[T, Floats]], progress: Progress) -> Iterator[tuple[T, Floats]]:
     for batch in batches:
         progress.advance(len(batch[1]))
         yield batch

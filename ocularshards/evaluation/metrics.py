@@ -21,7 +21,7 @@ class Roc:
     fnmr: NDArray[np.float64]
 
     @classmethod
-    def of_sorted(cls, genuine: NDArray[np.floating], impostor: NDArray[np.floating]) -> "Roc":
+    def of_sorted(cls, genuine: NDArray[np.floating], impostor: NDArray[np.floating]) -> Roc:
         # Between two genuine scores the curve is level, so its corners lie just above and at each of them.
         levels = np.unique(genuine)
 

@@ -100,7 +100,7 @@ def _read_run(candidate: Candidate) -> _Run | None:
         return None
     try:
         run = msgspec.json.decode(candidate.path.with_name("run.json").read_bytes(), type=_Run)
-    except (OSError, ValueError, msgspec.DecodeError):
+    except OSError, ValueError, msgspec.DecodeError:
         return None
     is_its_own = (run.setup.net, run.setup.seed) == (candidate.card.net, candidate.card.seed)
     return run if run.starts and is_its_own else None

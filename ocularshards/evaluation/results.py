@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 from ocularshards.evaluation.bootstrap import Resampled, interval
 from ocularshards.evaluation.groups import GroupResult
 from ocularshards.inference.similarity import Metric
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +143,7 @@ class Findings:
     grouped_by: str = ""
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def grouped[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     groups: dict[Hashable, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

@@ -46,14 +46,14 @@ class Trials:
     def name(self) -> str:
         return self.subset if self.fold is None else f"{self.subset}, fold {self.fold}"
 
-    def keeping(self, mask: NDArray[np.bool_]) -> "Trials":
+    def keeping(self, mask: NDArray[np.bool_]) -> Trials:
         if mask.all():
             return self
         folds = None if self.folds is None else self.folds[mask]
         first, second = self.first[:, mask], self.second[:, mask]
         return replace(self, first=first, second=second, genuine=self.genuine[mask], folds=folds)
 
-    def among(self, available: NDArray[np.bool_]) -> "Trials":
+    def among(self, available: NDArray[np.bool_]) -> Trials:
         """Without the trials that lack a crop, or a descriptor for one."""
         usable = np.append(available, False)
         return self.keeping((usable[self.first] & usable[self.second]).all(axis=0))
@@ -102,7 +102,7 @@ class Faces:
     sides: NDArray[np.integer]
 
     @classmethod
-    def of(cls, shards: ShardSet) -> "Faces":
+    def of(cls, shards: ShardSet) -> Faces:
         index = shards.index("face", "side", "source")
         _, firsts, face = np.unique(index["face"], return_index=True, return_inverse=True)
         if len(face) < 1.5 * len(firsts):

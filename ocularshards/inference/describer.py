@@ -52,7 +52,7 @@ class Describer(ABC):
         return map_ahead(work, parts, self.threads)
 
     def scan(
-        self, shards: "ShardSet", rows: NDArray[np.integer], *, mirrored: bool = False
+        self, shards: ShardSet, rows: NDArray[np.integer], *, mirrored: bool = False
     ) -> Iterator[tuple[list[int], Floats]]:
         """Some places in `rows` and the descriptors of those crops, in the order in which the set stores them."""
         places: deque[int] = deque()
@@ -67,7 +67,7 @@ class Describer(ABC):
 
     def describe_rows(
         self,
-        shards: "ShardSet",
+        shards: ShardSet,
         rows: NDArray[np.integer],
         advance: Callable[[int], None] = lambda count: None,
         *,

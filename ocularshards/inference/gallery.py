@@ -71,7 +71,7 @@ class Gallery:
         last = -min(top, len(met))
         best = np.flatnonzero(scores >= np.partition(scores, last)[last])
         best = best[np.argsort(-scores[best], kind="stable")[:top]]
-        matches = list(map(Match, self._names.take(met[best]).to_pylist(), scores[best].tolist()))
+        matches = list(map(Match, self._names.take(met[best]).to_pylist(), scores[best].tolist(), strict=True))
         return matches, len(met), int(counts[met].min())
 
     def _cosines(self, probe: Floats) -> Floats:

@@ -7,7 +7,7 @@ sizes, its grid and the compiled variant of its kernel) is worked out once, and 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import itemgetter
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import triton
 from torch import Tensor
@@ -18,8 +18,7 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.kernels import tiles
 from ocularshards.kernels.tiles import Grid, Tiles, Tiling
 
-T = TypeVar("T")
-Algorithms = Mapping[str, Callable[[], T]]
+type Algorithms[T] = Mapping[str, Callable[[], T]]
 
 
 class Recorder(Protocol):
@@ -27,7 +26,7 @@ class Recorder(Protocol):
 
     def launch(self, kernel: Any, tiling: Tiling, arguments: dict[str, Any]) -> None: ...
 
-    def run_fastest(self, key: str, default: str, algorithms: Algorithms[T]) -> T: ...
+    def run_fastest[T](self, key: str, default: str, algorithms: Algorithms[T]) -> T: ...
 
 
 class _Plan(NamedTuple):
@@ -120,7 +119,7 @@ def dispatch(kernel: Any, grid: Grid, sizes: Tiles, arguments: Mapping[str, Any]
     return kernel[grid(sizes)](**arguments, **tiles.kernel_options(sizes))
 
 
-def run_fastest(key: str, default: str, algorithms: Algorithms[T]) -> T:
+def run_fastest[T](key: str, default: str, algorithms: Algorithms[T]) -> T:
     """Run the fastest of several algorithms for the same result.
 
     Args:

@@ -41,11 +41,11 @@ class LazyMap(NamedTuple):
     raw: Tensor | None = None
     checked: bool = False
 
-    def with_values(self, values: Tensor) -> "LazyMap":
+    def with_values(self, values: Tensor) -> LazyMap:
         """The same norm and activation, pending on other `values`."""
         return LazyMap(values, *self[1:])
 
-    def detached(self) -> "LazyMap":
+    def detached(self) -> LazyMap:
         """The same map outside autograd's graph."""
         return LazyMap(self.values.detach(), *self[1:])
 

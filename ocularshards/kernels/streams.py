@@ -2,11 +2,8 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import TypeVar
 
 import torch
-
-T = TypeVar("T")
 
 
 @cache
@@ -14,7 +11,7 @@ def _side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def overlap(side: Callable[[], object], main: Callable[[], T]) -> T:
+def overlap[T](side: Callable[[], object], main: Callable[[], T]) -> T:
     """Run two functions on two streams, so that each fills the other's gaps and finds in the cache what that has read.
 
     On the default stream they run one after the other: such a step is not going to be captured, and its host has no

@@ -31,7 +31,7 @@ class Workspace:
         self._copies = [torch.empty_like(weights, dtype=dtype) for weights in self._masters]
         self.weights = {conv: copy.permute(0, 2, 3, 1) for conv, copy in zip(dense_convs, self._copies, strict=True)}
 
-    def begin_pass(self) -> "Accumulators":
+    def begin_pass(self) -> Accumulators:
         """Cast the weights as they are now, and give the pass its zeros."""
         torch._foreach_copy_(self._copies, self._masters)
         return Accumulators(self._masters[0].new_zeros(self._accumulator_size))

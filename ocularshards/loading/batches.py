@@ -60,7 +60,7 @@ class JpegBatches:
     def __len__(self) -> int:
         return self.order.steps_per_epoch
 
-    def __iter__(self) -> Generator[tuple[list[bytes], NDArray[np.integer]], None, None]:
+    def __iter__(self) -> Generator[tuple[list[bytes], NDArray[np.integer]]]:
         reader: Reader
         if self.window == WHOLE_SET:
             reader = RandomReader(self.sets.layout)

@@ -170,7 +170,7 @@ def _usual_device() -> torch.device:
     return choose_device("auto", torch.cuda.current_device() if torch.cuda.is_available() else 0)
 
 
-def _augmented(batches: JpegBatches, first: int, augmentation: Augmentation | None) -> Generator[Inputs, None, None]:
+def _augmented(batches: JpegBatches, first: int, augmentation: Augmentation | None) -> Generator[Inputs]:
     for step, (jpegs, labels) in enumerate(batches, first):
         arguments = {}
         if augmentation:

@@ -41,7 +41,7 @@ class Model(nn.Module):
         describe = getattr(self.head, "describe", None)
         return describe(features) if describe else features
 
-    def folded(self) -> "Model":
+    def folded(self) -> Model:
         """For evaluation: a built-in network as a copy with each batch norm inside the convolution before it."""
         if not backbone_spec(self.card.net).traceable:
             return self

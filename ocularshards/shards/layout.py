@@ -33,7 +33,7 @@ class Groups:
     first_blocks: NDArray[np.int64]
 
     @classmethod
-    def of(cls, blocks: NDArray[np.int32], first_blocks: NDArray[np.int64]) -> "Groups":
+    def of(cls, blocks: NDArray[np.int32], first_blocks: NDArray[np.int64]) -> Groups:
         """From each crop's block. It is a counting sort in chunks: `argsort` would need three times the memory."""
         count = int(first_blocks[-1])
         chunks = [(at, blocks[at : at + _CHUNK]) for at in range(0, len(blocks), _CHUNK)]

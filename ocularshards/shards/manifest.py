@@ -58,7 +58,7 @@ class File(Record, frozen=True):
     sha256: str
 
     @staticmethod
-    def of(path: Path) -> "File":
+    def of(path: Path) -> File:
         return File(path.name, path.stat().st_size, sha256(path))
 
 

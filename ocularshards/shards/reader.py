@@ -37,7 +37,7 @@ class Reader:
         self._files = OpenFiles(layout.shard_count)
         self._threads = max(store.threads for store in layout.stores)
 
-    def batches(self, batches: Iterable[Rows], ahead: int) -> Generator[list[bytes], None, None]:
+    def batches(self, batches: Iterable[Rows], ahead: int) -> Generator[list[bytes]]:
         """The stored JPEGs of each batch of rows. What the next `ahead` batches need is fetched meanwhile."""
         pool, waiting = Background(self._threads), deque[_Announced]()
         try:
@@ -119,7 +119,7 @@ class StreamReader(Reader):
             that they need no fetch of their own.
     """
 
-    def __init__(self, layout: Layout, rows: Rows, held_out: "StreamReader | None" = None):
+    def __init__(self, layout: Layout, rows: Rows, held_out: StreamReader | None = None):
         super().__init__(layout)
         self._rows, self._held_out = rows, held_out
         self._sparse_groups = layout.group(rows) if len(rows) <= _SPARSE_SHARE * len(layout.places) else None

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
@@ -29,7 +29,6 @@ from ocularshards.shards.store import (
     spans_of,
 )
 
-T = TypeVar("T")
 # A mistyped address looks like a store that is away, so the manifest is not waited for as long as the rest.
 _OPENING_SECONDS = 20.0
 # A request costs about as much as this many bytes more of another.

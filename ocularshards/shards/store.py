@@ -10,7 +10,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,6 @@ from ocularshards.background import Background
 from ocularshards.errors import OcularshardsError
 from ocularshards.shards.manifest import MANIFEST, File, Manifest, Shard, problem_with, read_manifest
 
-T = TypeVar("T")
 # Records with an `offset` and a `size` in a shard.
 Crops = NDArray[np.void]
 # How long a read is tried for, unless the user of the store decides otherwise.
@@ -67,7 +66,7 @@ class Store:
         self._checked_tables: set[str] = set()
 
     @classmethod
-    def of_folder(cls, folder: Path) -> "Store":
+    def of_folder(cls, folder: Path) -> Store:
         return cls(str(folder), read_manifest(folder))
 
     def where(self, file: File) -> str:
@@ -139,12 +138,12 @@ class Store:
                 return
         raise OcularshardsError(f"{self.where(file)} is damaged: its checksum is not the manifest's.")
 
-    def retrying(self, name: str, action: Callable[[float], T], size: int = 0) -> T:
+    def retrying[T](self, name: str, action: Callable[[float], T], size: int = 0) -> T:
         """Call `action` with the seconds that it may take, until it succeeds, fails for good, or the store gives up."""
         started, cause = time.monotonic(), "no answer"
         allowed = max(_STALL_SECONDS + size / _SLOWEST_BYTES_PER_SECOND, 3 * self._usual_seconds)
 
-        def succeeds_or_fails(attempt: "Future[T]", seconds: float) -> bool:
+        def succeeds_or_fails(attempt: Future[T], seconds: float) -> bool:
             deadline = time.monotonic() + seconds
             while wait([attempt], max(0, min(0.25, deadline - time.monotonic()))).not_done:
                 if self.gives_up(time.monotonic() - started):

@@ -29,7 +29,7 @@ class SetUnion:
             self._check(each, sets[:at])
 
     @classmethod
-    def of(cls, data: "Data | SetUnion", cache: StrPath | None = None, cache_limit: float | None = None) -> "SetUnion":
+    def of(cls, data: Data | SetUnion, cache: StrPath | None = None, cache_limit: float | None = None) -> SetUnion:
         if isinstance(data, SetUnion):
             return data
         parts = [data] if isinstance(data, ShardSet | str | os.PathLike) else data

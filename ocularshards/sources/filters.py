@@ -25,7 +25,7 @@ class Filters:
     min_eye_distance: float = 0.0
     max_nose_offset: float | None = None
 
-    def under(self, options: BuildOptions) -> "Filters":
+    def under(self, options: BuildOptions) -> Filters:
         """With the limits that the user has set. Face crops, and --keep-all, have no others."""
         defaults = Filters() if options.keep_all or options.crop != "eyes" else self
         distance, offset = options.min_eye_distance, options.max_nose_offset

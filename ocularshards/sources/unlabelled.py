@@ -70,7 +70,7 @@ def of_one_image(path: Path | None, landmarks: ArrayLike | None, options: Landma
     if landmarks is not None:
         try:
             values = np.asarray(landmarks, np.float32).ravel()
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise OcularshardsError(f"Landmarks are x and y of 2, 3 or 5 points, not {landmarks!r}.") from None
         if len(values) not in (4, 6, 10):
             raise OcularshardsError(f"Landmarks are x and y of 2, 3 or 5 points, not {len(values)} numbers.")

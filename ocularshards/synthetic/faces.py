@@ -33,7 +33,7 @@ class Person:
     freckles: Floats
 
     @classmethod
-    def of(cls, seed: int, number: int) -> "Person":
+    def of(cls, seed: int, number: int) -> Person:
         rng = np.random.default_rng([seed, number])
         return cls(
             skin=rng.uniform(0.55, 1) * np.array([232, 188, 160]) + rng.uniform(-7, 7, 3),
@@ -59,7 +59,7 @@ class View:
     yaw: float
 
     @classmethod
-    def loose(cls, rng: np.random.Generator, eye_distance: float = 44, yaw: float | None = None) -> "View":
+    def loose(cls, rng: np.random.Generator, eye_distance: float = 44, yaw: float | None = None) -> View:
         """A loose crop like VGGFace2's, whose median is 244×265 with the eyes about 44 px apart."""
         width = float(np.clip(eye_distance * 5.5 * rng.lognormal(0, 0.42), 64, 4000))
         yaw = float(np.clip(rng.normal(0, 0.36), -1.1, 1.1)) if yaw is None else yaw

@@ -40,7 +40,7 @@ def read_checkpoint(folder: Path) -> tuple[Header, dict[str, Any]] | None:
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True)
         return decode(stored["header"], Header, FORMAT_VERSION, path), stored["state"]
-    except (RuntimeError, EOFError, KeyError, TypeError, IndexError, OSError, ValueError, pickle.UnpicklingError):
+    except RuntimeError, EOFError, KeyError, TypeError, IndexError, OSError, ValueError, pickle.UnpicklingError:
         raise OcularshardsError(f"{path} is damaged, or was not written by ocularshards.") from None
 
 

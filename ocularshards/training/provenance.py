@@ -46,7 +46,7 @@ def earlier_starts(folder: Path) -> list[Any]:
         return []
     try:
         return list(json.loads(path.read_bytes())["starts"])
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise OcularshardsError(f"{path} is damaged, or was not written by ocularshards. Move it away.") from None
 
 

@@ -33,7 +33,7 @@ class RecipeSource:
     is_new: bool = True
 
     @classmethod
-    def of(cls, options: TrainOptions, *, is_new: bool = True) -> "RecipeSource":
+    def of(cls, options: TrainOptions, *, is_new: bool = True) -> RecipeSource:
         overrides = dict(map(parse_setting, options.set))
         for option, key, value in (("--epochs", "epochs", options.epochs), ("--head", "head.kind", options.head)):
             if value is not None and overrides.setdefault(key, value) != value:

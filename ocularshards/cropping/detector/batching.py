@@ -8,15 +8,14 @@ The batches depend only on the searches and their order.
 from collections import defaultdict
 from collections.abc import Coroutine, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ocularshards.cropping.jpeg import Pixels
 
-T = TypeVar("T")
-Search = Coroutine[Any, Any, T]
+type Search[T] = Coroutine[Any, Any, T]
 Shape = tuple[int, int]
 # Nearly all inputs have one of these two shapes.
 COARSE, CLOSE_UP = (48, 48), (128, 96)
@@ -37,7 +36,7 @@ class View:
     pixels: Pixels
     large: bool
 
-    def __await__(self) -> Generator["View", Candidates, Candidates]:
+    def __await__(self) -> Generator[View, Candidates, Candidates]:
         return (yield self)
 
 
@@ -50,7 +49,7 @@ class FaceNetwork(Protocol):
         """The candidates in each of some inputs of one shape."""
 
 
-def run_together(network: FaceNetwork | None, searches: Sequence[Search[T]]) -> list[T]:
+def run_together[T](network: FaceNetwork | None, searches: Sequence[Search[T]]) -> list[T]:
     """Their results. Searches that await nothing need no network."""
     results: dict[int, T] = {}
     answers: dict[int, Candidates | None] = dict.fromkeys(range(len(searches)))
@@ -74,5 +73,5 @@ def run_together(network: FaceNetwork | None, searches: Sequence[Search[T]]) -> 
     return [results[number] for number in range(len(searches))]
 
 
-def run_alone(network: FaceNetwork | None, search: Search[T]) -> T:
+def run_alone[T](network: FaceNetwork | None, search: Search[T]) -> T:
     return run_together(network, [search])[0]

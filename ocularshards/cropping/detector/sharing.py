@@ -39,7 +39,7 @@ class Shared:
                     self._connection = self._connection or Client(self._address, "AF_UNIX", self._secret)
                     self._connection.send(arguments)
                     result = self._connection.recv()
-                except (OSError, EOFError):
+                except OSError, EOFError:
                     self._connection = None
                     time.sleep(_PAUSE)
                     continue
@@ -75,7 +75,7 @@ class Shared:
             except OSError:
                 time.sleep(_PAUSE)
 
-    def _answer(self, connection: "Connection[Any, Any]") -> None:
+    def _answer(self, connection: Connection[Any, Any]) -> None:
         with connection, suppress(OSError, EOFError, AuthenticationError):
             # Here, and not in `accept`, where one silent client would keep all others out.
             deliver_challenge(connection, self._secret)

@@ -26,7 +26,7 @@ class Table:
     def is_left(self, column: int) -> bool:
         return self.is_text or column < self.labels
 
-    def without_constant(self, *headings: str) -> "Table":
+    def without_constant(self, *headings: str) -> Table:
         """Of these columns of labels, those with one value in all rows are said once, in the lead."""
         columns = [self.header.index(heading) for heading in headings]
         constant = [at for at in columns if len({row[at] for row in self.rows}) == 1]

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import triton
@@ -14,7 +14,6 @@ from ocularshards.kernels.pooling import pool_backward
 from ocularshards.kernels.tuning import timing
 from ocularshards.progress import log
 
-T = TypeVar("T")
 CANDIDATES = {
     "BM": (4, 8, 16, 32, 64, 128, 256),
     "BN": (16, 32, 64, 128, 256),
@@ -154,7 +153,7 @@ class Recording:
         else:
             self._algorithm_launches.append(key)
 
-    def run_fastest(self, key: str, default: str, algorithms: launching.Algorithms[T]) -> T:
+    def run_fastest[T](self, key: str, default: str, algorithms: launching.Algorithms[T]) -> T:
         """Note the launches of every algorithm, in place of `launching.run_fastest`."""
         found = self.alternatives.setdefault(f"algorithm {key}", Alternatives(algorithms))
         found.uses += 1

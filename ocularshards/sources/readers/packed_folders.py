@@ -89,7 +89,7 @@ def _unzip(archive: Path, folder: Path) -> None:
                     progress.advance(1)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise OcularshardsError(f"{archive} is cut off or damaged ({error}). Download it again.") from None
-    except (RuntimeError, NotImplementedError):
+    except RuntimeError, NotImplementedError:
         raise OcularshardsError(f"{archive} has a password, or a rare kind of compression. Unpack it first.") from None
 
 

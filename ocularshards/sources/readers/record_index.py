@@ -106,6 +106,6 @@ def _labels_from_ranges(
                 if label != record(stop - 1).labels[0] or label < 0:
                     return None
                 labels[start:stop], end = label, stop
-    except (recordio.BadRecord, ValueError, IndexError, OverflowError):
+    except recordio.BadRecord, ValueError, IndexError, OverflowError:
         return None
     return labels if (end, last) == (first, len(keys)) else None
