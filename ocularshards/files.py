@@ -19,6 +19,15 @@ def is_url(data: StrPath) -> bool:
     return isinstance(data, str) and "://" in data
 
 
+def local_path(location: StrPath) -> Path:
+    """Return the path of a file or folder that the user has named, and refuse a URL."""
+    if is_url(location):
+        raise OcularshardsError(
+            f"{without_secrets(location)} is a URL, and only sets are read from URLs. Name a local path."
+        )
+    return Path(location)
+
+
 def without_secrets(text: object) -> str:
     """A URL without its user, password and query. Any other text stays as it is."""
     scheme, mark, rest = str(text).partition("://")

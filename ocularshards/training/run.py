@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath, guard_output, remove_partials
+from ocularshards.files import StrPath, guard_output, local_path, remove_partials
 from ocularshards.inference.compatibility import check_geometry
 from ocularshards.loading.loader import Loader, empty_batch
 from ocularshards.loading.order import Order
@@ -57,11 +57,11 @@ def train(data: StrPath | Sequence[StrPath], out: StrPath, options: TrainOptions
         out: The run's folder.
         options: Those of `ocularshards train`.
     """
-    options = options or TrainOptions()
+    options, folder = options or TrainOptions(), local_path(out)
     try:
         with join(options.device, options.timeout) as ranks, ExitStack() as cleanup:
             names = [os.fspath(each) for each in ([data] if isinstance(data, str | os.PathLike) else data)]
-            return _train(names, Path(out), options, ranks, cleanup)
+            return _train(names, folder, options, ranks, cleanup)
     except torch.OutOfMemoryError:
         raise OcularshardsError(
             "The GPU is out of memory. Start a run with a smaller --batch-size, or use more GPUs."
@@ -78,7 +78,7 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
     training_data = TrainingData(data, options)
     sets, eval_set = training_data.sets, training_data.eval_set
     header, state = _resume_point(folder, ranks)
-    config = make_config(options, training_data.labelled, training_data.unlabelled, is_new=header is None)
+    config = make_config(options, training_data.labelled, training_data.unlabelled, header and header.config)
     if header is not None:
         config = continued(header.config, config, options.batch_size, folder)
     parts, teacher_table = training_data.parts(config, ranks.device)
