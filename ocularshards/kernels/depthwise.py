@@ -55,7 +55,9 @@ def _dot3(a, b, total):
 @triton.jit
 def _offsets(image, row, column, channels, ok, H: tl.constexpr, C: tl.constexpr):
     """Offsets into a map, and a mask that is false in its padding."""
-    inside = ok & (column >= 0) & (column < H) & ((row >= 0) & (row < H))
+    # Triton 3.9's interpreter makes integers of a scalar comparison when it broadcasts one, so a tile is compared.
+    rows = tl.full(column.shape, row, tl.int32)
+    inside = ok & (column >= 0) & (column < H) & ((rows >= 0) & (rows < H))
     at = ((image * H + row) * H + column) * C + channels
     return at, inside
 
