@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 # ONNX Runtime reads this when it is imported, and otherwise reports its use to its maker.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Augmentation",
     "BuildOptions",

@@ -9,6 +9,7 @@ from msgspec import Meta
 from ocularshards.constraints import check_fields
 
 SIZE, ALIGNED_SIZE = 113, 112
+DEFAULT_RECIPE = "arcface"
 Device = Literal["auto", "cpu", "cuda"]
 Decoder = Literal["hybrid", "hardware", "cpu"]
 Seed = Annotated[int, Meta(ge=0, le=2**32 - 1)]
@@ -137,7 +138,11 @@ class TrainOptions(Options):
         "Default: scratch, unless --net names weights, as timm:resnet18.a1_in1k does.",
         "NAME_OR_PATH",
     )
-    recipe: str | Path = option("paper", "paper, arcface, face, or a TOML file.", "NAME_OR_FILE")
+    recipe: str | Path | None = option(
+        None,
+        f"arcface, paper, face, or a TOML file. Default: {DEFAULT_RECIPE}, or the recipe of a run that has begun.",
+        "NAME_OR_FILE",
+    )
     set: tuple[str, ...] = option(
         (), "Change a key of the recipe, as in optimizer.weight_decay=0.05. May be repeated.", "KEY=VALUE"
     )

@@ -13,6 +13,7 @@ from ocularshards.evaluation.candidates import Candidate
 from ocularshards.files import without_secrets
 from ocularshards.models.card import Card
 from ocularshards.models.files import MODEL, is_onnx
+from ocularshards.options import DEFAULT_RECIPE
 from ocularshards.records import by_dotted_key
 from ocularshards.shards.manifest import SYNTHETIC
 
@@ -62,7 +63,9 @@ class _Run(msgspec.Struct):
 
     @property
     def recipe_name(self) -> str:
-        return _text(self.options.get("recipe", ""))
+        """Return the last name that a start was given: one without a name keeps the run's recipe."""
+        names = [start.options.get("recipe") for start in reversed(self.starts)]
+        return _text(next(filter(None, names), DEFAULT_RECIPE))
 
     def values(self) -> dict[str, Any]:
         """By dotted key."""
@@ -73,8 +76,12 @@ class _Run(msgspec.Struct):
         return {key: value for key, value in values.items() if has_teacher or not key.startswith("teacher.")}
 
     def keys_given(self) -> list[str]:
-        keys = [key for option, key in _KEY_OPTIONS.items() if self.options.get(option) is not None]
-        return keys + [str(setting).partition("=")[0].strip() for setting in _as_list(self.options.get("set"))]
+        """List the recipe's keys that the options of any start have set."""
+        keys = []
+        for start in self.starts:
+            keys += [key for option, key in _KEY_OPTIONS.items() if start.options.get(option) is not None]
+            keys += [str(setting).partition("=")[0].strip() for setting in _as_list(start.options.get("set"))]
+        return keys
 
 
 def read_origins(candidates: Sequence[Candidate]) -> dict[str, Origin]:

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ocularshards.constraints import record_from
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath
 from ocularshards.models.card import HeadSpec
 from ocularshards.models.factories import checked_arguments, import_factory, refusal_of
 from ocularshards.models.heads import HEADS, has_margin
-from ocularshards.options import TrainOptions
+from ocularshards.options import DEFAULT_RECIPE, TrainOptions
 from ocularshards.progress import log
 from ocularshards.training.objectives import OBJECTIVES, ObjectiveSpec
 from ocularshards.training.recipe import Recipe
@@ -25,23 +27,26 @@ _WORDS = {"true": True, "false": False, "none": None}
 
 @dataclass(frozen=True, slots=True)
 class RecipeSource:
-    """A recipe's file, and the values that replace some of its dotted keys."""
+    """A recipe, and the values that replace some of its dotted keys."""
 
-    path: Path
+    # A TOML file, or what a run that has begun has stored.
+    base: Path | Recipe
     overrides: dict[str, Any]
     # A run that goes on is not stopped for keys that have had no effect on it.
     is_new: bool = True
 
     @classmethod
-    def of(cls, options: TrainOptions, *, is_new: bool = True) -> RecipeSource:
+    def of(cls, options: TrainOptions, begun: Recipe | None = None) -> RecipeSource:
+        """Take the recipe that the options name, or else the one that the run has `begun` with, or the default."""
         overrides = dict(map(parse_setting, options.set))
         for option, key, value in (("--epochs", "epochs", options.epochs), ("--head", "head.kind", options.head)):
             if value is not None and overrides.setdefault(key, value) != value:
                 raise OcularshardsError(f"{option} {value} and --set {key}={overrides[key]} disagree. Give one.")
-        return cls(_recipe_path(options.recipe), overrides, is_new)
+        base = begun if begun and options.recipe is None else _recipe_path(options.recipe or DEFAULT_RECIPE)
+        return cls(base, overrides, begun is None)
 
     def read(self) -> Recipe:
-        tables = _read_toml(self.path)
+        tables = _read_toml(self.base) if isinstance(self.base, Path) else _as_tables(self.base)
         try:
             for key, value in self.overrides.items():
                 _set_key(tables, key, value)
@@ -55,20 +60,23 @@ class RecipeSource:
             unused |= {f"head.{key}": f"the head {recipe.head.kind} takes no such argument" for key in keys}
         if recipe.schedule.kind != "plateau" and "patience" in tables["schedule"]:
             unused["schedule.patience"] = f"the schedule is {recipe.schedule.kind}"
-        self.report_unused(unused)
+        if isinstance(self.base, Path):
+            self.report_unused(unused)
         return recipe
 
     def report_unused(self, reasons: Mapping[str, str]) -> None:
         """Keys without effect are an error where the user wrote them. A built-in recipe's own get a warning."""
         for key, reason in reasons.items():
-            is_users = key in self.overrides or self.path not in BUILT_IN.values()
+            is_users = key in self.overrides or self.base not in BUILT_IN.values()
             if is_users and self.is_new:
                 raise OcularshardsError(f"In the recipe {self._name}, {key} would have no effect: {reason}.")
             log.warning("In the recipe %s, %s has no effect: %s.", self._name, key, reason)
 
     @property
     def _name(self) -> str:
-        return self.path.stem if self.path in BUILT_IN.values() else str(self.path)
+        if isinstance(self.base, Recipe):
+            return "of this run"
+        return self.base.stem if self.base in BUILT_IN.values() else str(self.base)
 
 
 def read_recipe(name: StrPath) -> Recipe:
@@ -102,7 +110,16 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise OcularshardsError(f"{path} is not a valid recipe: {error}.") from None
     if all(value == {} for value in tables.values()):
-        raise OcularshardsError(f"{path} is empty. Start from a copy of {BUILT_IN['paper']}.")
+        raise OcularshardsError(f"{path} is empty. Start from a copy of {BUILT_IN[DEFAULT_RECIPE]}.")
+    return tables
+
+
+def _as_tables(recipe: Recipe) -> dict[str, Any]:
+    """Return the tables of a TOML file that would give this recipe."""
+    tables: dict[str, Any] = msgspec.to_builtins(recipe)
+    for part in ("head", "objective"):
+        if (arguments := tables[part].pop("arguments")) is not None:
+            tables[part] = {"kind": tables[part]["kind"], **arguments}
     return tables
 
 

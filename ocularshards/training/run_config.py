@@ -75,7 +75,7 @@ def make_config(
     options: TrainOptions, sets: SetUnion, unlabelled: Sequence[ShardSet] = (), begun: RunConfig | None = None
 ) -> RunConfig:
     """With the recipe's own batch, until `with_batch` knows how many crops are trained on."""
-    recipe = RecipeSource.of(options, is_new=begun is None).read()
+    recipe = RecipeSource.of(options, begun.recipe if begun else None).read()
     if options.teacher is None and (unlabelled or recipe.teacher != TeacherSpec()):
         raise OcularshardsError("--unlabelled, and the recipe's [teacher] table, are for a run with --teacher.")
     start = starting_model(options)
