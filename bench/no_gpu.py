@@ -15,7 +15,7 @@ from triton.compiler import CompiledKernel
 def stand_in_driver(launched: Callable[..., None]) -> Iterator[None]:
     """`launched` gets a kernel's source with its specialisation, its options, and what the driver would be given.
 
-    Triton keeps the stand-ins in its kernels' caches, so a process that has used this cannot run those on a GPU.
+    Triton keeps the stand-in compiler in its kernels, so a process that has used this cannot run those on a GPU.
     """
 
     def not_compiled(source: Any, target: GPUTarget, options: dict[str, Any]) -> CompiledKernel:
@@ -25,8 +25,10 @@ def stand_in_driver(launched: Callable[..., None]) -> Iterator[None]:
         kernel._run = lambda *arguments: launched(source, options, arguments)
         return kernel
 
+    # Triton keeps a kernel's variants by device, so a new device starts without those of an earlier stand-in.
+    new_device = object()
     driver = SimpleNamespace(
-        get_current_device=lambda: 0,
+        get_current_device=lambda: new_device,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
     )

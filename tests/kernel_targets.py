@@ -6,8 +6,6 @@ cases run in one worker process, which they share.
 
 import functools
 import importlib
-from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -15,7 +13,7 @@ import loky
 import pytest
 import torch
 
-from ocularshards.kernels import launching, tiles
+from ocularshards.kernels import tiles
 
 # Of the norm of an error, relative to that of the exact result.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -89,18 +87,13 @@ def on_each_target(test):
     return pytest.mark.parametrize("target", TARGETS)(run)
 
 
-@contextmanager
 def tuned(algorithm=None, **sizes):
     """As if the tables gave this algorithm, and these sizes for every kernel that has them."""
 
-    def look_up(key, default):
-        if key.startswith("algorithm"):
-            return algorithm or default
-        return {name: sizes.get(name, size) for name, size in default.items()}
+    class Table(dict):
+        def get(self, key, default):
+            if key.startswith("algorithm"):
+                return algorithm or default
+            return {name: sizes.get(name, size) for name, size in default.items()}
 
-    launching.forget_plans()
-    try:
-        with mock.patch.object(tiles, "measured", lambda: SimpleNamespace(get=look_up)):
-            yield
-    finally:
-        launching.forget_plans()
+    return mock.patch.object(tiles, "measured", Table)

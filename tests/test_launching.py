@@ -1,10 +1,15 @@
-"""Launch plans and the tuner, with a stand-in for Triton's driver. That spoils a process, so each has its own."""
+"""Launches and the tuner, with a stand-in for Triton's driver. That spoils a process, so each has its own."""
 
+import copy
+import itertools
 import json
+import random
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
+import kernel_cases
 import pytest
 import torch
 import triton
@@ -15,7 +20,7 @@ from ocularshards import TuneOptions
 from ocularshards.kernels import elementwise, launching, networks, tiles
 from ocularshards.kernels.lazy import LazyMap
 from ocularshards.kernels.tuning import run as tuning
-from ocularshards.kernels.tuning import timing
+from ocularshards.kernels.tuning import search, timing
 from ocularshards.models.backbones import make_backbone
 from ocularshards.training import tune
 
@@ -27,53 +32,42 @@ def alone(check, *arguments, **options):
     run(sys.executable, "-c", script, *arguments, cwd=ROOT, **options)
 
 
-def launches_of(action, most_rows=None):
-    """What the driver is given. Tiles of over `most_rows` rows do not fit."""
-    found = []
+def card_for(most_rows, launches, refusals):
+    """A card that has no room for tiles of over `most_rows` rows. The two lists get each launch's options and sizes."""
 
     def launched(source, options, arguments):
-        grid, values = arguments[:3], dict(zip(source.fn.arg_names, arguments[9:], strict=True))
-        if most_rows and values.get("BM", 0) > most_rows:
+        # A launcher's first nine arguments are the grid, the stream, and Triton's own.
+        values = options | dict(zip(source.fn.arg_names, arguments[9:], strict=True))
+        if values.get("BM", 0) > most_rows:
+            refusals.append(values)
             raise triton.OutOfResources(2, 1, "shared memory")
-        values = {
-            name: (value.dtype, value.shape, value.stride()) if torch.is_tensor(value) else value
-            for name, value in values.items()
-        }
-        found.append((source.name, source.hash(), options["num_warps"], options["num_stages"], grid, values))
+        launches.append(values)
 
-    for kernel in launching._plans:
-        sys.modules[kernel.__module__].__dict__[kernel.__name__].device_caches.clear()
-    launching.forget_plans()
-    with stand_in_driver(launched):
-        action()
-    return found
+    return stand_in_driver(launched)
 
 
-def one_pass(net, crops=2):
+def one_pass(net):
     fused = networks.FusedBackbone(net, make_backbone(net).to(memory_format=torch.channels_last))
-    return lambda: fused(torch.zeros(crops, 33, 33, 3).permute(0, 3, 1, 2)).sum().backward()
+    return lambda: fused(torch.zeros(2, 33, 33, 3).permute(0, 3, 1, 2)).sum().backward()
 
 
-def check_plans():
-    odd = LazyMap(torch.zeros(2 * 4 * 4 * 16 + 1)[1:].view(2, 4, 4, 16))
-    passes = [one_pass(net, crops) for net in networks.NETWORKS for crops in (2, 3)]
-    passes += [lambda: elementwise.materialize(LazyMap(odd.values.clone())), lambda: elementwise.materialize(odd)]
-
-    def twice():
-        for take in passes * 2:
-            take()
-
-    for most_rows in (None, 32):
-        planned = launches_of(twice, most_rows)
-        with mock.patch.object(launching, "_Plan", lambda *_: None):
-            assert planned == launches_of(twice, most_rows)
-    with mock.patch.object(launching, "dispatch", wraps=launching.dispatch) as dispatched:
-        assert len(launches_of(twice)) > 2 * dispatched.call_count
+def check_shrinking():
+    take, launches, refusals = one_pass("mobilenetv2"), [], []
+    with card_for(32, launches, refusals):
+        take()
+        first = len(launches), len(refusals)
+        take()
+    assert refusals and (len(launches), len(refusals)) == (2 * first[0], first[1])
+    assert all(launch["enable_fp_fusion"] for launch in launches)
+    tiles.measured.cache_clear()
+    with card_for(8, [], []), pytest.raises(triton.OutOfResources):
+        take()
 
 
 @pytest.mark.slow
-def test_a_planned_launch_gives_the_driver_what_tritons_own_dispatch_gives_it():
-    alone(check_plans)
+def test_tiles_that_do_not_fit_the_card_shrink_once_and_as_far_as_they_can(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    alone(check_shrinking)
 
 
 def test_the_packaged_table_names_every_launch_and_algorithm_of_the_three_networks_and_no_other():
@@ -82,25 +76,27 @@ def test_the_packaged_table_names_every_launch_and_algorithm_of_the_three_networ
     assert keys == tiles.read_table(tiles.HOPPER_TABLE).keys()
 
 
-def check_tuning(home):
+def check_tuning(home, net):
     """On this made-up card, tiles of over 32 rows do not fit, and a launch takes longer with every warp."""
-    warps = []
-
-    def launched(source, options, arguments):
-        if dict(zip(source.fn.arg_names, arguments[9:], strict=True)).get("BM", 0) > 32:
-            raise triton.OutOfResources(2, 1, "shared memory")
-        warps.append(options["num_warps"])
+    launches, attempted = [], set()
 
     def microseconds(action, repeats=1):
-        warps.clear()
+        launches.clear()
         action()
-        return float(sum(warps))
+        return float(sum(launch["num_warps"] for launch in launches))
 
     def compile_here(trials, seconds):
         for launch, sizes in trials:
             if sizes["BM"] <= 32:
                 launch.attempt(sizes)
 
+    def attempt(launch, sizes, real=search.Launch.attempt):
+        real(launch, sizes)
+        attempted.add(id(launch))
+
+    random.seed(0)
+    backbone = make_backbone(net)
+    weights = copy.deepcopy(backbone.state_dict())
     card = {
         "device_count": lambda: 1,
         "get_device_name": lambda: "NVIDIA L40S",
@@ -109,30 +105,56 @@ def check_tuning(home):
     with (
         mock.patch.multiple(torch.cuda, **card),
         mock.patch.multiple(timing, microseconds=microseconds, captured_microseconds=microseconds),
-        mock.patch.object(tune, "choose_device", lambda _: CPU),
-        mock.patch.object(tuning, "_try_all", compile_here),
-        # No kernel runs, so none has results.
-        mock.patch.object(tuning.Launch, "results", lambda *_: []),
+        mock.patch.multiple(tune, choose_device=lambda _: CPU, make_backbone=lambda *_: backbone),
+        # A second passes at each look at the clock.
+        mock.patch.multiple(tuning, _try_all=compile_here, time=SimpleNamespace(monotonic=itertools.count().__next__)),
+        mock.patch.object(search.Launch, "attempt", attempt),
+        card_for(32, launches, []),
     ):
-        with stand_in_driver(launched):
-            before = microseconds(one_pass("squeezenet"))
-            path = tune.tune(TuneOptions(net="squeezenet", batch_size=2, size=33, minutes=0.1))
+        before = microseconds(one_pass(net))
+        path = tune.tune(TuneOptions(net=net, batch_size=2, size=33, minutes=1))
+        torch.testing.assert_close(backbone.state_dict(), weights, rtol=0, atol=0)
         assert path == Path(home, ".cache/ocularshards/tiles/nvidia-l40s.json")
         tiles.measured.cache_clear()
         with mock.patch.object(torch.cuda, "is_available", lambda: True):
             assert tiles.measured() == json.loads(path.read_text())
-        assert sum(launch[2] for launch in launches_of(one_pass("squeezenet"), 32)) < 0.9 * before
+        assert len(attempted) == len(tune.record(net, 2, 33, CPU).launches)
+        assert microseconds(one_pass(net)) < 0.9 * before
 
 
 @pytest.mark.slow
-def test_tuning_keeps_faster_tiles_for_the_card_and_later_passes_use_them(tmp_path, monkeypatch):
+@pytest.mark.parametrize("net", networks.NETWORKS)
+def test_tuning_tries_every_launch_keeps_faster_tiles_for_the_card_and_changes_no_weight(net, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    alone(check_tuning, tmp_path)
+    alone(check_tuning, tmp_path, net)
+
+
+def check_right_results(net):
+    random.seed(0)
+    torch.manual_seed(0)
+    backbone = kernel_cases.SMALL[net]().to(memory_format=torch.channels_last)
+    weights = copy.deepcopy(backbone.state_dict())
+    with launching.recording(recording := search.Recording()):
+        networks.FusedBackbone(net, backbone, torch.float32)(torch.zeros(2, 3, 11, 11)).sum().backward()
+    for key, launch in recording.launches.items():
+        _, sizes = next(search.proposals(recording.launches, {key: 1}))
+        with mock.patch.object(timing, "microseconds", lambda *_: 1.0):
+            launch.attempt(sizes)
+        assert launch.microseconds == 1, f"{key} gives other results with {sizes}"
+        assert any(result.any() for result in launch.results(sizes)), f"no result of {key} is compared"
+    torch.testing.assert_close(backbone.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("net", networks.NETWORKS)
+def test_the_search_finds_the_same_results_with_the_sizes_that_it_proposes(net, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    alone(check_right_results, net)
 
 
 def check_wrong_results():
     source = LazyMap(torch.randn(2, 8, 8, 32))
-    with launching.recording(recording := tuning.Recording()):
+    with launching.recording(recording := search.Recording()):
         elementwise.materialize(source)
     (launch,) = recording.launches.values()
     launch.microseconds, full_grid = 9.0, launch.grid

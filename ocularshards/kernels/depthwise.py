@@ -296,7 +296,7 @@ class DepthwiseConv:
             return blocks, cdiv(self._side, sizes["ROWS"])
 
         launch(
-            kernel, lambda: Tiling(f"{height}x{channels} s{self._stride}", grid, _DEFAULT_TILES),
+            kernel, Tiling(f"{height}x{channels} s{self._stride}", grid, _DEFAULT_TILES),
             x=source.values, affine=source.affine, w=self._weights, **arguments,
             IMAGES=images, H=height, OH=self._side, C=channels, STRIDE=self._stride,
         )  # fmt: skip

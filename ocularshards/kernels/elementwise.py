@@ -138,15 +138,12 @@ def _launch(kernel: Any, like: Tensor, variant: str, **arguments: Any) -> None:
     images, height, width, channels = like.shape
     rows = images * height * width
 
-    def tiling() -> Tiling:
-        def grid(sizes: Tiles) -> tuple[int, int]:
-            return tiles.strided_grid(rows, cdiv(channels, sizes["BC"]), sizes)
+    def grid(sizes: Tiles) -> tuple[int, int]:
+        return tiles.strided_grid(rows, cdiv(channels, sizes["BC"]), sizes)
 
-        columns = tiles.block_size(channels, 128)
-        default = {"BM": 4096 // columns, "BC": columns, "WAVES": 4, "num_warps": 8}
-        return Tiling(f"{height}x{channels}{variant}", grid, default)
-
-    launch(kernel, tiling, M=rows, C=channels, **arguments)
+    columns = tiles.block_size(channels, 128)
+    default = {"BM": 4096 // columns, "BC": columns, "WAVES": 4, "num_warps": 8}
+    launch(kernel, Tiling(f"{height}x{channels}{variant}", grid, default), M=rows, C=channels, **arguments)
 
 
 def materialize(source: LazyMap, skip: LazyMap | None = None, channel_sums: Tensor | None = None) -> Tensor:

@@ -258,7 +258,7 @@ class ImplicitGemm:
             check_tensor("the output", y, self.output_shape, self.weights, pitched=True)
             check_tensor("the moments", moments, (2 * self.n,), y, torch.float32)
         arguments = {**self.source.arguments(), **self._window, "y": y, "moments": moments, "PITCH": y.stride(2)}
-        self.launch(dense_forward, "", arguments, split_n=True, max_bn=128)
+        self.launch(dense_forward, "", arguments, self.default_tiles(max_bn=128), split_n=True)
 
     def input_gradient(
         self, gradient: LazyGradient, dskip: Tensor | None, projection: dict[str, Tensor] | None = None
@@ -285,7 +285,7 @@ class ImplicitGemm:
         dx = torch.empty_like(x)
         arguments = {**gradient.arguments(), **self.source.backward_arguments(), "dskip": dskip, "dx": dx}
         arguments |= projection or _NO_PROJECTION
-        self.launch(dense_input_grad, variant, arguments, split_k=True)
+        self.launch(dense_input_grad, variant, arguments, self.default_tiles(), split_k=True)
         return dx
 
     def weight_gradient(self, gradient: LazyGradient, dw: Tensor) -> None:
@@ -294,7 +294,7 @@ class ImplicitGemm:
             self._check_weight_gradient(gradient, dw)
         variant = " materialized" if gradient.coefficients is None else ""
         arguments = {**gradient.arguments(), **self.source.arguments(), **_NO_INPUT_GRADIENT, **self._window, "dw": dw}
-        self.launch(dense_weight_grad, variant, arguments, split_n=True, split_k=True)
+        self.launch(dense_weight_grad, variant, arguments, self.default_tiles(), split_n=True, split_k=True)
 
     def both_gradients(self, gradient: LazyGradient, dskip: Tensor | None, dw: Tensor) -> Tensor:
         """`input_gradient` and `weight_gradient` in one launch, with their arguments."""
@@ -305,23 +305,34 @@ class ImplicitGemm:
         dx = torch.empty_like(self.source.values)
         arguments = {**gradient.arguments(), **self.source.backward_arguments(), **self._window}
         arguments |= {"dskip": dskip, "dx": dx, "dw": dw}
-        self.launch(
-            dense_weight_grad, " fused" + self.input_variant(dskip), arguments, split_n=True, split_k=True,
-            max_bn=MAX_FUSED_OUTPUTS, max_bk=64 if self.n <= 64 else 32,
-        )  # fmt: skip
+        # It keeps several tiles of the input at once, which spill registers if they are any wider.
+        default = self.default_tiles(max_bn=MAX_FUSED_OUTPUTS, max_bk=32)
+        variant = " fused" + self.input_variant(dskip)
+        self.launch(dense_weight_grad, variant, arguments, default, split_n=True, split_k=True)
         return dx
+
+    def default_tiles(self, *, max_bn: int = 64, max_bk: int = 64, switch: str = "DEFER_SUM") -> dict[str, int]:
+        """Return the sizes to use where none are measured. They must fit any GPU from Ampere on, and spill nothing.
+
+        Args:
+            max_bn: The largest BN.
+            max_bk: The largest BK.
+            switch: The kernel's tunable flag, which is left off.
+        """
+        bn, bk = tiles.block_size(self.n, max_bn), tiles.block_size(self.k, max_bk)
+        # The widest tiles need fewer rows to fit 99 KiB of shared memory, and more warps to fit their registers.
+        bm, warps = (64, 4) if bn <= 128 else (32, 8)
+        return {"BM": bm, "BN": bn, "BK": bk, switch: 0, "WAVES": 4, "num_warps": warps, "num_stages": 2}
 
     def launch(
         self,
         kernel: Any,
         variant: str,
         arguments: dict[str, Any],
+        default: Tiles,
         *,
         split_n: bool = False,
         split_k: bool = False,
-        max_bn: int = 64,
-        max_bk: int = 64,
-        switch: str = "DEFER_SUM",
     ) -> None:
         """Launch a kernel over this product's tiles.
 
@@ -329,23 +340,17 @@ class ImplicitGemm:
             kernel: It takes `w`, M, N, C, BM, BN and BK.
             variant: What follows `key` in the tables of tile sizes.
             arguments: Its other arguments.
+            default: The sizes to use where none are measured.
             split_n: Whether programs share out the tiles of N, rather than each looping over them.
             split_k: The same for K.
-            max_bn: The largest BN where nothing is measured. It must fit any GPU from Ampere on.
-            max_bk: The same for BK.
-            switch: The kernel's tunable flag, which is off where nothing is measured.
         """
 
-        def tiling() -> Tiling:
-            def grid(sizes: Tiles) -> tuple[int, int]:
-                n_tiles = cdiv(self.n, sizes["BN"]) if split_n else 1
-                k_tiles = cdiv(self.k, sizes["BK"]) if split_k else 1
-                return tiles.strided_grid(self.m, n_tiles * k_tiles, sizes)
+        def grid(sizes: Tiles) -> tuple[int, int]:
+            n_tiles = cdiv(self.n, sizes["BN"]) if split_n else 1
+            k_tiles = cdiv(self.k, sizes["BK"]) if split_k else 1
+            return tiles.strided_grid(self.m, n_tiles * k_tiles, sizes)
 
-            blocks = {"BM": 64, "BN": tiles.block_size(self.n, max_bn), "BK": tiles.block_size(self.k, max_bk)}
-            return Tiling(self.key + variant, grid, blocks | {switch: 0, "WAVES": 4, "num_warps": 4, "num_stages": 2})
-
-        launch(kernel, tiling, w=self.weights, **self._sizes, **arguments)
+        launch(kernel, Tiling(self.key + variant, grid, default), w=self.weights, **self._sizes, **arguments)
 
     def _check_input_gradient(self, gradient: LazyGradient, dskip: Tensor | None) -> None:
         x = self.source.values

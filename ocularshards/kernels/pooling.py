@@ -151,7 +151,7 @@ class MaxPool:
             return (cdiv(channels, sizes["BC"]) * cdiv(positions, sizes["BM"]),)
 
         launch(
-            kernel, lambda: Tiling(f"{height}x{channels}", grid, _DEFAULT_TILES), argmax=self._argmax, **arguments,
+            kernel, Tiling(f"{height}x{channels}", grid, _DEFAULT_TILES), argmax=self._argmax, **arguments,
             M=positions, H=height, OH=self._side, C=channels, PAD=self._pad,
         )  # fmt: skip
 

@@ -195,7 +195,8 @@ class Projection:
         self._gemm = _pointwise(w, self._x)
         out = x.new_empty(self._gemm.output_shape)
         arguments = {"x": x, "affine": self._affine, "skip": skip.values, "skip_affine": skip.affine, "out": out}
-        self._gemm.launch(projection_forward, "", arguments, split_n=True, max_bn=128, switch="PREFETCH_SKIP")
+        default = self._gemm.default_tiles(max_bn=128, switch="PREFETCH_SKIP")
+        self._gemm.launch(projection_forward, "", arguments, default, split_n=True)
         return out
 
     def backward(self, g: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -125,8 +125,9 @@ def strided_grid(rows: int, column_tiles: int, sizes: Tiles) -> tuple[int, int]:
 
 
 def kernel_options(sizes: Tiles) -> dict[str, int]:
-    """Those of `sizes` that go to Triton."""
-    return {name: size for name, size in sizes.items() if name != "WAVES"}
+    """Return what Triton needs to compile a kernel with these `sizes`."""
+    # The sizes were measured with fused multiply-adds, which Triton 3.10 no longer makes unless it is asked to.
+    return {name: size for name, size in sizes.items() if name != "WAVES"} | {"enable_fp_fusion": True}
 
 
 def shrink(sizes: Tiles) -> Tiles | None:

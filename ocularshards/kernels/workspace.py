@@ -33,6 +33,7 @@ class Workspace:
 
     def begin_pass(self) -> Accumulators:
         """Cast the weights as they are now, and give the pass its zeros."""
+        # The public torch.foreach is newer than the last torch for CUDA 12.
         torch._foreach_copy_(self._copies, self._masters)
         return Accumulators(self._masters[0].new_zeros(self._accumulator_size))
 

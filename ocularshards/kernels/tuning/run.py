@@ -11,9 +11,8 @@ from typing import Any
 import loky
 import torch
 import triton
-from triton.runtime.jit import MockTensor
 
-from ocularshards.kernels import launching, tiles
+from ocularshards.kernels import tiles
 from ocularshards.kernels.tuning import timing
 from ocularshards.kernels.tuning.search import Launch, Recording, proposals
 from ocularshards.machine import usable_cores
@@ -63,7 +62,6 @@ def _choose_algorithms(recording: Recording) -> dict[str, Any]:
     """Time each algorithm from end to end, with the best sizes so far. Returns the table, now in use."""
     table: dict[str, Any] = {key: launch.best for key, launch in recording.launches.items()}
     tiles.measured().update(table)
-    launching.forget_plans()
     for key, each in recording.alternatives.items():
         each.microseconds = {name: timing.captured_microseconds(run) for name, run in each.algorithms.items()}
         table[key] = min(each.microseconds, key=each.microseconds.__getitem__)
@@ -89,11 +87,12 @@ def _try_all(trials: list[Trial], seconds: float) -> None:
     with suppress(TimeoutError, BrokenExecutor):
         pool = _compilers()
         for launch, sizes in trials:
-            dtypes = {
-                key: value.dtype if isinstance(value, torch.Tensor) else value
+            # The compiler needs only a tensor's type.
+            arguments = {
+                key: torch.empty(0, dtype=value.dtype, device="meta") if isinstance(value, torch.Tensor) else value
                 for key, value in launch.arguments.items()
             }
-            future = pool.submit(_compile, launch.kernel.fn.__module__, launch.kernel.__name__, dtypes, sizes)
+            future = pool.submit(_compile, launch.kernel.fn.__module__, launch.kernel.__name__, arguments, sizes)
             futures[future] = launch, sizes
         for future in as_completed(futures, seconds):
             launch, sizes = futures[future]
@@ -106,10 +105,9 @@ def _try_all(trials: list[Trial], seconds: float) -> None:
 
 def _compile(module: str, name: str, arguments: dict[str, Any], sizes: dict[str, int]) -> bool:
     """In a worker, compile a kernel into Triton's cache on the disk. Returns whether that worked."""
-    mocked = {key: MockTensor(value) if isinstance(value, torch.dtype) else value for key, value in arguments.items()}
     try:
         kernel = getattr(importlib.import_module(module), name)
-        kernel.run(grid=(1,), warmup=True, **mocked, **tiles.kernel_options(sizes))
+        kernel.warmup(grid=(1,), **arguments, **tiles.kernel_options(sizes))
     except Exception:  # Some settings are beyond the compiler.
         return False
     return True

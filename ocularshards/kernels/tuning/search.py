@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import triton
+from torch import nn
 
 from ocularshards.kernels import launching, tiles
 from ocularshards.kernels.gemm import dense_forward, dense_weight_grad
@@ -76,7 +76,7 @@ class Launch:
 
     def run(self, sizes: Mapping[str, int]) -> None:
         """Launch with these `sizes`."""
-        launching.dispatch(self.kernel, self.grid, sizes, self.arguments)
+        launching.dispatch(self.kernel, self.grid(sizes), sizes, self.arguments)
 
     def results(self, sizes: Mapping[str, int]) -> list[torch.Tensor]:
         """Copies of all that a launch with these `sizes` writes."""
@@ -100,13 +100,7 @@ class Launch:
 
     def shrink_to_fit(self) -> None:
         """Shrink the first sizes until they run on this card, since all others' results are compared with theirs."""
-        while True:
-            try:
-                return self.run(self.best)
-            except triton.OutOfResources:
-                if (smaller := tiles.shrink(self.best)) is None:
-                    raise
-                self.best = dict(smaller)
+        self.best = dict(launching.dispatch_fitting(self.kernel, self.grid, self.best, self.arguments))
 
     def attempt(self, sizes: dict[str, int]) -> None:
         """Time `sizes` at each number of waves, and keep the fastest if it beats the best with the same results."""
@@ -147,7 +141,10 @@ class Recording:
         key = f"{kernel.__name__} {tiling.key}"
         table = tiles.measured()
         sizes = dict(table.get(key, tiling.default))
-        launch = self.launches.setdefault(key, Launch(kernel, tiling.grid, arguments, sizes, new=key not in table))
+        # The search overwrites a launch's tensors, so it gets copies of those that are the network's own weights.
+        copies = {name: value.detach().clone() for name, value in arguments.items() if isinstance(value, nn.Parameter)}
+        noted = Launch(kernel, tiling.grid, arguments | copies, sizes, new=key not in table)
+        launch = self.launches.setdefault(key, noted)
         if self._algorithm_launches is None:
             launch.uses += 1
         else:
