@@ -136,7 +136,9 @@ def first_step(folder: Path, crops: int) -> str:
     """From a URL, with an empty cache. The command ends with its first checkpoint."""
     options = ("--net", "squeezenet", "--batch-size", 48, "--max-steps", 1, "--cache", folder / "cache")
     data = linked_set(folder, crops).as_uri()
-    return measured("-m", "ocularshards", "train", "--data", data, "--out", folder / "run", *options)
+    return measured(
+        "-m", "ocularshards", "train", "--data", data, "--out", folder / "run", "--recipe", "paper", *options
+    )
 
 
 def order_alone(folder: Path) -> str:

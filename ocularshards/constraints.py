@@ -62,7 +62,9 @@ def type_of(annotation: Any) -> inspect.Type:
     """What msgspec makes of an annotation, apart from its allowing None or a path."""
     found = inspect.type_info(_without_path(annotation))
     if isinstance(found, inspect.UnionType):
-        return next(part for part in found.types if not isinstance(part, inspect.NoneType))
+        parts = [part for part in found.types if not isinstance(part, inspect.NoneType)]
+        # An option that may be repeated also takes one value.
+        return max(parts, key=lambda part: isinstance(part, inspect.VarTupleType))
     return found
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ocularshards.building.run import build
 from ocularshards.evaluation.run import evaluate
-from ocularshards.files import StrPath, guard_output
+from ocularshards.files import StrPath, guard_output, local_path
 from ocularshards.options import BuildOptions, TrainOptions
 from ocularshards.progress import log
 from ocularshards.shards.preview import preview
@@ -34,7 +34,7 @@ def demo(folder: StrPath = "demo") -> Demo:
     Args:
         folder: A new folder for all of that, or an earlier demo's.
     """
-    folder = Path(folder)
+    folder = local_path(folder)
     guard_output(folder, ["*"], ours=(folder / _MARKER).exists())
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MARKER).write_text("Made by `ocularshards demo`. Every face here is synthetic.\n")

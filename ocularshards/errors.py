@@ -1,5 +1,6 @@
 """The one exception that users see, and the advice for a missing dependency."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,6 +17,22 @@ class OcularshardsError(Exception):
     """A problem that the user can mend. The message names the cause and the file."""
 
     exit_code = 1
+
+    def __init__(self, message: object = ""):
+        super().__init__(hide_secrets(str(message)))
+
+
+def without_secrets(location: object) -> str:
+    """Return a URL without its user, password and query. Any other text stays as it is."""
+    scheme, mark, rest = str(location).partition("://")
+    place, _, query = rest.partition("?")
+    # There is no telling whether that @ ends a password with a ? in it, or is part of the query.
+    return scheme + mark + ("..." if "@" in query else place.rpartition("@")[2])
+
+
+def hide_secrets(message: str) -> str:
+    """Return a message without the secrets of any URL in it. Every error and note passes through here."""
+    return re.sub(r"://\S*[^\s.,;:)'\"]", lambda url: without_secrets(url[0]), message)
 
 
 def one_line(error: BaseException) -> str:

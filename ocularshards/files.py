@@ -2,16 +2,19 @@
 
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ocularshards.errors import OcularshardsError
+from ocularshards.errors import without_secrets as without_secrets
 
 StrPath = str | os.PathLike[str]
 # In the metadata of a file whose name the user chooses, near its start or end.
 SIGNATURE = "written by ocularshards"
+OVERWRITE = "Choose another name, or pass --overwrite."
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
 
 
@@ -23,17 +26,13 @@ def local_path(location: StrPath) -> Path:
     """Return the path of a file or folder that the user has named, and refuse a URL."""
     if is_url(location):
         raise OcularshardsError(
-            f"{without_secrets(location)} is a URL, and only sets are read from URLs. Name a local path."
+            f"{without_secrets(location)} is a URL. Only a set can be read from one, and nothing is written to one. "
+            "Name a local path."
         )
+    # It is not quoted, because it may hold a password.
+    if re.match(r"[\w+:]{2,}:/", Path(location).as_posix()):
+        raise OcularshardsError("A URL must be given as text: Path drops one of its slashes.")
     return Path(location)
-
-
-def without_secrets(text: object) -> str:
-    """A URL without its user, password and query. Any other text stays as it is."""
-    scheme, mark, rest = str(text).partition("://")
-    place, _, query = rest.partition("?")
-    # There is no telling whether that @ ends a password with a ? in it, or is part of the query.
-    return scheme + mark + ("..." if "@" in query else place.rpartition("@")[2])
 
 
 @contextmanager

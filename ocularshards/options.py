@@ -1,12 +1,13 @@
 """The options of each command. The command line and its help are generated from these records."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta
 
 from ocularshards.constraints import check_fields
+from ocularshards.files import local_path
 
 SIZE, ALIGNED_SIZE = 113, 112
 DEFAULT_RECIPE = "arcface"
@@ -39,6 +40,14 @@ class Options:
     def __post_init__(self) -> None:
         for name, value in check_fields(self, flag).items():
             object.__setattr__(self, name, value)
+        for entry in fields(self):
+            if Path in get_args(entry.type) and entry.metadata["metavar"] != "SET":
+                for location in _each(getattr(self, entry.name)):
+                    local_path(location)
+
+
+def _each(locations: tuple[str, ...] | str | Path | None) -> tuple[str | Path, ...]:
+    return locations if isinstance(locations, tuple) else () if locations is None else (locations,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,8 +171,10 @@ class TrainOptions(Options):
         None, "Train on a seeded sample of this many identities.", "N"
     )
     max_faces: Count | None = option(None, "Train on at most this many faces of each identity.", "N")
-    teacher: str | Path | None = option(
-        None, "Learn from a face model's descriptors of the same photos.", "DESCRIPTORS.parquet"
+    teacher: tuple[str, ...] | str | Path | None = option(
+        (),
+        "Learn from a face model's descriptors of the same photos. May be repeated, with a file for each set.",
+        "DESCRIPTORS.parquet",
     )
     unlabelled: tuple[str, ...] = option((), "A set to which only the teacher's loss applies. May be repeated.", "SET")
     exclude: str | Path | None = option(
@@ -191,6 +202,10 @@ class TrainOptions(Options):
         if ":" not in self.net:
             object.__setattr__(self, "net", self.net.lower())
 
+    @property
+    def teachers(self) -> list[Path]:
+        return list(map(Path, _each(self.teacher)))
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(Options):
@@ -216,7 +231,7 @@ class EvaluateOptions(Options):
     fusion: bool = option(True, "Also add up the scores of several models.")
     pictures: bool = option(True, "Show the worst errors in report.html. These are faces.")
     calibrate: bool | None = option(
-        None, "Replace the thresholds that `compare` uses. Default: unless they are from a better or larger test."
+        None, "Replace the thresholds that `compare` uses. Default: only those measured on the training people."
     )
     cache: str | Path | None = option(None, CACHE, "DIR")
     cache_limit: Gigabytes | None = option(None, CACHE_LIMIT, "GB")

@@ -6,7 +6,16 @@ import time
 import warnings
 from typing import Self
 
+from ocularshards.errors import hide_secrets
+
+
+def _without_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = hide_secrets(record.getMessage()), None
+    return True
+
+
 log = logging.getLogger("ocularshards")
+log.addFilter(_without_secrets)
 
 
 class Progress:

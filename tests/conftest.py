@@ -69,7 +69,8 @@ def many_shards(photos, tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(train_set, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "tiny"
-    ocularshards.train(train_set, folder, ocularshards.TrainOptions(net="tiny:net", epochs=4, batch_size=32))
+    options = ocularshards.TrainOptions(net="tiny:net", recipe="paper", epochs=4, batch_size=32)
+    ocularshards.train(train_set, folder, options)
     return folder
 
 

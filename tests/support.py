@@ -140,3 +140,32 @@ def face_model(path, shape):
     graph = helper.make_graph(nodes, "face", values[:1], values[1:])
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), path)
     return path
+
+
+def eye_set(folder, seed=0, people=6, each=3, **options):
+    """A set of random images of one eye, which have the same names whatever the seed."""
+    for number in range(people * each):
+        (path := folder.with_name(f"{folder.name}-images") / f"p{number // each}/{number}.png").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        smooth_picture(33, 33, 1000 * seed + number).save(path)
+    options = {"format": "eyes", "size": 33, "workers": 1, "check_landmarks": False} | options
+    ocularshards.build(path.parents[1], folder, ocularshards.BuildOptions(**options))
+    return folder
+
+
+def pixel_export(path, size=33, model="0" * 16):
+    """An export whose descriptor is the crop's pixels less mid grey."""
+    import onnx
+
+    graph = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 17]>
+        pixels (uint8[N, {size}, {size}, 3] crops) => (float[N, {3 * size * size}] descriptors) <float grey = {{128}}> {{
+            floats = Cast <to = 1> (crops)
+            centred = Sub (floats, grey)
+            descriptors = Flatten (centred)
+        }}""")
+    geometry = {"crop": "eyes", "size": size, "eye_spacing": size}
+    onnx.helper.set_model_props(graph, {"geometry": json.dumps(geometry), "model": json.dumps(model)})
+    onnx.save(graph, path)
+    return path

@@ -27,7 +27,7 @@ QUICK = EvaluateOptions(resamples=50)
 @pytest.fixture(scope="module")
 def built_in(train_set, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "squeezenet"
-    train(train_set, folder, TrainOptions(net="squeezenet", max_steps=1, batch_size=4))
+    train(train_set, folder, TrainOptions(net="squeezenet", recipe="paper", max_steps=1, batch_size=4))
     return folder
 
 
@@ -132,7 +132,7 @@ def test_a_sample_of_pairs_is_seeded_distinct_and_says_so(train_set):
 
 def test_seeds_fusions_differences_and_names_that_hold_markup(train_set, test_set, model, tmp_path):
     name = "<img src=x onerror=alert(1)> $a_b & \\input{x} [red]|%"
-    train(train_set, tmp_path / name, TrainOptions(net="tiny:net", epochs=4, batch_size=32, seed=1))
+    train(train_set, tmp_path / name, TrainOptions(net="tiny:net", recipe="paper", epochs=4, batch_size=32, seed=1))
     better = descriptors_for(test_set, tmp_path / "better.parquet", noise=0.2)
     out = tmp_path / "report"
     assert name in cli("evaluate", model, tmp_path / name, better, "--data", test_set, "--out", out)

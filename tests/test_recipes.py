@@ -18,7 +18,7 @@ from ocularshards.models.heads import HEADS
 from ocularshards.training.checkpoints import read_checkpoint
 from ocularshards.training.recipe_files import BUILT_IN, RecipeSource, parse_setting, read_recipe
 
-TINY = TrainOptions(net="tiny:net", batch_size=32)
+TINY = TrainOptions(net="tiny:net", recipe="paper", batch_size=32)
 
 
 def settings_of(table, prefix=""):

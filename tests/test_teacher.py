@@ -50,7 +50,7 @@ def test_a_label_carries_its_class_and_its_row(pairs):
 
 def test_each_eye_gets_the_descriptor_of_its_own_face(train_set, test_set, teacher):
     sets = SetUnion.of([test_set, train_set])
-    targets = read_targets(teacher[0], sets, torch.device("cpu"))
+    targets = read_targets([teacher[0]], sets, torch.device("cpu"))
     expected = np.array([teacher[1][name] for each in sets.sets for name in each.column("source")])
     np.testing.assert_allclose(
         targets.table[targets.rows], expected / np.linalg.norm(expected, axis=1)[:, None], atol=1e-3

@@ -30,7 +30,7 @@ from ocularshards.training.split import held_out, split
 from ocularshards.training.step import RoutedLoss
 from ocularshards.training.task import Task
 
-TINY = TrainOptions(net="tiny:net", batch_size=32)
+TINY = TrainOptions(net="tiny:net", recipe="paper", batch_size=32)
 
 
 def test_the_papers_rates_step_down_after_two_stalls_and_training_ends_with_the_last():
@@ -44,7 +44,7 @@ def test_the_papers_rates_step_down_after_two_stalls_and_training_ends_with_the_
 
 
 def test_more_gpus_get_a_larger_batch_with_its_rate_scaled_and_warmed_up(train_set):
-    config = make_config(TrainOptions(), SetUnion.of(train_set))
+    config = make_config(TrainOptions(recipe="paper"), SetUnion.of(train_set))
     configs = [with_batch(config, None, 500, gpus=gpus) for gpus in (0, 1, 8)]
     assert [config.batch_size for config in configs] == [128, 128, 1024]
     assert continued(configs[2], config, None, Path()).batch_size == 1024

@@ -25,11 +25,14 @@ from ocularshards.sources.catalog import Face, faces_of
 from ocularshards.sources.read_ahead import read_photos
 
 _TASK = 64
+# Each photo's checksum, and what became of it.
+_Outcomes = list[tuple[int, Outcome]]
 
 
 class Crop(NamedTuple):
     source: str
     side: str
+    photo_checksum: int
     jpeg: bytes
 
 
@@ -48,9 +51,9 @@ def crops_of(plan: Plan, cropper: Cropper, workers: Workers, source: Path) -> It
     tasks = ((number, cropper, root, faces_of(faces.take(rows))) for number, rows in enumerate(parts))
     with Progress("Describing", len(wanted), "photos") as progress:
         for rows, outcomes in zip(parts, _in_order(workers.map(_crop, tasks)), strict=True):
-            statuses[rows] = [outcome.status for outcome in outcomes]
-            for name, outcome in zip(faces["source"].take(rows).to_pylist(), outcomes, strict=True):
-                yield from (Crop(name, side, jpeg) for side, jpeg in outcome.jpegs.items())
+            statuses[rows] = [outcome.status for _, outcome in outcomes]
+            for name, (checksum, outcome) in zip(faces["source"].take(rows).to_pylist(), outcomes, strict=True):
+                yield from (Crop(name, side, checksum, jpeg) for side, jpeg in outcome.jpegs.items())
             progress.advance(len(rows))
     drops = []
     for status, total in Counter(statuses[statuses != Status.kept].tolist()).most_common():
@@ -67,14 +70,14 @@ def explain(status: Status) -> str:
     return f"{MEANINGS[status]}.{one_eye}"
 
 
-def _crop(task: tuple[int, Cropper, Path, list[Face]]) -> tuple[int, list[Outcome]]:
+def _crop(task: tuple[int, Cropper, Path, list[Face]]) -> tuple[int, _Outcomes]:
     number, cropper, root, faces = task
     cv2.setNumThreads(0)
-    return number, [outcome for _, outcome in cropper.crop_all(read_photos(faces, root))]
+    return number, [(read.checksum, outcome) for read, outcome in cropper.crop_all(read_photos(faces, root))]
 
 
-def _in_order(results: Iterator[tuple[int, list[Outcome]]]) -> Iterator[list[Outcome]]:
-    early: dict[int, list[Outcome]] = {}
+def _in_order(results: Iterator[tuple[int, _Outcomes]]) -> Iterator[_Outcomes]:
+    early: dict[int, _Outcomes] = {}
     for number in count():
         while number not in early:
             if (result := next(results, None)) is None:

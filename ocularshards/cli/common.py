@@ -17,13 +17,13 @@ import click
 from msgspec import inspect
 
 from ocularshards.constraints import type_of
-from ocularshards.errors import OcularshardsError, needs
+from ocularshards.errors import OcularshardsError, hide_secrets, needs
 from ocularshards.options import Options, flag
 from ocularshards.progress import silence_pillow
 
 _INPUTS = (
     *("data", "eval_data", "labels", "pattern", "landmarks", "pose_list", "split", "fold"),
-    *("exclude", "teacher", "protocol", "gallery", "faces", "by"),
+    *("exclude", "protocol", "gallery", "faces", "by"),
 )
 
 
@@ -42,7 +42,11 @@ class Command(click.Command):
                     raise click.UsageError(f"{option.opts[0]} is given {times} times, and takes one value.", context)
                 if os.environ.get("RANK", "0") == "0":
                     click.echo(f"{option.opts[0]} is given {times} times. The last counts.", err=True)
-        return super().parse_args(context, args)
+        try:
+            return super().parse_args(context, args)
+        except click.UsageError as error:
+            error.message = hide_secrets(error.message)
+            raise
 
     def invoke(self, context: click.Context) -> Any:
         log = logging.getLogger("ocularshards")
@@ -63,7 +67,7 @@ class Command(click.Command):
         except OSError as error:
             if error.filename is None:
                 raise
-            raise click.ClickException(f"{error.filename}: {error.strerror}.") from None
+            raise click.ClickException(hide_secrets(f"{error.filename}: {error.strerror}.")) from None
 
 
 @contextmanager

@@ -15,6 +15,7 @@ _NO_DECISION = (
     "No decision: this model has no threshold for such images at an FMR of 1% or less. "
     "`ocularshards evaluate` measures one on 1,000 impostor pairs or more of the same kind."
 )
+_overwrite = click.option("--overwrite", is_flag=True, help="Replace OUT even where something in it would be lost.")
 _trust_code = click.option("--trust-code", is_flag=True, help=TRUST_CODE)
 
 
@@ -24,6 +25,7 @@ _trust_code = click.option("--trust-code", is_flag=True, help=TRUST_CODE)
 @click.argument("out", metavar="OUT.parquet")
 @options_of(LandmarkOptions)
 @click.option("--as-faces", is_flag=True, help="For a model with a teacher: descriptors to match with the teacher's.")
+@_overwrite
 @click.option("--cache", metavar="DIR", help=CACHE)
 @click.option("--cache-limit", type=float, metavar="GB", help=CACHE_LIMIT)
 @_trust_code
@@ -32,6 +34,7 @@ def embed(
     data: str,
     out: str,
     as_faces: bool,
+    overwrite: bool,
     cache: str | None,
     cache_limit: float | None,
     trust_code: bool,
@@ -44,6 +47,7 @@ def embed(
         out,
         LandmarkOptions(**options),
         as_faces=as_faces,
+        overwrite=overwrite,
         cache=cache,
         cache_limit=cache_limit,
         trust_code=trust_code,
@@ -118,13 +122,14 @@ def _rates(threshold: Threshold, measured_on: str | None) -> str:
 @click.argument("out", metavar="OUT.onnx")
 @click.option("--int8", is_flag=True, help="Quantize it, and report the change in EER and speed.")
 @click.option("--data", metavar="SET", help="For --int8: the set to calibrate and test on.")
+@_overwrite
 @_trust_code
-def export(run: str, out: str, int8: bool, data: str | None, trust_code: bool) -> None:
+def export(run: str, out: str, int8: bool, data: str | None, overwrite: bool, trust_code: bool) -> None:
     """Write a model as ONNX, with its crop geometry and thresholds.
 
     `embed`, `compare` and `search` run that file without torch.
     """
-    found = ocularshards.export(run, out, int8=int8, data=data, trust_code=trust_code)
+    found = ocularshards.export(run, out, int8=int8, data=data, overwrite=overwrite, trust_code=trust_code)
     if isinstance(found, float):
         click.echo(f"Wrote {out}. ONNX Runtime agrees with PyTorch to {found:.0e}.")
         return

@@ -3,14 +3,24 @@
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.metrics import Roc, measurable, sorted_scores, threshold_at
 from ocularshards.files import publish, sha256
 from ocularshards.inference.runtimes import open_model
-from ocularshards.inference.thresholds import Threshold, Thresholds, load_thresholds, thresholds_path
-from ocularshards.models.files import is_onnx
+from ocularshards.inference.thresholds import (
+    Threshold,
+    Thresholds,
+    as_stored,
+    by_cosines,
+    load_thresholds,
+    thresholds_path,
+)
+from ocularshards.locks import locked
+from ocularshards.models.card import Card
+from ocularshards.models.files import fingerprint, is_onnx, read_card
 from ocularshards.progress import log
 from ocularshards.records import encode
 
@@ -38,15 +48,37 @@ def measure_thresholds(
     return Thresholds(sha256(model), measured_on, points, len(other), unseen, cosines)
 
 
-def save_thresholds(model: Path, thresholds: Thresholds, *, regardless: bool) -> None:
-    """Unless the model has better ones. A failure here leaves the evaluation's results as they are."""
+def save_thresholds(path: Path, measured: Thresholds, *, regardless: bool) -> None:
+    """Keep thresholds beside those for other kinds of comparison, and say what has changed.
+
+    Earlier ones of the same kind are replaced only if they are from the training people and from a worse test, or
+    `regardless`. A failure here leaves the evaluation's results as they are.
+    """
+    assert measured.cosines is not None
     try:
-        # An export does not know whom it was trained on, so these may be worse than its own with no way to tell.
-        carried = open_model(model, "cpu").thresholds if is_onnx(model) and not regardless else None
-        earlier = None if regardless else load_thresholds(model) or carried
-        if earlier and (carried or earlier.reliability > thresholds.reliability):
-            log.info("%s keeps its thresholds, from %s --calibrate replaces them.", model, earlier.measured_on)
-        else:
-            publish(thresholds_path(model), encode(thresholds))
-    except OcularshardsError as error:
-        log.warning("%s `compare` will have no threshold from this evaluation.", error)
+        card, own, carried = _identity(path)
+        with locked(thresholds_path(path).with_suffix(".lock")):
+            beside = by_cosines(load_thresholds(path, own), card.geometry)
+            earlier = beside.get(measured.cosines)
+            # An export does not know whom it was trained on, so new ones may be worse than its own with no way to tell.
+            kept = earlier or by_cosines(carried, card.geometry).get(measured.cosines)
+            kind = ("one eye", "both eyes")[measured.cosines - 1] if card.geometry.crop == "eyes" else "faces"
+            may_go = earlier and not earlier.unseen and (measured.unseen or measured.impostors > earlier.impostors)
+            if kept and not may_go and not regardless:
+                log.info(
+                    "%s keeps its thresholds for %s, from %s --calibrate replaces them.", path, kind, kept.measured_on
+                )
+                return
+            publish(thresholds_path(path), encode(as_stored(beside | {measured.cosines: replace(measured, model=own)})))
+        change = f", in place of those from {kept.measured_on}" if kept else "."
+        log.info("%s has new thresholds for %s%s", path, kind, change)
+    except (OcularshardsError, OSError) as error:
+        log.warning("%s. `compare` will have no threshold from this evaluation.", str(error).rstrip("."))
+
+
+def _identity(path: Path) -> tuple[Card, str | None, Thresholds | None]:
+    """Return a model's card, its fingerprint, and the thresholds that its file carries."""
+    if not is_onnx(path):
+        return read_card(path), fingerprint(path), None
+    model = open_model(path, "cpu")
+    return model.card, model.fingerprint, model.thresholds

@@ -10,21 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128_hexdigest
 
+from ocularshards import __version__
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.notes import MODEL_NAME, Note, Severity
 from ocularshards.evaluation.results import grouped
 from ocularshards.evaluation.trials import Trials
 from ocularshards.evaluation.warnings import mismatches, seen_before
-from ocularshards.files import StrPath
+from ocularshards.files import StrPath, local_path
 from ocularshards.inference.compatibility import check_geometry, mirroring
 from ocularshards.inference.describer import Describer
-from ocularshards.inference.descriptors import (
-    descriptor_batches,
-    read_descriptors,
-    rows_of,
-    write_descriptors,
-)
+from ocularshards.inference.descriptors import DescriptorFile, write_descriptors
 from ocularshards.inference.runtimes import card_of, open_model
 from ocularshards.inference.vectors import Floats
 from ocularshards.models.card import Card
@@ -46,8 +43,9 @@ class Warnings(NamedTuple):
 class Candidate:
     name: str
     path: Path
-    # None for a file of descriptors.
-    card: Card | None
+    # A model has its card, and anything else is a file of descriptors.
+    card: Card | None = None
+    file: DescriptorFile | None = None
 
     def takes(self, trials: Trials) -> bool:
         """A model trained on one of a set's folds has seen the test subjects of the others."""
@@ -57,15 +55,12 @@ class Candidate:
         self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: Device, *, mirrored: bool
     ) -> tuple[NDArray[np.integer], Floats]:
         """Rows that include `rows`, and their descriptors. A built-in network's are kept in `cache`."""
-        known: NDArray[np.integer]
-        if self.card is None:
-            known, values = read_descriptors(self.path, shards)
-        elif self.card.factories:
+        if self.file:
+            return self.file.read(shards)
+        if self.card and self.card.factories:
             # There is no telling whether their code, or any that it calls, has changed since.
-            known, values = rows, self._describe(shards, rows, device, mirrored)
-        else:
-            known, values = self._cached(shards, rows, cache, device, mirrored)
-        return known, self._finite(values)
+            return rows, self._describe(shards, rows, device, mirrored)
+        return self._cached(shards, rows, cache, device, mirrored)
 
     def batches(
         self,
@@ -77,15 +72,11 @@ class Candidate:
         as_faces: bool = False,
     ) -> Iterator[tuple[NDArray[np.integer], Floats]]:
         """Those of `rows` a few at a time, in any order, with none kept."""
-        batches: Iterator[tuple[NDArray[np.integer], Floats]]
-        if self.card is None:
-            known = rows_of(self.path, shards)
-            batches = descriptor_batches(self.path, np.where(np.isin(known, rows), known, -1))
-        else:
-            described = self._model(device, as_faces=as_faces).scan(shards, rows, mirrored=mirrored)
-            batches = ((rows[places], values) for places, values in described)
-        for part, values in batches:
-            yield part, self._finite(values)
+        if self.file:
+            known = self.file.rows_in(shards)
+            return self.file.batches(np.where(np.isin(known, rows), known, -1))
+        described = self._model(device, as_faces=as_faces).scan(shards, rows, mirrored=mirrored)
+        return ((rows[places], values) for places, values in described)
 
     def warnings(self, shards: ShardSet, rows: NDArray[np.integer]) -> Warnings:
         """What its results on these rows must be read with."""
@@ -96,11 +87,6 @@ class Candidate:
         notes += [Note(text, Severity.DOUBTFUL) for text in mismatches(MODEL_NAME, self.card, shards)]
         notes += [Note(mirrored)] if mirrored else []
         return Warnings(notes, is_unseen=not seen, mirrored=mirrored is not None)
-
-    def _finite(self, values: Floats) -> Floats:
-        if not np.isfinite(values).all():
-            raise OcularshardsError(f"{self.path} gives descriptors that are not finite.")
-        return values
 
     def _model(self, device: Device, *, as_faces: bool = False) -> Describer:
         # `gather` has seen to it that any code that it names is trusted.
@@ -114,12 +100,13 @@ class Candidate:
     def _cached(
         self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: Device, mirrored: bool
     ) -> tuple[NDArray[np.integer], Floats]:
-        suffix = "-mirrored" if mirrored else ""
-        path = cache / f"{fingerprint(self.path)}-{shards.manifest.checksum[:16]}{suffix}.parquet"
+        # An ONNX file's family covers the weights in other files. Another version may feed a model otherwise.
+        made_from = (fingerprint(self.path), self.card and self.card.family, shards.manifest.checksum, mirrored)
+        path = cache / f"{xxh3_128_hexdigest(repr((*made_from, __version__)).encode())}.parquet"
         earlier = None
         # What is absent or damaged is computed.
         with suppress(OcularshardsError):
-            earlier = read_descriptors(path, shards)
+            earlier = DescriptorFile(path).read(shards)
         missing = np.setdiff1d(rows, earlier[0]) if earlier else rows
         if earlier and not len(missing):
             return earlier
@@ -139,13 +126,15 @@ def gather(runs: Sequence[StrPath], shards: ShardSet, *, trust_code: bool) -> li
         raise OcularshardsError("Name at least one run to evaluate.")
     found = []
     for run in runs:
-        path, card = Path(run), None
-        if path.suffix.lower() != ".parquet" or not path.is_file():
+        path, card, file = local_path(run), None, None
+        if path.suffix.lower() == ".parquet" and not path.is_dir():
+            file = DescriptorFile(path)
+        else:
             path, card = model_path(run), card_of(run)
             check_trust(card, path, trust_code=trust_code)
-            check_geometry(card, shards, run)
-        found.append((Path(os.path.abspath(path)), card))  # noqa: PTH100 (a link keeps its own name)
-    places = [path.parent if path.name == MODEL else path for path, _ in found]
+            check_geometry(card, shards, run, any_spacing=True)
+        found.append((Path(os.path.abspath(path)), card, file))  # noqa: PTH100 (a link keeps its own name)
+    places = [path.parent if path.name == MODEL else path for path, *_ in found]
     if len(set(places)) < len(places):
         raise OcularshardsError(f"{max(places, key=places.count)} is named twice.")
     depth = 1

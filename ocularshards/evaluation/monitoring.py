@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from ocularshards.evaluation import protocols
 from ocularshards.evaluation.metrics import Roc, sorted_scores
@@ -25,9 +26,10 @@ def eer_monitor(model: Model, shards: ShardSet, device: torch.device) -> Callabl
     ]
     part = scorable(trials[0], np.ones(len(shards), bool), shards)
     rows = rows_needed([part], len(shards))
-    name = "the model"
-    mirrored = mirroring(name, model.card, shards)
-    for warning in [*seen_before(name, model.card, shards, rows), *mismatches(name, model.card, shards), mirrored]:
+    # The card is read as that of a model that has taken steps.
+    name, card = "the model", replace(model.card, step=1)
+    mirrored = mirroring(name, card, shards)
+    for warning in [*seen_before(name, card, shards, rows), *mismatches(name, card, shards), mirrored]:
         if warning:
             log.warning("%s", warning)
 

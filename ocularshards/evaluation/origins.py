@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from ocularshards.errors import without_secrets
 from ocularshards.evaluation.candidates import Candidate
-from ocularshards.files import without_secrets
-from ocularshards.models.card import Card
+from ocularshards.models.card import Card, pretraining_of
 from ocularshards.models.files import MODEL, is_onnx
 from ocularshards.options import DEFAULT_RECIPE
 from ocularshards.records import by_dotted_key
@@ -42,6 +42,7 @@ class Origin:
 
 class _Setup(msgspec.Struct):
     net: str
+    init: str
     seed: int
     recipe: dict[str, Any]
 
@@ -119,13 +120,14 @@ def _of_run(folder: Path, card: Card, run: _Run, all_runs: Sequence[_Run]) -> Or
     data = f"{' + '.join(map(_text, _as_list(options.get('data'))))} ({_people(card)})"
     if unlabelled := _as_list(options.get("unlabelled")):
         data += f", and unlabelled {' + '.join(map(_text, unlabelled))}"
+    init = pretraining_of(card.net) if run.setup.init == "imagenet" else options.get("init")
     return Origin(
         kind="run",
-        network=_network(card) + (f", from {_text(options['init'])}" if options.get("init") else ""),
-        recipe=run.recipe_name,
-        changes=_changes(run, all_runs),
+        network=_network(card) + (f", from {_text(init)}" if init else ""),
+        recipe=run.recipe_name if card.step else "",
+        changes=_changes(run, all_runs) if card.step else (),
         steps=f"{card.step:,}" + (f" of {last_step:,}" if last_step > card.step else ""),
-        data=data,
+        data=data if card.step else _people(card),
         version=", ".join(dict.fromkeys(start.versions.get("ocularshards") or "?" for start in run.starts)),
         history=history,
     )
@@ -140,7 +142,7 @@ def _changes(run: _Run, all_runs: Sequence[_Run]) -> tuple[str, ...]:
             keys += [key for key, value in values.items() if key not in given and others.get(key, value) != value]
     changes = [f"{key}={_text(values[key])}" for key in dict.fromkeys(keys) if key in values]
     options = [name for name in _OTHER_OPTIONS if run.options.get(name)]
-    return (*changes, *(f"{name}={_text(run.options[name])}" for name in options))
+    return (*changes, *(f"{name}={' + '.join(map(_text, _as_list(run.options[name])))}" for name in options))
 
 
 def _read_history(folder: Path) -> list[dict[str, float]]:
@@ -157,10 +159,12 @@ def _read_history(folder: Path) -> list[dict[str, float]]:
 
 
 def _network(card: Card) -> str:
-    return f"{card.net} with {card.head.kind}"
+    return f"{card.net} with {card.head.kind}" if card.step else card.net
 
 
 def _people(card: Card) -> str:
+    if not card.step:
+        return "nothing in this run"
     names = dict.fromkeys(people for people, _ in card.classes)
     names_shown = (
         "synthetic " + name.removeprefix(SYNTHETIC) if name.startswith(SYNTHETIC) else name for name in names

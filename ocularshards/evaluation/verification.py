@@ -25,6 +25,7 @@ from ocularshards.evaluation.results import Findings, paired_differences, seed_m
 from ocularshards.evaluation.score_store import ScoreStore, replacing_report
 from ocularshards.evaluation.trials import Trials, places_in, rows_needed, scorable, score_trials
 from ocularshards.files import publish
+from ocularshards.inference.compatibility import has_other_spacing
 from ocularshards.inference.similarity import METRICS, Metric, metrics_for
 from ocularshards.inference.thresholds import Thresholds
 from ocularshards.inference.vectors import Floats
@@ -71,7 +72,9 @@ def evaluate_verification(
             staging, protocol.name, shards, candidates, rows, tables, findings, notes, warnings, options
         )
     for candidate, (_, thresholds) in zip(candidates, scored, strict=True):
-        if thresholds and options.calibrate is not False:
+        if candidate.card and has_other_spacing(candidate.card, shards):
+            log.info("%s gets no thresholds from these crops: `compare` cuts them at its own spacing.", candidate.name)
+        elif thresholds and options.calibrate is not False:
             save_thresholds(candidate.path, thresholds, regardless=bool(options.calibrate))
         elif candidate.card and options.calibrate:
             log.warning("These pairs are too few to measure a threshold for %s.", candidate.name)

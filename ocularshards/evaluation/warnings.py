@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from ocularshards.inference.compatibility import has_other_spacing
 from ocularshards.models.card import Card
 from ocularshards.shards.photo_sample import overlap
 from ocularshards.shards.shardset import ShardSet
@@ -18,7 +19,7 @@ def seen_before(name: str, card: Card, shards: ShardSet, rows: NDArray[np.intege
             f"were in the training set of {name}."
         )
     photos = np.unique(shards.photo_checksums()[rows])
-    if (shared := overlap(card.photos or b"", photos)).photos:
+    if (shared := overlap(card.seen_photos, photos)).photos:
         found.append(
             f"{'' if shared.exact else 'About '}{shared.photos:,} of the {len(photos):,} test photos were in the "
             f"training set of {name}, byte for byte."
@@ -32,10 +33,9 @@ def mismatches(name: str, card: Card, shards: ShardSet) -> list[str]:
     if card.photos is None:
         overlap_found = "is found only by name" if card.identities else "with the test people cannot be noticed"
         found.append(f"{name} kept no record of its photos, so overlap {overlap_found}.")
-    if card.teacher_length:
+    if card.was_taught:
         found.append(f"{name} has learned from a face model, which may have seen the test people.")
-    aligned_by_eyes = options.crop == "eyes" and not shards.manifest.has_single_eyes
-    if aligned_by_eyes and options.eye_spacing != card.geometry.eye_spacing:
+    if has_other_spacing(card, shards):
         found.append(
             f"{name} was trained with the eyes {card.geometry.eye_spacing} px apart, "
             f"and here they are {options.eye_spacing}."

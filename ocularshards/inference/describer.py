@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ocularshards.background import map_ahead
 from ocularshards.cropping.jpeg import Pixels
 from ocularshards.inference.thresholds import Thresholds
-from ocularshards.inference.vectors import Floats
+from ocularshards.inference.vectors import Floats, check_descriptors
 from ocularshards.models.card import Card
 from ocularshards.shards.pixels import decode_crop
 
@@ -26,6 +26,8 @@ class Describer(ABC):
     """Descriptors are float32 on any device: χ² on rounded values is another number."""
 
     card: Card
+    # What the user called the model.
+    name = "The model"
     # Names the weights. A model and its exports share it, so their descriptors may be matched.
     fingerprint: str | None = None
     # Those that the file itself carries.
@@ -43,7 +45,8 @@ class Describer(ABC):
         size = self.card.geometry.size
 
         def work(part: Sequence[bytes]) -> Floats:
-            return self.forward(np.stack([decode_crop(jpeg, size)[:, :: -1 if mirrored else 1] for jpeg in part]))
+            crops = np.stack([decode_crop(jpeg, size)[:, :: -1 if mirrored else 1] for jpeg in part])
+            return check_descriptors(self.forward(crops), self.name)
 
         # A few crops are spread over the threads too.
         batch = min(self.batch, math.ceil(length_hint(jpegs) / self.threads) or self.batch)

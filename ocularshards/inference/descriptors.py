@@ -1,9 +1,10 @@
 """The Parquet file that holds descriptors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,110 +12,152 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import SIGNATURE, publishing
-from ocularshards.inference.vectors import Floats
+from ocularshards.files import SIGNATURE, StrPath, local_path, publishing
+from ocularshards.inference.compatibility import Provenance
+from ocularshards.inference.vectors import Floats, check_descriptors
+from ocularshards.shards.manifest import Geometry
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.sources.readers import names
 
 SIDES = ("left", "right", "face", "unknown")
-_MODEL_KEY = "ocularshards.model"
+PHOTO = "photo_checksum"
+_MODEL, _GEOMETRY, _MIRRORED = b"ocularshards.model", b"ocularshards.geometry", b"ocularshards.mirrored"
 
 
-def write_descriptors(path: Path, parts: Iterable[tuple[pa.Table, Floats]], model: str | None = None) -> int:
-    """Each part is a table of `source` and `side`, and their descriptors. Returns the number of rows.
+class OfOtherPhotos(OcularshardsError):
+    """A file describes none of a set's photos."""
 
-    `model` is the fingerprint of the model that gave them.
+
+def write_descriptors(
+    path: Path,
+    parts: Iterable[tuple[pa.Table, Floats]],
+    model: str | None = None,
+    geometry: Geometry | None = None,
+    *,
+    mirrored: bool = False,
+    check: Callable[[Path], None] = lambda written: None,
+) -> int:
+    """Write descriptors with what they were made from, and return the number of rows.
+
+    Args:
+        path: The file to write.
+        parts: Tables of `source`, `side` and perhaps `photo_checksum`, each with the descriptors of its rows.
+        model: The fingerprint of the model that gave them.
+        geometry: How its crops were cut.
+        mirrored: Whether they were mirrored for it.
+        check: Is given the whole new file before that replaces any other.
     """
+    said = {_MODEL: model, _GEOMETRY: geometry and msgspec.json.encode(geometry), _MIRRORED: mirrored and "true"}
     rows = 0
     with publishing(path) as partial:
         writer = None
-        for table, values in parts:
-            table = table.append_column(
-                "descriptor", pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
-            )
+        for keys, values in parts:
+            table = keys.add_column(2, "descriptor", pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1]))
             # In the schema, so that it survives when a program reads the table, adds a photo and writes it again.
-            table = table.replace_schema_metadata({_MODEL_KEY: model} if model else None)
+            table = table.replace_schema_metadata({key: value for key, value in said.items() if value})
             writer = writer or pq.ParquetWriter(partial, table.schema, use_dictionary=["side"], compression="none")
             writer.write_table(table)
             rows += len(table)
         assert writer is not None
         writer.add_key_value_metadata({"comment": SIGNATURE})
         writer.close()
+        check(partial)
     return rows
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[pq.ParquetFile]:
-    try:
-        yield pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
-        raise OcularshardsError(f"{path} is not a Parquet table of source, side and descriptor: {error}") from None
+class DescriptorFile:
+    """A file that `embed` or another tool wrote. Its keys are read at once, and its descriptors on demand."""
 
+    def __init__(self, location: StrPath):
+        self.path = local_path(location)
+        if not self.path.is_file():
+            raise OcularshardsError(f"There is no file of descriptors at {self.path}. `ocularshards embed` writes one.")
+        with self._reading() as file:
+            said, schema = file.metadata.metadata or {}, file.schema_arrow
+            geometry = msgspec.json.decode(said.get(_GEOMETRY, b"null"), type=Geometry | None)
+            self.provenance = Provenance.of(self.path, geometry, said.get(_MODEL, b"").decode() or None)
+            self.mirrored = _MIRRORED in said
+            keys = file.read(["source", "side"])
+            self.sources, sides = (keys[name].cast(pa.string()) for name in ("source", "side"))
+            # For each row, its photo's checksum, or 0 where the file does not say.
+            self.photos = np.zeros(len(keys), np.uint64)
+            if PHOTO in schema.names and schema.field(PHOTO).type == pa.uint64():
+                self.photos = np.asarray(file.read([PHOTO])[0].fill_null(0))
+        # For each row, the place of its side in `SIDES`, or -1.
+        self.sides = np.asarray(pc.index_in(pc.utf8_lower(sides), pa.array(SIDES)).fill_null(-1))
 
-def written_by(path: Path) -> str | None:
-    with _reading(path) as file:
-        return str((file.metadata.metadata or {}).get(_MODEL_KEY.encode(), b"").decode()) or None
+    def rows_in(self, shards: ShardSet) -> NDArray[np.int32]:
+        """Return each row's crop in the set, or -1, as an array of 1 × rows.
 
+        A row is found by its name, and must be of the same photo. Where the file has whole faces and the set has eyes,
+        a face stands for both of its eyes, and the array is 2 × rows.
+        """
+        index, sides = shards.index("source", "side"), pa.array(SIDES)
+        sources = pc.unique(index["source"])
+        table = np.full((len(sources) + 1, len(sides) + 1), -1, np.int32)
+        table[pc.index_in(index["source"], sources), pc.index_in(index["side"], sides)] = np.arange(len(index))
+        source = np.asarray(names.find(self.sources, pa.chunked_array([sources])).fill_null(-1))
+        are_faces_for_eyes = shards.manifest.options.crop == "eyes" and (self.sides == SIDES.index("face")).all()
+        named: NDArray[np.int32] = table[source, :2].T if are_faces_for_eyes else table[source, self.sides][None]
+        if not (named >= 0).any():
+            first = index.slice(0, 1).to_pylist()[0]
+            raise OfOtherPhotos(f"No row of {self.path} is a crop of {shards.name}, whose first is {first}.")
+        rows = named
+        if self.photos.any():
+            rows = np.where((self.photos == 0) | (self.photos == shards.photo_checksums()[named]), named, np.int32(-1))
+        counts = np.bincount(rows[rows >= 0], minlength=len(index))
+        # A file of several sets may have a namesake beside a crop's own row.
+        if len(wrong := named[(named >= 0) & (counts[named] == 0)]):
+            raise (OcularshardsError if counts.any() else OfOtherPhotos)(
+                f"{self.path} was made from other photos than {shards.name}, which only share their names, such as "
+                f"{index['source'][wrong[0]].as_py()}. Run `ocularshards embed` on that set's photos."
+            )
+        if counts.max() > 1:
+            raise OcularshardsError(f"{self.path} has two rows for {index.take([counts.argmax()]).to_pylist()[0]}.")
+        return rows
 
-def read_keys(path: Path) -> tuple[pa.ChunkedArray, NDArray[np.int32]]:
-    """Each row's source, and the place of its side in `SIDES`, or -1."""
-    with _reading(path) as file:
-        keys = file.read(["source", "side"])
-        sources, sides = (keys[name].cast(pa.string()) for name in ("source", "side"))
-    return sources, np.asarray(pc.index_in(pc.utf8_lower(sides), pa.array(SIDES)).fill_null(-1))
+    def read(self, shards: ShardSet) -> tuple[NDArray[np.int32], Floats]:
+        """Return the crops of the set that the file describes, in ascending order, and their descriptors."""
+        rows = self.rows_in(shards)
+        known, values = np.sort(rows[rows >= 0]), None
+        for part, descriptors in self.batches(rows):
+            if values is None:
+                values = np.empty((len(known), descriptors.shape[1]), np.float32)
+            values[np.searchsorted(known, part)] = descriptors
+        pa.default_memory_pool().release_unused()
+        assert values is not None
+        return known, values
 
+    def batches(self, rows: NDArray[np.int32]) -> Iterator[tuple[NDArray[np.int32], Floats]]:
+        """Yield some of the `rows` that `rows_in` gave with their descriptors, in the file's order."""
+        start = 0
+        for values in self.runs():
+            for part in rows[:, start : start + len(values)]:
+                yield part[part >= 0], values[part >= 0]
+            start += len(values)
 
-def read_descriptors(path: Path, shards: ShardSet) -> tuple[NDArray[np.int32], Floats]:
-    """The rows of the set that the file describes, in ascending order, and their descriptors."""
-    rows = rows_of(path, shards)
-    known, values = np.sort(rows[rows >= 0]), None
-    for part, descriptors in descriptor_batches(path, rows):
-        if values is None:
-            values = np.empty((len(known), descriptors.shape[1]), np.float32)
-        values[np.searchsorted(known, part)] = descriptors
-    pa.default_memory_pool().release_unused()
-    assert values is not None
-    return known, values
+    def runs(self) -> Iterator[Floats]:
+        """Yield all descriptors, a few rows at a time, and refuse those that no score can be computed from."""
+        first, varies = None, False
+        with self._reading() as file:
+            for batch in file.iter_batches(512, columns=["descriptor"]):
+                column = batch["descriptor"]
+                length = len(column[0] if first is None else first)
+                if column.null_count or pc.any(pc.not_equal(pc.list_value_length(column), length)).as_py():
+                    raise OcularshardsError(f"The descriptors in {self.path} differ in length.")
+                values = np.asarray(column.flatten(), np.float32).reshape(len(batch), -1)
+                first = values[0] if first is None else first
+                varies = varies or bool((values != first).any())
+                yield check_descriptors(values, self.path)
+        # Both eyes of one photo may be alike.
+        if first is not None and not varies and (len(self.sides) > 2 or not first.any()):
+            raise OcularshardsError(f"All descriptors in {self.path} are the same, so they tell nobody apart.")
 
-
-def descriptor_batches(path: Path, rows: NDArray[np.int32]) -> Iterator[tuple[NDArray[np.int32], Floats]]:
-    """Some rows of the set and their descriptors, in the file's order. `rows` are what `rows_of` gave."""
-    start = 0
-    for values in descriptor_runs(path):
-        for part in rows[:, start : start + len(values)]:
-            yield part[part >= 0], values[part >= 0]
-        start += len(values)
-
-
-def descriptor_runs(path: Path) -> Iterator[Floats]:
-    """All of the file's descriptors, a few rows at a time."""
-    length = None
-    with _reading(path) as file:
-        for batch in file.iter_batches(512, columns=["descriptor"]):
-            column = batch["descriptor"]
-            length = length or len(column[0])
-            if column.null_count or pc.any(pc.not_equal(pc.list_value_length(column), length)).as_py():
-                raise OcularshardsError(f"The descriptors in {path} differ in length.")
-            yield np.asarray(column.flatten(), np.float32).reshape(len(batch), -1)
-
-
-def rows_of(path: Path, shards: ShardSet) -> NDArray[np.int32]:
-    """For each row of a file of descriptors, its row in the set or -1, as an array of 1 × rows.
-
-    Where the file has whole faces and the set has eyes, a face stands for both of its eyes, and it is 2 × rows.
-    """
-    named, side = read_keys(path)
-    index, sides = shards.index("source", "side"), pa.array(SIDES)
-    sources = pc.unique(index["source"])
-    table = np.full((len(sources) + 1, len(sides) + 1), -1, np.int32)
-    table[pc.index_in(index["source"], sources), pc.index_in(index["side"], sides)] = np.arange(len(index))
-    source = np.asarray(names.find(named, pa.chunked_array([sources])).fill_null(-1))
-    are_faces_for_eyes = shards.manifest.options.crop == "eyes" and (side == SIDES.index("face")).all()
-    rows: NDArray[np.int32] = table[source, :2].T if are_faces_for_eyes else table[source, side][None]
-    if not (rows >= 0).any():
-        first = index.slice(0, 1).to_pylist()[0]
-        raise OcularshardsError(f"No row of {path} is a crop of {shards.name}, whose first is {first}.")
-    twice = np.bincount(rows[rows >= 0]) > 1
-    if twice.any():
-        raise OcularshardsError(f"{path} has two rows for {index.slice(int(twice.argmax()), 1).to_pylist()[0]}.")
-    return rows
+    @contextmanager
+    def _reading(self) -> Iterator[pq.ParquetFile]:
+        try:
+            yield pq.ParquetFile(self.path, pre_buffer=False, buffer_size=1 << 20)
+        except (pa.ArrowException, OSError, KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
+            raise OcularshardsError(
+                f"{self.path} is not a Parquet table of source, side and descriptor: {error}"
+            ) from None

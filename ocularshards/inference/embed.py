@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ocularshards import sources
 from ocularshards.building.cropper import Cropper
@@ -16,11 +18,12 @@ from ocularshards.building.in_memory import Crop, as_trained, crops_of
 from ocularshards.building.plan import Plan
 from ocularshards.building.prepare import checked_plan, cropper_for
 from ocularshards.building.workers import InProcess, workers
-from ocularshards.files import StrPath, guard_file, is_url
-from ocularshards.inference.compatibility import check_geometry, mirroring
+from ocularshards.errors import OcularshardsError
+from ocularshards.files import OVERWRITE, StrPath, guard_file, is_url, local_path
+from ocularshards.inference.compatibility import Provenance, check_agreement, check_geometry, mirroring
 from ocularshards.inference.describer import Describer
 from ocularshards.inference.descriptor_spool import DescriptorSpool
-from ocularshards.inference.descriptors import write_descriptors
+from ocularshards.inference.descriptors import PHOTO, DescriptorFile, write_descriptors
 from ocularshards.inference.runtimes import open_model
 from ocularshards.inference.vectors import Floats
 from ocularshards.options import LandmarkOptions
@@ -45,11 +48,12 @@ def embed(
     options: LandmarkOptions | None = None,
     *,
     as_faces: bool = False,
+    overwrite: bool = False,
     cache: StrPath | None = None,
     cache_limit: float | None = None,
     trust_code: bool = False,
 ) -> int:
-    """Write `source`, `side` and `descriptor` for each crop. Returns how many.
+    """Write a descriptor for each crop, with its photo's name and checksum and its side. Return how many.
 
     Args:
         run: A run's folder, a model file, or an ONNX file.
@@ -57,20 +61,23 @@ def embed(
         out: The Parquet file to write.
         options: What the images show, and where the landmarks of photos come from.
         as_faces: Write what the model's teacher would give for each whole face, to be matched with its descriptors.
+        overwrite: Replace a file even where it has descriptors that the new one will lack.
         cache: For a URL, the folder for what is fetched.
         cache_limit: The most GB in that folder.
         trust_code: Let a model of your own network or head import and call the `module:factory` that its file names.
     """
-    options, out = options or LandmarkOptions(), Path(out)
+    options, out = options or LandmarkOptions(), local_path(out)
     guard_file(out, ".parquet")
     model = open_model(run, options.device, trust_code=trust_code, as_faces=as_faces)
+    output = _Output(out, model, overwrite)
     out.parent.mkdir(parents=True, exist_ok=True)
-    if is_url(data) or Path(data, MANIFEST).exists() or Path(data, UNFINISHED).exists():
+    if is_url(data) or any((local_path(data) / name).exists() for name in (MANIFEST, UNFINISHED)):
         shards = ShardSet(data, cache, cache_limit)
         check_geometry(model.card, shards, run)
         if note := mirroring(str(run), model.card, shards):
-            log.warning("%s For `compare` and `search`, give such images the other side.", note)
-        return write_descriptors(out, _of_set(model, shards, out.parent, mirrored=note is not None), model.fingerprint)
+            log.warning("%s `search` mirrors its photo in the same way.", note)
+        parts = _of_set(model, shards, out.parent, mirrored=note is not None)
+        return output.write(shards.index("source")["source"], parts, mirrored=note is not None)
     data = Path(data)
 
     cropping = as_trained(model.card.geometry, options)
@@ -85,7 +92,44 @@ def embed(
         if not in_place:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".photos-", dir=out.parent)))
         plan, cropper = _planned(Request(data, cropping, scratch, pool))
-        return write_descriptors(out, _of_crops(model, crops_of(plan, cropper, pool, data)), model.fingerprint)
+        return output.write(plan.catalog.faces["source"], _of_crops(model, crops_of(plan, cropper, pool, data)))
+
+
+class _Output:
+    """The file to write. It replaces an earlier one only if it has all of those rows again, from the same model."""
+
+    def __init__(self, path: Path, model: Describer, overwrite: bool):
+        self._path, self._model = path, model
+        self._earlier = DescriptorFile(path) if not overwrite and path.exists() and path.stat().st_size else None
+        if self._earlier:
+            own = Provenance.of(model.name, model.card.geometry, model.fingerprint)
+            check_agreement(own, self._earlier.provenance, OVERWRITE)
+
+    def write(self, sources: pa.ChunkedArray, parts: Iterator[tuple[pa.Table, Floats]], mirrored: bool = False) -> int:
+        """Write the parts, which are of photos among `sources`. Most losses are refused before any work."""
+        if self._earlier:
+            self._refuse(np.logical_not(pc.is_in(self._earlier.sources, sources)))
+        model, geometry = self._model.fingerprint, self._model.card.geometry
+        return write_descriptors(self._path, parts, model, geometry, mirrored=mirrored, check=self._check_rows)
+
+    def _check_rows(self, written: Path) -> None:
+        if not (old := self._earlier):
+            return
+        new = DescriptorFile(written)
+        old_keys, new_keys = (
+            pc.binary_join_element_wise(each.sources, pa.array(each.sides).cast(pa.string()), "/")
+            for each in (old, new)
+        )
+        places = np.asarray(pc.index_in(old_keys, new_keys).fill_null(-1))
+        self._refuse((places < 0) | ((old.photos != 0) & (old.photos != new.photos[places])))
+
+    def _refuse(self, lost: NDArray[np.bool_]) -> None:
+        if self._earlier and lost.any():
+            photos = pc.unique(self._earlier.sources.filter(lost))
+            raise OcularshardsError(
+                f"{self._path} has descriptors of {len(photos):,} other photo(s), such as {photos[0].as_py()}, "
+                f"which would be lost. {OVERWRITE}"
+            )
 
 
 def _planned(request: Request) -> tuple[Plan, Cropper]:
@@ -103,7 +147,7 @@ def _planned(request: Request) -> tuple[Plan, Cropper]:
 
 def _of_set(model: Describer, shards: ShardSet, folder: Path, *, mirrored: bool) -> Iterator[tuple[pa.Table, Floats]]:
     """In the order of the index. They are computed in the stored order, and wait in `folder`."""
-    keys = shards.index("source", "side")
+    keys = shards.index("source", "side").append_column(PHOTO, [shards.photo_checksums()])
     with DescriptorSpool(folder) as spool, Progress("Describing", len(shards), "crops") as progress:
         for places, batch in model.scan(shards, np.arange(len(shards)), mirrored=mirrored):
             spool.write(places, batch)
@@ -113,15 +157,15 @@ def _of_set(model: Describer, shards: ShardSet, folder: Path, *, mirrored: bool)
 
 
 def _of_crops(model: Describer, crops: Iterator[Crop]) -> Iterator[tuple[pa.Table, Floats]]:
-    keys: deque[tuple[str, str]] = deque()
+    keys: deque[tuple[str, str, int]] = deque()
 
     def jpegs() -> Iterator[bytes]:
         for crop in crops:
-            keys.append((crop.source, crop.side))
+            keys.append((crop.source, crop.side, crop.photo_checksum))
             yield crop.jpeg
 
     batches = model.describe(jpegs())
     while part := list(islice(batches, _PART // model.batch)):
         values = np.concatenate(part)
-        names, sides = zip(*(keys.popleft() for _ in values), strict=True)
-        yield pa.table({"source": names, "side": sides}), values
+        names, sides, checksums = zip(*(keys.popleft() for _ in values), strict=True)
+        yield pa.table({"source": names, "side": sides, PHOTO: pa.array(checksums, pa.uint64())}), values

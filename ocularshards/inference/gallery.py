@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath
-from ocularshards.inference.descriptors import SIDES, descriptor_runs, read_keys, written_by
+from ocularshards.files import StrPath, local_path
+from ocularshards.inference.descriptors import SIDES, DescriptorFile
 from ocularshards.inference.vectors import Floats, lengths
 
 
@@ -29,13 +29,12 @@ class Gallery:
     """
 
     def __init__(self, path: StrPath, *, in_memory: bool = True):
-        self.path = Path(path)
+        self.path = local_path(path)
         if not self.path.is_file():
             raise OcularshardsError(f"There is no gallery at {path}. `ocularshards embed` writes one.")
         self._stamp = _stamp(self.path)
-        # The fingerprint of the model that wrote it, where the file says.
-        self.model = written_by(self.path)
-        sources, self._sides = read_keys(self.path)
+        self.file = DescriptorFile(self.path)
+        sources, self._sides = self.file.sources, self.file.sides
         if not len(sources):
             raise OcularshardsError(f"{path} has no descriptors.")
         if sources.null_count or (self._sides < 0).any():
@@ -86,11 +85,8 @@ class Gallery:
         return np.concatenate(parts, axis=1)
 
     def _runs(self) -> Iterator[tuple[Floats, Floats]]:
-        for values in descriptor_runs(self.path):
-            norms = lengths(values)
-            if not np.isfinite(norms).all():
-                raise OcularshardsError(f"{self.path} has descriptors that are not finite.")
-            yield values, norms
+        for values in self.file.runs():
+            yield values, lengths(values)
         # The names were read first, and would now be those of other descriptors.
         if _stamp(self.path) != self._stamp:
             raise OcularshardsError(f"{self.path} has changed since it was opened. Open it again.")

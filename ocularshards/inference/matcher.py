@@ -10,10 +10,11 @@ from ocularshards.building.in_memory import as_trained
 from ocularshards.building.one_photo import Image, Landmarks, PhotoCropper
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath
+from ocularshards.inference.compatibility import Provenance, check_agreement
 from ocularshards.inference.gallery import Gallery, Match
 from ocularshards.inference.runtimes import open_model
-from ocularshards.inference.thresholds import Threshold, load_thresholds
-from ocularshards.inference.vectors import Floats, unit_length
+from ocularshards.inference.thresholds import Threshold, thresholds_of
+from ocularshards.inference.vectors import Floats, check_descriptors, unit_length
 from ocularshards.models.files import model_path
 from ocularshards.options import LandmarkOptions
 from ocularshards.progress import log
@@ -68,7 +69,7 @@ class Matcher:
         options = options or LandmarkOptions()
         self._run, self._model = run, open_model(run, options.device, trust_code=trust_code)
         self._crop = PhotoCropper(as_trained(self._model.card.geometry, options))
-        self.thresholds = load_thresholds(model_path(run)) or self._model.thresholds
+        self._thresholds = thresholds_of(model_path(run), self._model)
 
     def embed(self, photo: Image, *, landmarks: Landmarks | None = None, side: str | None = None) -> dict[str, Floats]:
         """The descriptors of a photo: one for "left" and one for "right", or one for its only crop.
@@ -78,11 +79,7 @@ class Matcher:
             landmarks: x and y of the eye on the photo's left and of the other. The nose and the mouth may follow.
             side: Says that the whole image is one eye: the subject's "left" or "right".
         """
-        jpegs = self._crop(photo, landmarks, side)
-        descriptors = np.concatenate(list(self._model.describe(list(jpegs.values()))))
-        if not np.isfinite(descriptors).all():
-            raise OcularshardsError(f"{self._run} gives descriptors that are not finite.")
-        return dict(zip(jpegs, descriptors, strict=True))
+        return self._describe(self._crop(photo, landmarks, side))
 
     def compare(self, first: Image | Template, second: Image | Template, *, fmr: float | None = None) -> Comparison:
         """Score two photos, and decide whether they show one person.
@@ -121,13 +118,19 @@ class Matcher:
         if top < 1:
             raise OcularshardsError(f"--top must be 1 or more, not {top}.")
         gallery = gallery if isinstance(gallery, Gallery) else Gallery(gallery, in_memory=False)
-        if len({gallery.model, self._model.fingerprint} - {None}) > 1:
-            raise OcularshardsError(
-                f"{gallery.path} was written by another model than {self._run}, or with --as-faces. "
-                "Run `ocularshards embed` on the gallery's photos with this one."
-            )
+        own = Provenance.of(self._run, self._model.card.geometry, self._model.fingerprint)
+        advice = "Run `ocularshards embed` on the gallery's photos with this model, and without --as-faces."
+        check_agreement(own, gallery.file.provenance, advice)
+        if gallery.file.mirrored:
+            if isinstance(photo, Mapping):
+                raise OcularshardsError(f"The crops of {gallery.path} were mirrored. Search it with the photo itself.")
+            photo = self._describe(self._crop(photo), mirrored=True)
         matches, searched, cosines = gallery.best(self._template(photo), top)
         return Ranking(matches, searched, *self._threshold(cosines, fmr, ("0.0001", "0.001", "0.01")))
+
+    def _describe(self, jpegs: Mapping[str, bytes], *, mirrored: bool = False) -> dict[str, Floats]:
+        descriptors = np.concatenate(list(self._model.describe(list(jpegs.values()), mirrored=mirrored)))
+        return dict(zip(jpegs, descriptors, strict=True))
 
     def _template(self, photo: Image | Template) -> dict[str, Floats]:
         """Of unit length."""
@@ -136,7 +139,7 @@ class Matcher:
         with suppress(ValueError, TypeError):
             values = np.array(list(template.values()), np.float32)
             if {*template} <= {*sides} and values.ndim == 2 and values.size and np.isfinite(values).all():
-                return dict(zip(template, unit_length(values), strict=True))
+                return dict(zip(template, unit_length(check_descriptors(values, "This template")), strict=True))
         raise OcularshardsError(
             f"This is not what `embed` gives for {self._run}: a vector of finite numbers under {' or '.join(sides)}."
         )
@@ -145,20 +148,14 @@ class Matcher:
         self, cosines: int, fmr: float | None, usual: tuple[str, ...]
     ) -> tuple[Threshold | None, str | None]:
         """For a mean of so many cosines, and what it was measured on. Without an `fmr`, the first of the `usual`."""
-        if (thresholds := self.thresholds) is None:
+        if (thresholds := self._thresholds.get(cosines)) is None:
+            cause = f"{self._run} has no measured thresholds. Run `ocularshards evaluate` on it first."
+            for measured in self._thresholds:
+                cause = f"The thresholds of {self._run} are for {measured} eye(s), and so do not hold for {cosines}."
             if fmr is not None:
-                raise OcularshardsError(
-                    f"{self._run} has no measured thresholds. Run `ocularshards evaluate` on it first."
-                )
-            return None, None
-        measured_with = thresholds.cosines or (2 if self._model.card.geometry.crop == "eyes" else 1)
-        if measured_with != cosines:
-            mismatch = (
-                f"The thresholds of {self._run} are for {measured_with} eye(s), and so do not hold for {cosines}."
-            )
-            if fmr is not None:
-                raise OcularshardsError(mismatch)
-            log.warning("%s", mismatch)
+                raise OcularshardsError(cause)
+            if self._thresholds:
+                log.warning("%s", cause)
             return None, None
         for name in usual if fmr is None else [f"{fmr:g}"]:
             if name in thresholds.points:

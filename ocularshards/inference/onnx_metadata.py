@@ -18,6 +18,8 @@ class Metadata(msgspec.Struct, frozen=True):
     asymmetry: list[float] = []
     fold: int | None = None
     teacher_length: int | None = None
+    # Whether it, or a model before it, has learned from a face model. Version 0.2.0 says only the length above.
+    taught: bool | None = None
     # The fingerprint of the model that was exported.
     model: str | None = None
     thresholds: Thresholds | None = None

@@ -14,13 +14,17 @@ def open_model(run: StrPath, device: Device, *, trust_code: bool = False, as_fac
     if as_faces and (is_onnx(path) or not read_card(path).teacher_length):
         cause = "is an ONNX file" if is_onnx(path) else "was trained without --teacher"
         raise OcularshardsError(f"{run} {cause}, so it cannot be matched with faces.")
+    model: Describer
     if is_onnx(path):
         with needs("infer"):
             from ocularshards.inference.onnx_describer import OnnxDescriber
-        return OnnxDescriber(path, device)
-    with needs("eval"):
-        from ocularshards.inference.torch_describer import TorchDescriber
-    return TorchDescriber.load(path, device, trust_code=trust_code, as_faces=as_faces)
+        model = OnnxDescriber(path, device)
+    else:
+        with needs("eval"):
+            from ocularshards.inference.torch_describer import TorchDescriber
+        model = TorchDescriber.load(path, device, trust_code=trust_code, as_faces=as_faces)
+    model.name = str(run)
+    return model
 
 
 def card_of(run: StrPath) -> Card:

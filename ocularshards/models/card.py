@@ -7,13 +7,18 @@ from msgspec import Meta
 from ocularshards.records import Record
 from ocularshards.shards.manifest import SYNTHETIC, Geometry
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 TIMM = "timm:"
 
 
 def is_factory(name: str) -> bool:
     """Whether `name` is the user's own code, as module:factory."""
     return ":" in name and not name.startswith(TIMM)
+
+
+def pretraining_of(net: str) -> str:
+    """Return what the network's own pretrained weights are called. Those of timm may be from any data."""
+    return "its pretrained weights" if net.startswith(TIMM) else "imagenet"
 
 
 class HeadSpec(Record, frozen=True):
@@ -47,7 +52,7 @@ class Card(Record, frozen=True):
     people: str
     identities: list[str]
     asymmetry: list[float]
-    # By data set, the identities that the models before this one were trained on.
+    # By data set, the identities that the models before this one were trained on, and those of unlabelled sets.
     earlier: dict[str, list[str]]
     # The fold, if this model or one before it was trained on one.
     fold: int | None
@@ -63,6 +68,10 @@ class Card(Record, frozen=True):
     people_of_classes: list[str] | None = None
     # The length of the descriptors of a face model that it has learned from.
     teacher_length: int | None = None
+    # That model's fingerprint, where its descriptors said it, and whether a model before this one had a teacher.
+    # Formats 1 and 2 say neither.
+    teacher: str | None = None
+    earlier_teacher: bool = False
     format_version: int = FORMAT_VERSION
 
     @property
@@ -78,12 +87,22 @@ class Card(Record, frozen=True):
     @property
     def is_synthetic(self) -> bool:
         """Whether it was trained on synthetic faces."""
-        return any(people.startswith(SYNTHETIC) for people, _ in self.classes)
+        return any(people.startswith(SYNTHETIC) for people in self.seen)
+
+    @property
+    def was_taught(self) -> bool:
+        """Whether it, or a model before it, has learned from a face model."""
+        return self.earlier_teacher or bool(self.teacher_length and self.step)
+
+    @property
+    def seen_photos(self) -> bytes:
+        """The sample of the photos that it has seen. In format 2, a run without a step lists those of its set too."""
+        return self.photos if self.photos and (self.step or self.earlier) else b""
 
     @property
     def seen(self) -> dict[str, list[str]]:
         """By data set, the identities that this model and those before it were trained on."""
         seen = {people: set(identities) for people, identities in self.earlier.items()}
-        for people, identity in self.classes:
+        for people, identity in self.classes if self.step else ():
             seen.setdefault(people, set()).add(identity)
         return {people: sorted(identities) for people, identities in seen.items()}

@@ -1,14 +1,13 @@
 """manifest.json: what a set is and which files it has. It is written last, so without it there is no set."""
 
 import hashlib
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import sha256
+from ocularshards.files import local_path, sha256
 from ocularshards.records import Record, decode, encode
 
 # A set is written as format 1 unless it has aligned faces, eyes of unknown side, or test pairs without identities.
@@ -141,9 +140,7 @@ def read_manifest(folder: Path) -> Manifest:
         return parse_manifest((folder / MANIFEST).read_bytes(), folder / MANIFEST)
     if (folder / UNFINISHED).is_dir():
         raise OcularshardsError(f"{folder} is an unfinished build. Run the same build command again to finish it.")
-    if re.match(r"[\w+:]{2,}:$", folder.parts[0] if folder.parts else ""):
-        # Not quoted, because it may hold a password.
-        raise OcularshardsError("A URL must be given as text: Path drops one of its slashes.")
+    local_path(folder)
     problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
     raise OcularshardsError(f"{folder} is not a shard set: {problem}. `ocularshards build` makes one.")
 

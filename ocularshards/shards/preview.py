@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
-from ocularshards.files import SIGNATURE, StrPath, guard_file, publishing
+from ocularshards.files import SIGNATURE, StrPath, guard_file, local_path, publishing
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.shards.statistics import mean_crop, sample_crops
 
@@ -23,7 +23,7 @@ def preview(folder: StrPath, sheet: StrPath) -> None:
         folder: The set's folder or URL.
         sheet: The PNG or JPEG file to write.
     """
-    shards, sheet = ShardSet(folder), Path(sheet)
+    shards, sheet = ShardSet(folder), local_path(sheet)
     guard_file(sheet, ".png", ".jpg", ".jpeg")
     size = shards.manifest.options.size
     cell, double = size + _GAP, 2 * size + _GAP

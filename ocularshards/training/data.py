@@ -1,10 +1,10 @@
 """What a run trains on: its sets, which of their crops, and with which labels."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ocularshards.files import StrPath
@@ -24,7 +24,7 @@ class TrainingData:
             sets = [ShardSet(name, options.cache, options.cache_limit) for name in names]
             return sorted(sets, key=lambda each: (each.manifest.people, each.manifest.checksum))
 
-        self._teacher = options.teacher
+        self._teachers = options.teachers
         self.labelled = SetUnion(opened(data))
         self.unlabelled = opened(options.unlabelled)
         # The labelled sets come first, so their rows are the same in both.
@@ -36,13 +36,25 @@ class TrainingData:
         parts = split(self.labelled, config)
         if shared := sum(len(each.identities) for each in self.labelled.sets) - len(self.labelled.identities):
             log.info("%s identities are in more than one set of the same name, and count once.", f"{shared:,}")
-        if self._teacher is None:
+        if not self._teachers:
             return parts, None
-        targets, first = read_targets(Path(self._teacher), self.sets, device), len(self.labelled)
+        targets, first = read_targets(self._teachers, self.sets, device), len(self.labelled)
         if lacking := np.count_nonzero(targets.rows[parts.train.rows] == 0):
-            log.warning("%s has no descriptor for %s of the training crops.", self._teacher, f"{lacking:,}")
-        others = first + np.flatnonzero(targets.rows[first:]).astype(np.int32)
+            log.warning("The teacher has no descriptor for %s of the training crops.", f"{lacking:,}")
+        excluded = set(config.excluded)
+        left_out = [label for label, identity in self.sets.identities.items() if identity in excluded]
+        is_used = (targets.rows[first:] != 0) & ~np.isin(self.sets.labels[first:], left_out)
+        others = first + np.flatnonzero(is_used).astype(np.int32)
         rows = np.append(parts.train.rows, others)
         train = Part(rows, targets.packed(rows, np.append(parts.train.classes, np.full(len(others), UNLABELLED))))
         validation = Part(parts.validation.rows, targets.packed(parts.validation.rows, parts.validation.classes))
-        return Split(parts.identities, train, validation), targets.table
+        return Split(parts.identities, train, validation, targets.model, self._people(others)), targets.table
+
+    def _people(self, rows: NDArray[np.integer]) -> dict[str, list[str]]:
+        """Return the identities of unlabelled crops by data set, but for sets in which each photo is its own."""
+        named = {each.manifest.people for each in self.unlabelled if len(each.identities) < each.manifest.counts.faces}
+        people: dict[str, list[str]] = {name: [] for name in named}
+        for label in np.unique(self.sets.labels[rows]).tolist() if named else ():
+            name, identity = self.sets.identities[label]
+            people.get(name, []).append(identity)
+        return people

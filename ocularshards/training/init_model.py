@@ -44,7 +44,9 @@ def new_model(config: RunConfig, sets: SetUnion, parts: Split, start: Path | Non
         fold=config.fold or inherited,
         family=family(config, earlier.family if earlier else None),
         seed=config.seed,
-        photos=earlier.photos if earlier else None,
+        photos=earlier.seen_photos if earlier else None,
+        earlier_teacher=bool(earlier and earlier.was_taught),
+        teacher=parts.teacher,
         net_arguments=config.recipe.net,
         teacher_length=teacher_length,
         people_of_classes=people_of_classes if len(names) > 1 else None,
@@ -69,6 +71,8 @@ def resumed_model(card: Card, config: RunConfig, checkpoint: Path) -> Model:
 
 def completed_card(card: Card, sets: SetUnion, parts: Split) -> Card:
     """With the photos that are trained on, and the way that their crops face. Training need not wait for these."""
+    for people, names in parts.unlabelled.items():
+        card = replace(card, earlier=card.earlier | {people: sorted({*card.earlier.get(people, ()), *names})})
     if card.photos is None or not card.asymmetry:
         checksums = sets.photo_checksums()[np.append(parts.train.rows, parts.validation.rows)]
         card = replace(card, photos=sample_of(checksums, card.photos or b""))

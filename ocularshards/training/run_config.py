@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import sha256
 from ocularshards.loading.window import WHOLE_SET
-from ocularshards.models.card import TIMM
+from ocularshards.models.card import TIMM, pretraining_of
 from ocularshards.models.files import is_onnx, model_path, read_card
 from ocularshards.models.heads import has_margin
 from ocularshards.options import TrainOptions
@@ -47,8 +47,8 @@ class RunConfig(Record, frozen=True):
     unlabelled: tuple[str, ...] = ()
 
 
-def initial_weights(options: TrainOptions) -> str:
-    """--init, where "imagenet" stands for any network's own pretrained weights."""
+def _init(options: TrainOptions) -> str:
+    """Return --init, where "imagenet" stands for any network's own pretrained weights."""
     if options.init is None:
         names_weights = options.net.startswith(TIMM) and "." in options.net
         return "imagenet" if names_weights else "scratch"
@@ -56,9 +56,14 @@ def initial_weights(options: TrainOptions) -> str:
     return {"scratch": "scratch", "imagenet": "imagenet", "pretrained": "imagenet"}.get(name.lower(), name)
 
 
+def initial_weights(options: TrainOptions) -> str:
+    """Return what a run starts from, in words."""
+    return pretraining_of(options.net) if _init(options) == "imagenet" else _init(options)
+
+
 def starting_model(options: TrainOptions) -> Path | None:
     """The model file that --init names, if it names one."""
-    if options.init is None or initial_weights(options) in ("scratch", "imagenet"):
+    if options.init is None or _init(options) in ("scratch", "imagenet"):
         return None
     if not Path(options.init).exists():
         raise OcularshardsError(f"--init must be scratch, imagenet, or a run or model file, not {str(options.init)!r}.")
@@ -76,7 +81,7 @@ def make_config(
 ) -> RunConfig:
     """With the recipe's own batch, until `with_batch` knows how many crops are trained on."""
     recipe = RecipeSource.of(options, begun.recipe if begun else None).read()
-    if options.teacher is None and (unlabelled or recipe.teacher != TeacherSpec()):
+    if not options.teachers and (unlabelled or recipe.teacher != TeacherSpec()):
         raise OcularshardsError("--unlabelled, and the recipe's [teacher] table, are for a run with --teacher.")
     start = starting_model(options)
     if start is not None:
@@ -86,7 +91,7 @@ def make_config(
     return RunConfig(
         data_checksum=sets.checksum,
         net=options.net,
-        init=initial_weights(options) if start is None else sha256(start),
+        init=_init(options) if start is None else sha256(start),
         recipe=recipe,
         batch_size=recipe.batch_size,
         seed=options.seed,
@@ -94,9 +99,11 @@ def make_config(
         min_faces=options.min_faces or (least_faces.pop() if len(least_faces) == 1 else 0),
         max_identities=options.max_identities,
         max_faces=options.max_faces,
-        teacher=None if options.teacher is None else sha256(Path(options.teacher)),
+        teacher="+".join(sorted(map(sha256, options.teachers))) or None,
         unlabelled=tuple(each.manifest.checksum for each in unlabelled),
-        excluded=() if options.exclude is None else _excluded(Path(options.exclude), sets),
+        excluded=()
+        if options.exclude is None
+        else _excluded(Path(options.exclude), SetUnion([*sets.sets, *unlabelled])),
     )
 
 

@@ -1,6 +1,6 @@
 """Which crops a run trains on, which it validates on, and their classes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,9 @@ class Split:
     identities: list[tuple[str, str]]
     train: Part
     validation: Part
+    # The teacher's fingerprint, and by data set the people whose crops only the teacher's loss applies to.
+    teacher: str | None = None
+    unlabelled: dict[str, list[str]] = field(default_factory=dict)
 
 
 class _Lists(NamedTuple):

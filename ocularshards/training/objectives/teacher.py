@@ -4,6 +4,8 @@ Those descriptors were computed beforehand, and lie in a table on the device. So
 crop's row in the table travels in the upper half of its label, so a captured step needs no other input either.
 """
 
+from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -15,8 +17,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.inference.descriptors import descriptor_batches, rows_of
+from ocularshards.inference.compatibility import Provenance, check_agreement
+from ocularshards.inference.descriptors import DescriptorFile, OfOtherPhotos
 from ocularshards.records import Record
+from ocularshards.shards.shardset import ShardSet
 from ocularshards.shards.union import SetUnion
 
 # The class of a crop whose identity is not known.
@@ -35,36 +39,58 @@ class Targets(NamedTuple):
     table: Tensor
     # For each crop of the sets.
     rows: NDArray[np.int32]
+    # The teacher's fingerprint, where a file says it.
+    model: str | None = None
 
     def packed(self, crops: NDArray[np.integer], classes: NDArray[np.integer]) -> NDArray[np.int64]:
         """Labels for the loader."""
         return np.asarray((self.rows[crops].astype(np.int64) << 32) + classes, np.int64)
 
 
-def read_targets(path: Path, sets: SetUnion, device: torch.device) -> Targets:
-    """From a file that `embed` wrote. Its rows are matched to each set's photos by name."""
-    matches = [rows_of(path, each) for each in sets.sets]
-    # A name in two data sets is that of two photos.
-    people = np.zeros(matches[0].shape[1], np.int8)
-    for name in {each.manifest.people for each in sets.sets}:
-        own = [rows for rows, each in zip(matches, sets.sets, strict=True) if each.manifest.people == name]
-        people += (np.concatenate(own) >= 0).any(axis=0)
-    if people.max() > 1:
-        raise OcularshardsError(f"Row {int(people.argmax()) + 1} of {path} names a photo in each of two data sets.")
-    places = np.where(people > 0, people.cumsum(dtype=np.int32), -1).astype(np.int32)
-    parts = [np.zeros(len(each), np.int32) for each in sets.sets]
-    for part, rows in zip(parts, matches, strict=True):
-        for crops in rows:
-            part[crops[crops >= 0]] = places[crops >= 0]
-    table = None
-    for at, values in descriptor_batches(path, places[None]):
-        if not np.isfinite(values).all():
-            raise OcularshardsError(f"{path} has descriptors that are not finite.")
-        if table is None:
-            table = torch.zeros(int(places.max()) + 1, values.shape[1], dtype=torch.float16)
-        table[torch.from_numpy(at)] = functional.normalize(torch.from_numpy(values)).half()
+def read_targets(paths: Sequence[Path], sets: SetUnion, device: torch.device) -> Targets:
+    """Read the descriptors of the sets' photos from files of one model. Each set needs one, and each file a set."""
+    files = [DescriptorFile(path) for path in paths]
+    for pair in combinations((Provenance(str(file.path), model=file.provenance.model) for file in files), 2):
+        check_agreement(*pair, "A run has one teacher.")
+    matches = [[_rows_in(file, each) for each in sets.sets] for file in files]
+    for row in (*matches, *zip(*matches, strict=True)):
+        if all(isinstance(each, OfOtherPhotos) for each in row):
+            raise OcularshardsError(f"{row[0]} --teacher may be repeated, with a file for each set.")
+    parts, places, count = [np.zeros(len(each), np.int32) for each in sets.sets], [], 0
+    for file, found in zip(files, matches, strict=True):
+        photos = np.zeros(len(file.sides), np.uint64)
+        for rows, shards in zip(found, sets.sets, strict=True):
+            if isinstance(rows, np.ndarray):
+                own = np.where(rows >= 0, shards.photo_checksums()[rows], 0).max(axis=0)
+                if (two := (photos != 0) & (own != 0) & (photos != own)).any():
+                    raise OcularshardsError(
+                        f"Row {two.argmax() + 1} of {file.path} names a photo in each of two data sets, and has no "
+                        "checksum to tell which. Run `ocularshards embed` on each set again."
+                    )
+                photos = np.maximum(photos, own)
+        places.append(np.where(photos != 0, count + np.cumsum(photos != 0), -1).astype(np.int32))
+        count += np.count_nonzero(photos)
+        for part, rows in zip(parts, found, strict=True):
+            for crops in rows if isinstance(rows, np.ndarray) else ():
+                part[crops[crops >= 0]] = places[-1][crops >= 0]
+    table, is_target = None, np.zeros(count + 1, bool)
+    for file, own_places in zip(files, places, strict=True):
+        for at, values in file.batches(own_places[None]):
+            table = torch.zeros(count + 1, values.shape[1], dtype=torch.float16) if table is None else table
+            if values.shape[1] != table.shape[1]:
+                raise OcularshardsError(f"The descriptors of {files[0].path} and {file.path} differ in length.")
+            table[torch.from_numpy(at)] = functional.normalize(torch.from_numpy(values), eps=1e-30).half()
+            is_target[at] = values.any(axis=1)
     assert table is not None
-    return Targets(table.to(device), np.concatenate(parts))
+    rows, model = np.concatenate(parts), max((file.provenance.model or "" for file in files), default="")
+    return Targets(table.to(device), rows * is_target[rows], model or None)
+
+
+def _rows_in(file: DescriptorFile, shards: ShardSet) -> NDArray[np.int32] | OfOtherPhotos:
+    try:
+        return file.rows_in(shards)
+    except OfOtherPhotos as error:
+        return error
 
 
 def unpacked(labels: Tensor) -> tuple[Tensor, Tensor]:
