@@ -54,9 +54,7 @@ class Command(click.Command):
         # Under torchrun, the first rank speaks for all.
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
         silence_pillow()
-        if self.name != "train":
-            # Collecting what torch or OpenCV has imported takes up to a second at exit, and frees nothing of use.
-            atexit.register(gc.freeze)
+        atexit.register(_skip_last_collections)
         try:
             # A rank that waits for the others cannot run a handler, and training has its own once it has begun.
             with needs(None), nullcontext() if self.name == "train" else _cleaning_up_on_sigterm():
@@ -68,6 +66,12 @@ class Command(click.Command):
             if error.filename is None:
                 raise
             raise click.ClickException(hide_secrets(f"{error.filename}: {error.strerror}.")) from None
+
+
+def _skip_last_collections() -> None:
+    """Leave what was imported uncollected at exit, which saves up to a second. Triton would report that as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 @contextmanager
