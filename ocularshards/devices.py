@@ -1,6 +1,8 @@
 """Choosing torch's device. A GPU that is there and cannot be used is an error, never a reason to take the CPU."""
 
 import os
+import tempfile
+from pathlib import Path
 
 import torch
 
@@ -11,7 +13,7 @@ from ocularshards.options import Device
 
 
 def choose_device(name: Device, number: int = 0) -> torch.device:
-    """The CPU, or the GPU numbered `number`."""
+    """Return the CPU, or the GPU numbered `number`."""
     if name == "cpu":
         return torch.device("cpu")
     library = f"torch {torch.__version__}"
@@ -37,10 +39,8 @@ def choose_device(name: Device, number: int = 0) -> torch.device:
 
 def compile_on_node() -> None:
     """Point the caches of Triton, Inductor and the CUDA driver at the node, but for those that the user has placed."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
     # Importing torch's compiler writes its default into the environment.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") == default_cache_dir():
+    if Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")).match(f"{tempfile.gettempdir()}/torchinductor_*"):
         del os.environ["TORCHINDUCTOR_CACHE_DIR"]
     names = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor", "CUDA_CACHE_PATH": "cuda"}
     for variable, name in names.items():
@@ -49,7 +49,7 @@ def compile_on_node() -> None:
 
 
 def torch_cuda() -> int | None:
-    """The major version that torch is built for."""
+    """Return the major version of CUDA that torch is built for."""
     return int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None
 
 

@@ -11,8 +11,10 @@
 #SBATCH --open-mode=append
 set -uo pipefail
 
-# torchrun would kill its workers 30 s after the signal, which can be too soon for a checkpoint. Before 2.14 it still does.
+# torchrun would kill its workers 30 s after the signal, which can be too soon for a checkpoint.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-100}"
+# As --cpu-bind=none does. srun may bind a node's one task, and so all of its ranks, to a single core.
+export SLURM_CPU_BIND=none
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun torchrun \
   --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" --max-restarts 3 \

@@ -1,5 +1,6 @@
 """Signals that ask a run to stop, and a watchdog for a run that hangs."""
 
+import faulthandler
 import math
 import os
 import signal
@@ -10,6 +11,9 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from ocularshards.errors import OcularshardsError
+
+# How long the watchdog may take to note a hang.
+_NOTING_SECONDS = 10
 
 
 class Stopped(OcularshardsError):
@@ -30,12 +34,13 @@ class Watchdog:
         # Gets the cause before the process ends, and gives a sentence for the user.
         self.note_hang: Callable[[str], str] | None = None
         self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def beat(self) -> None:
         self._last_beat = time.monotonic()
 
     def allow(self, timeout: float) -> None:
-        """A beat, and a new limit."""
+        """Beat, and set a new limit."""
         self.beat()
         self._timeout = timeout
 
@@ -44,14 +49,22 @@ class Watchdog:
         self._last_beat = math.inf
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._arm()
+        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
+        self._thread.join()
+        faulthandler.cancel_dump_traceback_later()
+
+    def _arm(self) -> None:
+        """Set a timer that prints the stacks and ends the process. A call that hangs with the GIL stops our thread."""
+        faulthandler.dump_traceback_later(min(self._timeout + _NOTING_SECONDS + 2, 1e9), exit=True, file=2)
 
     def _watch(self) -> None:
         while not self._ended.wait(1):
+            self._arm()
             if time.monotonic() - self._last_beat > self._timeout:
                 rank = os.environ.get("RANK", "0")
                 message = f"Error: Rank {rank} made no progress for {self._timeout:g} s (see --timeout)."
@@ -59,7 +72,7 @@ class Watchdog:
                 # On a thread of its own, because the file system may be what hangs.
                 noting = threading.Thread(target=self._note_hang, args=(f"{message} {self.advice}",), daemon=True)
                 noting.start()
-                noting.join(10)
+                noting.join(_NOTING_SECONDS)
                 os._exit(1)
 
     def _note_hang(self, cause: str) -> None:
@@ -90,7 +103,7 @@ class Supervisor(Watchdog):
             signal.signal(number, handler)
 
     def gives_up_reading(self, seconds: float) -> bool:
-        """For a read that has taken so long. It stops in time to save, before a signal's deadline or the watchdog's."""
+        """Tell whether a read that has taken so long must stop, for the run to be saved before it is ended."""
         idle = max(seconds, time.monotonic() - self._last_beat)
         is_ending = self.signal != 0 or self.failure is not None
         return idle > self._timeout / 2 or (is_ending and seconds > 1)
