@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,15 +23,26 @@ class Workers(Protocol):
 
 @cache
 def usable_cores() -> int:
-    """The cores that affinity and a container's quota left to this process when it first asked."""
+    """Return the cores that affinity and a container's quota left to this process when it first asked."""
     import loky
 
     return int(loky.cpu_count())
 
 
 def cores_of_rank() -> int:
-    """An equal share of the cores for each of torchrun's ranks on this node."""
+    """Return an equal share of the cores for each of torchrun's ranks on this node."""
     return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def user_set_threads() -> bool:
+    """Tell whether OMP_NUM_THREADS is the user's. For several ranks, torchrun sets it to 1 where the user has not."""
+    threads = os.environ.get("OMP_NUM_THREADS")
+    if threads != "1" or os.environ.get("LOCAL_WORLD_SIZE", "1") == "1":
+        return bool(threads)
+    with suppress(OSError):
+        # Linux keeps the environment that torchrun was started with, whatever that has set since.
+        return b"OMP_NUM_THREADS=1" in Path(f"/proc/{os.getppid()}/environ").read_bytes().split(b"\0")
+    return False
 
 
 def keep_freed_memory() -> None:

@@ -27,7 +27,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from bench.steps import group_of_one
 from ocularshards import OcularshardsError, TrainOptions, train
 from ocularshards.kernels import networks
-from ocularshards.training import run, speedups, step
+from ocularshards.training import fitting, run, speedups, step
 from ocularshards.training.loop import Loop
 from ocularshards.training.ranks import join
 from ocularshards.training.routes import allowed_routes
@@ -60,6 +60,14 @@ def too_large(features):
     raise triton.OutOfResources(300_000, 101_376, "shared memory")
 
 
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def with_room_for(crops):
+    return faulty_kernels(lambda features: features if len(features) <= crops else out_of_memory())
+
+
 def refused(work):
     raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
@@ -75,7 +83,7 @@ def waiting_in_capture():
 
 
 def spoiling(features):
-    mock.patch.object(step.Step, "_run", side_effect=RuntimeError("CUDA error: an illegal memory access")).start()
+    mock.patch.object(step.Step, "backward", side_effect=RuntimeError("CUDA error: an illegal memory access")).start()
     raise RuntimeError("CUDA error: an illegal memory access")
 
 
@@ -119,6 +127,9 @@ FAULTS = {
     "named": lambda: faulty_kernels(too_large),
     "wrong-kernel": lambda: faulty_kernels(lambda features: 1.5 * features),
     "no-capture": lambda: faulty_capture(refused),
+    "full": lambda: with_room_for(5),
+    "full-default": lambda: with_room_for(10),
+    "full-in-capture": lambda: faulty_capture(out_of_memory),
     "waits": waiting_in_capture,
     "no-all-reduce": without_all_reduce,
     "drift": flipping_a_bit,
@@ -131,6 +142,7 @@ OPTIONS = {
     "compiled": {"compile": None, "fused": False},
     "no-compiler": {"compile": None, "fused": False},
     "named": {"fused": True},
+    "full-default": {"batch_size": None},
     "hang": {"timeout": 8},
     "later-hang": {"timeout": 8},
 }
@@ -142,7 +154,7 @@ def train_with(fault, data, out):
     if DEVICE == "cpu":
         # Compiling is slow, so it is left out unless the fault is about it.
         obstacles = {} if "compile" in given else {"compiled": "it is slow"}
-        run.candidate_routes = lambda options, *_: allowed_routes(options, obstacles)
+        fitting.candidate_routes = lambda options, *_: allowed_routes(options, obstacles)
     with ExitStack() as patches:
         for name in fault.split("+"):
             patches.enter_context(FAULTS[name]())

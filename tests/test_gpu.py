@@ -88,9 +88,9 @@ def test_augmentation_agrees_with_the_cpus(photos, tmp_path):
 
 def check_loss(step, route, ranks):
     check = StepCheck(step, ranks)
-    plain = check.trial()["loss"]
+    plain = check.trial().changes["loss"]
     assert speed_up(step, [route], ranks, 600).route == route
-    assert abs(check.trial()["loss"] - plain) < 0.01 * plain
+    assert abs(check.trial().changes["loss"] - plain) < 0.01 * plain
 
 
 def new_step(net):

@@ -13,7 +13,10 @@ from ocularshards import OcularshardsError, TrainOptions, train
 from ocularshards.training.checkpoints import read_checkpoint
 from ocularshards.training.routes import Route, allowed_routes
 
-SURVIVABLE = ("none", "no-fit", "wrong-kernel", "no-capture", "named", "no-all-reduce", "drift", "spoiled")
+SURVIVABLE = (
+    *("none", "no-fit", "wrong-kernel", "no-capture", "named", "no-all-reduce", "drift"),
+    *("full", "full-default", "full-in-capture", "spoiled"),
+)
 
 
 def with_faults(data, out, *faults, fails=False):
@@ -43,7 +46,8 @@ def test_the_default_is_the_captured_step_and_a_named_part_is_kept():
     def names(obstacles=None, **options):
         return [str(route) for route in allowed_routes(TrainOptions(**options), obstacles or {})]
 
-    assert names()[:2] == ["fused+compiled+captured", "fused+compiled"] and names()[-2:] == ["captured", "plain"]
+    assert names() == ["fused+compiled+captured", "fused+compiled", "compiled+captured", "captured", "plain"]
+    assert names({"fused": "no kernels"}) == ["compiled+captured", "compiled", "captured", "plain"]
     assert names(compile=False) == ["captured", "plain"]
     assert names(fused=True, cuda_graph=True) == ["fused+compiled+captured", "fused+captured"]
     assert names({"fused": "no kernels"}, cuda_graph=False, compress_gradients=True) == [
@@ -72,6 +76,7 @@ class TestFaultsOnOneRank:
             ("no-fit", "captured", "compiling failed on rank 1 (OutOfResources: out of resource: shared memory"),
             ("wrong-kernel", "captured", "the check failed on rank"),
             ("no-capture", "fused", "capturing failed on rank 1 (RuntimeError: CUDA error: operation not permitted"),
+            ("full-in-capture", "fused", "capturing failed on rank 1 (OutOfMemoryError"),
         ],
     )
     def test_all_ranks_step_down_say_why_once_and_train_to_the_same_weights(self, faults, fault, route, cause):
@@ -90,7 +95,13 @@ class TestFaultsOnOneRank:
     def test_a_missing_all_reduce_is_caught_on_every_route(self, faults):
         ended = outcome(faults[0], "no-all-reduce").ended
         assert "The step cannot run" in ended and "plain: the check failed" in ended
-        assert "the change in its momentum differs" in ended
+        assert "times the plain step's" in ended
+
+    def test_all_ranks_take_the_batch_that_fits_the_smallest_card(self, faults):
+        found, header = outcome(faults[0], "full-default"), read_checkpoint(faults[0] / "full-default")[0]
+        assert (found.ended, found.route, found.failed) == (5, "fused+captured", {})
+        assert (header.shrunk_from, header.config.batch_size) == (32, 16)
+        assert "The largest that fits is --batch-size 10." in outcome(faults[0], "full").ended
 
     def test_ranks_that_come_apart_by_one_bit_end_the_run_and_the_last_good_checkpoint_stays(self, faults):
         assert "head.classes.weight differs between ranks 0 and 1" in outcome(faults[0], "drift").ended

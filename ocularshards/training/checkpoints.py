@@ -29,11 +29,13 @@ class Header(Record, frozen=True):
     config: RunConfig = msgspec.field(name="setup")
     card: Card
     position: Position
+    # The default batch, if that did not fit a GPU's memory. The rates then follow the smaller one.
+    shrunk_from: int | None = None
     format_version: int = FORMAT_VERSION
 
 
 def read_checkpoint(folder: Path) -> tuple[Header, dict[str, Any]] | None:
-    """A run's header, and the state that `Step.restore` takes."""
+    """Return a run's header, and the state that `Step.restore` takes."""
     path = folder / CHECKPOINT
     if not path.exists():
         return None

@@ -59,6 +59,7 @@ def record_start(
         "step": header.position.step,
         "ranks": ranks.size,
         **environment(ranks.device),
+        "batch_shrunk_from": header.shrunk_from,
         "speedups": dataclasses.asdict(choice.route),
         "failed_routes": {str(route): cause for route, cause in choice.failed.items()},
         "options": {name: _without_secrets(value) for name, value in given.items()},

@@ -1,6 +1,7 @@
 """This process among the others of a run, as torchrun describes them."""
 
 import os
+import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator
@@ -15,14 +16,23 @@ from torch.distributed.rendezvous import rendezvous
 from xxhash import xxh3_64_intdigest
 
 from ocularshards.devices import choose_device, compile_on_node
-from ocularshards.errors import OcularshardsError
+from ocularshards.errors import OcularshardsError, one_line
 from ocularshards.loading.pipeline import check_dali
-from ocularshards.machine import cores_of_rank, keep_freed_memory
+from ocularshards.machine import cores_of_rank, keep_freed_memory, user_set_threads
 from ocularshards.options import Device
 from ocularshards.training.supervision import Watchdog
 
 # The least time that ranks get to meet, which on a cluster includes importing torch over the network.
 _MEETING_SECONDS = 300
+
+
+class LackOfMemory(Exception):
+    """Some rank's device is out of memory. All ranks raise this together, and so can go on together."""
+
+
+def says_out_of_memory(cause: str) -> bool:
+    """Tell by an error's text, because compilers wrap torch's error, and CUDA's libraries have their own."""
+    return bool(re.search("out of memory|OutOfMemoryError|ALLOC(ATION)?_FAILED", cause))
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +48,7 @@ class Ranks:
         return self.rank == 0
 
     def total(self, *values: float) -> list[float]:
-        """Each value summed over the ranks. It waits for them all."""
+        """Return each value summed over the ranks. It waits for them all."""
         if not self.joined:
             return list(values)
         sums = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -55,7 +65,7 @@ class Ranks:
             distributed.broadcast(tensor, 0)
 
     def gather(self, text: str) -> list[str]:
-        """Each rank's text. It goes through the group's store, and so works when a GPU or a collective has failed."""
+        """Return each rank's text. It goes through the group's store, and so works when a GPU has failed."""
         if not self.joined:
             return [text]
         assert distributed.group.WORLD is not None
@@ -66,11 +76,11 @@ class Ranks:
         return [value.decode() for value in store.multi_get([str(rank) for rank in range(self.size)])]
 
     def first_of(self, text: str | None) -> tuple[int, str] | None:
-        """The first rank that has a text, and that text."""
+        """Return the first rank that has a text, and that text."""
         return next(((rank, found) for rank, found in enumerate(self.gather(text or "")) if found), None)
 
     def disagreement(self, model: nn.Module) -> str | None:
-        """Which trained weights differ between the ranks, if any do. Ranks that share gradients agree to the bit."""
+        """Say which trained weights differ between the ranks, if any do. They should agree to the bit."""
         if not self.joined:
             return None
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -84,8 +94,20 @@ class Ranks:
         return f"{list(weights)[number]} differs between ranks 0 and {rank}"
 
     @contextmanager
+    def sharing_lack_of_memory(self) -> Iterator[None]:
+        """Raise `LackOfMemory` on all ranks if the block, which must hold no collective, runs out on any."""
+        cause = None
+        try:
+            yield
+        except RuntimeError as error:
+            if not says_out_of_memory(cause := one_line(error)):
+                raise
+        if self.first_of(cause):
+            raise LackOfMemory
+
+    @contextmanager
     def alone(self) -> Iterator[distributed.ProcessGroup | None]:
-        """A group of this rank only, whose collectives wait for no other."""
+        """Give a group of this rank only, whose collectives wait for no other."""
         if not self.joined:
             yield None
             return
@@ -107,8 +129,8 @@ def join(name: Device, timeout: float) -> Iterator[Ranks]:
     compile_on_node()
     device = choose_device(name, int(os.environ.get("LOCAL_RANK", "0")))
     check_dali(device)
-    # torchrun sets OMP_NUM_THREADS=1, which would leave most of a CPU idle.
-    torch.set_num_threads(cores_of_rank())
+    if not user_set_threads():
+        torch.set_num_threads(cores_of_rank())
     if device.type == "cuda":
         torch.cuda.set_device(device)
         if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
@@ -124,9 +146,10 @@ def join(name: Device, timeout: float) -> Iterator[Ranks]:
                 ranks.total(0)
         yield ranks
     except RuntimeError as error:
-        if isinstance(error, distributed.DistBackendError):
+        if isinstance(error, distributed.DistBackendError) or "NCCL" in str(error):
             # Whole, because NCCL gives its reason last.
-            raise OcularshardsError(f"Rank {rank} cannot exchange data with the others: {error}") from None
+            cause = " ".join(str(error).partition("Exception raised from")[0].split())
+            raise OcularshardsError(f"Rank {rank} cannot exchange data with the others: {cause}") from None
         if isinstance(error, distributed.DistError) or "gloo" in str(error).lower():
             cause = str(error).splitlines()[0][:300]
             raise OcularshardsError(
@@ -154,7 +177,7 @@ def _start_group(device: torch.device, rank: int, size: int, timeout: float) -> 
 
 
 def _attempt(store: Store, rank: int, size: int) -> str:
-    """A name that the living ranks agree on, and that no earlier ones used.
+    """Return a name that the living ranks agree on, and that no earlier ones used.
 
     torchrun's store outlives a restart, with the addresses of dead ranks in it, and its agents count restarts apart.
     """

@@ -4,7 +4,7 @@ import faulthandler
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ocularshards.errors import OcularshardsError
@@ -28,29 +28,30 @@ class Route:
         return "+".join(name for name, used in asdict(self).items() if used) or "plain"
 
 
+# A fault in the capture, the fused kernels or torch.compile each finds a route here that does without it.
+_LADDER = (
+    Route(fused=True, compiled=True, captured=True),
+    Route(fused=True, compiled=True),
+    Route(compiled=True, captured=True),
+    Route(captured=True),
+    Route(),
+)
+
+
 def allowed_routes(options: TrainOptions, obstacles: dict[str, str]) -> list[Route]:
-    """A GPU's routes, the fastest first. Each has what the user has named, and lacks what the user has turned off.
+    """Return a GPU's routes, the fastest first. Each has what the user has named, and lacks what is turned off.
 
     `obstacles` gives the reason for each field of `Route` that is out of the question here.
     """
-    named = {"fused": options.fused, "compiled": options.compile, "captured": options.cuda_graph}
-    if options.compile is False and options.fused is None:
-        named["fused"] = False
+    switches = {"fused": options.fused, "compiled": options.compile, "captured": options.cuda_graph}
+    named = {part: wanted for part, wanted in switches.items() if wanted is not None}
+    if options.compile is False:
+        named.setdefault("fused", False)
     for part, reason in obstacles.items():
-        if named[part]:
+        if named.get(part):
             raise OcularshardsError(f"The step cannot be {part}, as was asked: {reason}.")
         named[part] = False
-
-    def settings(part: str) -> tuple[bool, ...]:
-        wanted = named[part]
-        return (True, False) if wanted is None else (wanted,)
-
-    return [
-        Route(fused, compiled, captured, options.compress_gradients)
-        for fused in settings("fused")
-        for compiled in settings("compiled")
-        for captured in settings("captured")
-    ]
+    return list(dict.fromkeys(replace(route, compressed=options.compress_gradients, **named) for route in _LADDER))
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,11 +62,11 @@ class RouteNotes:
     rank: int = 0
 
     def of(self, route: Route | str = "*") -> list[Path]:
-        """The notes of all ranks."""
+        """Return the notes of all ranks."""
         return sorted(path for path in self.folder.glob(f"failed-route-{route}.*.log") if path.stat().st_size)
 
     def write(self, route: Route, cause: str) -> str:
-        """Returns what to tell the user."""
+        """Note a failure, and return what to tell the user."""
         with self._path(route).open("a") as file:
             print(cause, file=file)
         return f"The next start in {self.folder} will skip the route {route}."

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath, guard_output, local_path, remove_partials
 from ocularshards.inference.compatibility import check_geometry
-from ocularshards.loading.loader import Loader, empty_batch
-from ocularshards.loading.order import Order
+from ocularshards.loading.loader import Loader
 from ocularshards.loading.window import WindowSizing
 from ocularshards.locks import locked
 from ocularshards.models.files import MODEL
@@ -22,6 +21,7 @@ from ocularshards.progress import log
 from ocularshards.shards.union import SetUnion
 from ocularshards.training.checkpoints import CHECKPOINT, Header, Saver, read_checkpoint
 from ocularshards.training.data import TrainingData
+from ocularshards.training.fitting import Fitting
 from ocularshards.training.init_model import completed_card, new_model, resumed_model
 from ocularshards.training.loop import Loop
 from ocularshards.training.metrics import CURVES, METRICS, Metrics
@@ -33,22 +33,22 @@ from ocularshards.training.routes import RouteNotes
 from ocularshards.training.run_config import (
     RunConfig,
     continued,
+    family,
     initial_weights,
     make_config,
     starting_model,
     with_batch,
 )
 from ocularshards.training.schedule import Position, Schedule
-from ocularshards.training.speedups import candidate_routes, choose_decoder, speed_up
+from ocularshards.training.speedups import choose_decoder
 from ocularshards.training.split import Split
-from ocularshards.training.step import Step
 from ocularshards.training.supervision import Supervisor
 from ocularshards.training.task import Task
 from ocularshards.training.validation import Validation
 
 
 def train(data: StrPath | Sequence[StrPath], out: StrPath, options: TrainOptions | None = None) -> Position:
-    """Train, as one process or as one of torchrun's. Returns how far the run has got.
+    """Train, as one process or as one of torchrun's, and return how far the run has got.
 
     The same call goes on from the last checkpoint. A signal saves one, and raises `Stopped`.
 
@@ -64,7 +64,8 @@ def train(data: StrPath | Sequence[StrPath], out: StrPath, options: TrainOptions
             return _train(names, folder, options, ranks, cleanup)
     except torch.OutOfMemoryError:
         raise OcularshardsError(
-            "The GPU is out of memory. Start a run with a smaller --batch-size, or use more GPUs."
+            "The GPU is out of memory. See whether another job holds the card. If the run ended in a validation, go on "
+            "with --no-cuda-graph, which leaves that more memory."
         ) from None
 
 
@@ -82,27 +83,30 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
     if header is not None:
         config = continued(header.config, config, options.batch_size, folder)
     parts, teacher_table = training_data.parts(config, ranks.device)
-    config = _sized(config, options, sets, len(parts.train.rows), ranks, is_new=header is None)
+    crops = len(parts.train.rows)
+    if header is None:
+        config = with_batch(config, options.batch_size, crops, gpus=ranks.size if ranks.device.type == "cuda" else 0)
+    config = _sized(config, options, sets, crops, ranks, is_new=header is None)
     if header is None:
         task = _new_task(options, config, sets, parts, teacher_table)
+        header = Header(config, task.model.card, Position())
     else:
         task = Task(resumed_model(header.card, config, folder / CHECKPOINT), config.recipe, teacher_table)
-    header = Header(config, task.model.card, header.position if header else Position())
-    order = Order(len(parts.train.rows), config.batch_size, config.seed)
-    schedule = Schedule(config.recipe, config.batch_size, order.steps_per_epoch)
+        header = Header(config, task.model.card, header.position, header.shrunk_from)
     if eval_set is not None:
         check_geometry(header.card, eval_set, folder)
-    if schedule.finished(header.position):
+    if _schedule(header, crops).finished(header.position):
         log.info("%s is finished already.", folder)
         return header.position
-    _announce(header, options, order, ranks)
+    _announce(header, options, crops, ranks)
 
-    share = len(order.share(ranks.rank, ranks.size))
-    buffers = empty_batch(share, sets.geometry.size, ranks.device)
-    step = Step(task.to(ranks.device), config.recipe.optimizer, *buffers, share * ranks.size / order.batch_size)
+    fitting = Fitting(task, config.recipe.optimizer, options, ranks, RouteNotes(folder, ranks.rank))
+    step, choice, batch_size = fitting.fit(config.batch_size, is_new=state is None)
     cleanup.callback(step.release)
-    routes = candidate_routes(options, step, ranks)
-    choice = speed_up(step, routes, ranks, options.timeout, RouteNotes(folder, ranks.rank))
+    if batch_size != config.batch_size:
+        config = _sized(replace(config, batch_size=batch_size), options, sets, crops, ranks, is_new=True)
+        header = _shrunk(header, config, crops)
+        task.model.card = header.card
     if state is not None:
         step.restore(state)
         del state
@@ -143,15 +147,14 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
     supervisor.note_hang = choice.note_hang
     for each in filter(None, [*sets.sets, eval_set]):
         each.store.gives_up = supervisor.gives_up_reading
+    schedule = _schedule(header, crops)
     return Loop(folder, header, options, ranks, schedule, step, loader, validation, supervisor, saver, metrics).run()
 
 
 def _sized(
     config: RunConfig, options: TrainOptions, sets: SetUnion, crops: int, ranks: Ranks, *, is_new: bool
 ) -> RunConfig:
-    """A new run's batch and window are chosen for the `crops` that it trains on. One that goes on keeps them."""
-    if is_new:
-        config = with_batch(config, options.batch_size, crops, gpus=ranks.size if ranks.device.type == "cuda" else 0)
+    """Check the batch against the `crops` that are trained on, and choose a new run's window for both."""
     if not 2 * ranks.size <= config.batch_size <= crops:
         raise OcularshardsError(
             f"A batch of {config.batch_size} must give each of {ranks.size} rank(s) two crops, and cannot be more than "
@@ -164,6 +167,24 @@ def _sized(
     if ranks.total(config.window)[0] != config.window * ranks.size:
         raise OcularshardsError("The nodes would take the crops in different orders. Give all the same --cache-limit.")
     return config
+
+
+def _schedule(header: Header, crops: int) -> Schedule:
+    config = header.config
+    return Schedule(config.recipe, config.batch_size, crops // config.batch_size, shrunk=header.shrunk_from is not None)
+
+
+def _shrunk(default: Header, config: RunConfig, crops: int) -> Header:
+    """Return the header of a new run that takes the smaller batch of `config`, and tell the user."""
+    card = replace(default.card, family=family(config, default.card.family))
+    header = Header(config, card, default.position, shrunk_from=default.config.batch_size)
+    log.warning(
+        "The default batch of %d does not fit the GPU's memory. This run takes %d, at %.2g times the learning rate.",
+        default.config.batch_size,
+        config.batch_size,
+        _schedule(header, crops).rate_factor / _schedule(default, crops).rate_factor,
+    )
+    return header
 
 
 def _new_task(
@@ -179,17 +200,17 @@ def _new_task(
     return task
 
 
-def _announce(header: Header, options: TrainOptions, order: Order, ranks: Ranks) -> None:
+def _announce(header: Header, options: TrainOptions, crops: int, ranks: Ranks) -> None:
     log.info(
         "%s from %s: %s crops of %s identities, batch %d on %d × %s, %s steps an epoch%s.",
         header.config.net,
         initial_weights(options),
-        f"{order.size:,}",
+        f"{crops:,}",
         f"{len(header.card.identities):,}",
-        order.batch_size,
+        header.config.batch_size,
         ranks.size,
         torch.cuda.get_device_name() if ranks.device.type == "cuda" else "CPU",
-        f"{order.steps_per_epoch:,}",
+        f"{crops // header.config.batch_size:,}",
         f", going on from step {header.position.step:,}" if header.position.step else "",
     )
 

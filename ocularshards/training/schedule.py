@@ -25,17 +25,24 @@ class Schedule:
     recipe: Recipe
     batch_size: int
     steps_per_epoch: int
+    # Whether the batch was made smaller than the default to fit a GPU. One that the user chose keeps the recipe's rate.
+    shrunk: bool = False
 
     @property
     def last_step(self) -> int:
         return self.recipe.epochs * self.steps_per_epoch
 
+    @property
+    def rate_factor(self) -> float:
+        """The recipe's rates follow the batch: in proportion for SGD, and by the root for AdamW."""
+        growth = max(0.0 if self.shrunk else 1.0, self.batch_size / self.recipe.batch_size)
+        return growth if self.recipe.optimizer.kind == "sgd" else math.sqrt(growth)
+
     def rate(self, step: int, rate_index: int) -> float:
         """A batch larger than the recipe's gets a larger rate, which is warmed up for at least an epoch."""
         spec = self.recipe.schedule
-        growth = max(1.0, self.batch_size / self.recipe.batch_size)
-        rate = spec.rates[rate_index] * (growth if self.recipe.optimizer.kind == "sgd" else math.sqrt(growth))
-        warmup_epochs = max(spec.warmup_epochs, 1) if growth > 1 else spec.warmup_epochs
+        rate = spec.rates[rate_index] * self.rate_factor
+        warmup_epochs = max(spec.warmup_epochs, 1) if self.rate_factor > 1 else spec.warmup_epochs
         warmup = warmup_epochs * self.steps_per_epoch
         if step + 1 < warmup:
             return rate * (step + 1) / warmup

@@ -6,19 +6,20 @@ compiles and takes its first steps in a group of its own, and a capture exchange
 """
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
+from torch.torch_version import TorchVersion
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.machine import cores_of_rank
 from ocularshards.models.backbones import backbone_spec
 from ocularshards.options import Decoder, TrainOptions
 from ocularshards.progress import log
-from ocularshards.training.ranks import Ranks
+from ocularshards.training.ranks import LackOfMemory, Ranks, says_out_of_memory
 from ocularshards.training.routes import Route, RouteNotes, allowed_routes
 from ocularshards.training.step import Step
 from ocularshards.training.step_check import StepCheck
@@ -32,6 +33,8 @@ _STEPS_BEFORE_CAPTURE = 11
 # It regroups its buckets after two. With three ranks or more that changes how sums round, and a resumed run would no
 # longer match an unbroken one bit for bit.
 _WARMUP_STEPS = 2
+# A route must leave this much of a GPU's memory to DALI and NCCL, which take theirs later.
+_SPARE_BYTES = 2**30
 
 
 @dataclass(slots=True)
@@ -49,23 +52,31 @@ def choose_decoder(options: TrainOptions) -> Decoder:
 
 
 def candidate_routes(options: TrainOptions, step: Step, ranks: Ranks) -> list[Route]:
-    """The fastest first, and the same on all ranks, even where their cards or their shares of the batch differ."""
+    """Return the routes to try. All ranks get the same, even where their cards or shares of the batch differ."""
     if not step.images.is_cuda:
         return [Route()]
-    mine = _obstacles(step, ranks)
+    mine = obstacles_here(options, step, ranks)
     obstacles = {part: ranks.first_of(mine.get(part)) for part in ("fused", "compiled", "captured")}
     return allowed_routes(options, {part: found[1] for part, found in obstacles.items() if found})
 
 
-def _obstacles(step: Step, ranks: Ranks) -> dict[str, str]:
+def obstacles_here(options: TrainOptions, step: Step, ranks: Ranks) -> dict[str, str]:
+    """Return the reason for each part of a route that this rank's GPU cannot take."""
+    import triton
+
     from ocularshards.kernels.networks import fits
 
-    obstacles = {}
+    obstacles, capability = {}, torch.cuda.get_device_capability()
+    is_left_to_us = options.fused is None and options.compile is not False
     if step.dtype != torch.bfloat16:
         obstacles["fused"] = "the fused kernels need bf16, which cards before Ampere lack"
     elif not fits(str(backbone_spec(step.model.card.net).fused_pass), step.images):
         obstacles["fused"] = f"there are no fused kernels for {step.model.card.net} at {len(step.images)} crops a GPU"
-    if torch.cuda.get_device_capability() < (7, 0):
+    elif capability[0] == 9 and TorchVersion(triton.__version__) < (3, 9) and is_left_to_us:
+        # Its assembler may reuse registers that a product still reads. One checked step need not show such a race.
+        obstacles["fused"] = f"Triton {triton.__version__} may miscompile the fused kernels for Hopper cards"
+        log.warning("%s. Install 3.9 or newer, or take them all the same with --fused.", obstacles["fused"])
+    if capability < (7, 0):
         obstacles["compiled"] = "Triton needs Volta or newer"
     if ranks.joined and torch.distributed.get_backend() == "gloo":
         obstacles["captured"] = "only NCCL's collectives can be captured"
@@ -75,37 +86,33 @@ def _obstacles(step: Step, ranks: Ranks) -> dict[str, str]:
 def speed_up(step: Step, routes: list[Route], ranks: Ranks, timeout: float, notes: RouteNotes | None = None) -> Choice:
     """Put `step` on the first of `routes` that passes on all ranks, and leave its state as it was on the leader.
 
-    No pipeline may run yet: its threads would break a capture.
+    It raises `LackOfMemory` where the batch is too large. No pipeline may run yet: its threads would break a capture.
     """
     if step.images.is_cuda:
         # Before the plain step too: cuDNN keeps the first choice that it makes for a shape.
         torch.backends.cudnn.benchmark = True
-    if routes == [Route()] and not ranks.joined:
+    elif routes == [Route()] and not ranks.joined:
         return Choice()
-    started, failed = time.monotonic(), {}
+    started = time.monotonic()
     with Watchdog(max(timeout, _COMPILING_SECONDS), "It or another hangs in its first steps.") as watchdog:
         ranks.broadcast(step.task.state_dict().values())
         start = step.state()
-        attempts = _Attempts(step, ranks, StepCheck(step, ranks), watchdog, timeout)
-        for route in routes:
-            # The last route is tried whatever happened before.
-            if (failure := attempts.take(route, None if route == routes[-1] else notes)) is None:
-                break
-            failed[route] = failure
-        else:
-            named = route.fused or route.compiled or route.captured
-            advice = " Without --fused, --compile and --cuda-graph, a run takes a slower route." if named else ""
-            raise OcularshardsError(f"The step cannot run. {_losses(failed)}{advice}")
+        try:
+            check = StepCheck(step, ranks, frugal=routes[0].fused or routes[0].compiled)
+            choice = _Attempts(step, ranks, check, watchdog, timeout).first_that_works(routes, notes)
+        except LackOfMemory:
+            step.restore(start)
+            raise
         step.restore(start)
-    if failed:
-        log.warning("Taking a slower route. %s", _losses(failed))
+    if choice.failed:
+        log.warning("Taking a slower route. %s", losses(choice.failed))
     seconds = time.monotonic() - started
-    log.info("The step is %s on %d rank(s), and has passed its check (%.0f s).", route, ranks.size, seconds)
-    return Choice(route, failed, watchdog.note_hang)
+    log.info("The step is %s on %d rank(s), and has passed its check (%.0f s).", choice.route, ranks.size, seconds)
+    return choice
 
 
-def _losses(failed: dict[Route, str]) -> str:
-    """Each cause once, with the routes that it cost."""
+def losses(failed: dict[Route, str]) -> str:
+    """Give each cause once, with the routes that it cost."""
     routes: dict[str, list[str]] = {}
     for route, cause in failed.items():
         routes.setdefault(cause, []).append(str(route))
@@ -119,37 +126,55 @@ class _Attempts:
     check: StepCheck
     watchdog: Watchdog
     timeout: float
-    # Kernels that did not compile for a captured route will not compile for an uncaptured one.
-    _uncompilable: dict[Route, str] = field(default_factory=dict)
 
-    def take(self, route: Route, notes: RouteNotes | None) -> str | None:
-        """Returns why the route failed, with the step back on the plain one. All ranks return the same."""
+    def first_that_works(self, routes: list[Route], notes: RouteNotes | None) -> Choice:
+        failed: dict[Route, str] = {}
+        for number, route in enumerate(routes, 1):
+            slower = routes[number:]
+            # The last route is tried whatever happened before.
+            if (failure := self._take(route, notes if slower else None)) is None:
+                return Choice(route, failed, self.watchdog.note_hang)
+            # Giving up the capture may save memory. Giving up anything else costs more.
+            if says_out_of_memory(failure) and replace(route, captured=False) not in slower:
+                raise LackOfMemory
+            failed[route] = failure
+        named = route.fused or route.compiled or route.captured
+        advice = (
+            "Without --fused, --compile and --cuda-graph, a run takes a slower route."
+            if named
+            else "Mend the last cause, which stops even plain PyTorch."
+        )
+        raise OcularshardsError(f"The step cannot run. {losses(failed)} {advice}")
+
+    def _take(self, route: Route, notes: RouteNotes | None) -> str | None:
+        """Return why the route failed, with the step back on the plain one. All ranks return the same."""
         uncaptured = replace(route, captured=False)
-        if failure := self._uncompilable.get(uncaptured) or self._noted(notes, route, uncaptured):
+        if failure := self._noted(notes, route, uncaptured):
             return failure
-        self._synchronize()
+        self._settle()
         # DDP must be built and warmed up on the stream of its capture.
         stream = torch.cuda.Stream() if route.captured and self.step.images.is_cuda else None
-        if route.fused or route.compiled:
+        compiles = route.fused or route.compiled
+        if compiles:
             log.info("Compiling the step as %s. That takes a minute or two the first time.", uncaptured)
+        if compiles or self.step.images.is_cuda:
             with self._blaming(uncaptured, notes):
-                failure = self._together("compiling", partial(self._compile, route), stream)
-            if failure:
-                self._uncompilable[uncaptured], route = failure, uncaptured
-        else:
-            self.step.take(route)
-        with self._blaming(route, notes):
+                name = "compiling" if compiles else "the first step"
+                failure = self._together(name, partial(self._step_alone, route), stream)
+        blamed = uncaptured if failure else route
+        with self._blaming(blamed, notes):
             failure = (
                 failure
                 or self._together("warming up", partial(self._warm_up, route), stream)
-                or (self._together("capturing", self.step.capture, stream) if route.captured else None)
+                or (self._together("capturing", self._capture, stream) if route.captured else None)
                 or self._together("the check", self.check.mismatch)
                 or self._together("the check", partial(self.ranks.disagreement, self.step.task))
             )
             # An illegal access, for one, spoils the GPU for the rest of the process.
-            if failure and self._together("the plain step", self._back_to_plain):
-                again = f" {notes.write(route, failure)} Run the same command again." if notes else ""
-                raise OcularshardsError(f"The route {route} has left the device unusable: {failure}.{again}")
+            spoiled = failure and self._together("the plain step", self._back_to_plain)
+            if spoiled and not says_out_of_memory(spoiled):
+                again = f" {notes.write(blamed, str(failure))} Run the same command again." if notes else ""
+                raise OcularshardsError(f"The route {blamed} has left the device unusable: {failure}.{again}")
         return failure
 
     def _noted(self, notes: RouteNotes | None, *routes: Route) -> str | None:
@@ -164,14 +189,30 @@ class _Attempts:
         self.watchdog.note_hang = partial(notes.write, route) if notes else None
         return notes.noting_crashes(route) if notes else nullcontext()
 
-    def _compile(self, route: Route) -> None:
-        with self.ranks.alone() as group:
+    def _step_alone(self, route: Route) -> None:
+        with self.ranks.alone() as group, self._sparing_memory():
             self.step.take(route)
             if group is not None:
                 # Under DDP, torch.compile cuts its graph where gradients are to be reduced, and keeps that for later.
                 self.step.distribute(group)
             self.check.trial()
             self.step.undistribute()
+
+    def _capture(self) -> None:
+        """A graph keeps its memory between steps, so validation must fit beside it."""
+        self.step.capture()
+        task, images, dtype = self.step.task, self.step.images, self.step.dtype
+        try:
+            with self._sparing_memory(), torch.no_grad(), torch.autocast(images.device.type, dtype, images.is_cuda):
+                task.eval()(images, self.step.labels)
+        finally:
+            task.train()
+
+    @contextmanager
+    def _sparing_memory(self) -> Iterator[None]:
+        spare = self.step.images.new_empty(_SPARE_BYTES if self.step.images.is_cuda else 0, dtype=torch.uint8)
+        yield
+        del spare
 
     def _warm_up(self, route: Route) -> None:
         if self.ranks.joined:
@@ -183,21 +224,22 @@ class _Attempts:
 
     def _back_to_plain(self) -> None:
         self.step.take(Route())
-        self.check.trial()
+        self._settle()
+        self.check.plain_backward()
 
     def _together(
         self, name: str, action: Callable[[], str | None], stream: torch.cuda.Stream | None = None
     ) -> str | None:
-        """Do one stage. Returns the cause from the first rank where it failed."""
+        """Do one stage, and return the cause from the first rank where it failed."""
         self.watchdog.allow(max(self.timeout, _COMPILING_SECONDS if name == "compiling" else _STAGE_SECONDS))
         self.watchdog.advice = f"It or another hangs in {name}."
         try:
             with torch.cuda.stream(stream) if stream else nullcontext():
                 cause = action()
-            self._synchronize()
+            self._settle()
         except Exception as error:  # Compilers, drivers and users' own modules raise every kind.
             log.debug("The stage %r failed.", name, exc_info=True)
-            cause = _describe(error)
+            cause = describe(error)
             # The others may be waiting for this rank in a collective.
             self.watchdog.advice += f" Here that failed: {cause}."
         found = self.ranks.first_of(cause)
@@ -205,13 +247,15 @@ class _Attempts:
             return None
         return f"{name} failed{f' on rank {found[0]}' if self.ranks.joined else ''} ({found[1]})"
 
-    def _synchronize(self) -> None:
+    def _settle(self) -> None:
+        """Wait for the GPU, and hand back the memory that torch keeps for one stream and its own use alone."""
         if self.step.images.is_cuda:
             torch.cuda.synchronize()
+            torch.cuda.empty_cache()
 
 
-def _describe(error: Exception) -> str:
-    """One line. A capture's last error only says that there was an earlier one."""
+def describe(error: Exception) -> str:
+    """Put an error in one line. A capture's last error only says that there was an earlier one."""
     first: BaseException = error
     while "previous error during capture" in str(first) and first.__context__:
         first = first.__context__
@@ -219,4 +263,4 @@ def _describe(error: Exception) -> str:
     advice = ""
     if any(sign in text for sign in ("C compiler", "C++ compiler", "Python.h", "'gcc'", "/gcc", "/cc'")):
         advice = ". Install a C compiler and Python's headers, as with: apt install g++ python3-dev"
-    return f"{type(first).__name__}: {text[:300].rstrip('.')}{advice}"
+    return f"{type(first).__name__}: {text[:500].rstrip('.')}{advice}"

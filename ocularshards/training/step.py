@@ -1,7 +1,6 @@
 """One training step on fixed buffers. It never waits for the host, so that a CUDA graph can hold all of it."""
 
 import gc
-import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -89,22 +88,33 @@ class Step:
         self._remembered: list[Tensor] = []
 
     def __call__(self, rate: float) -> None:
-        if rate != self._rate_value:
-            self._rate.fill_(rate)
-            self._rate_value = rate
+        self.set_rate(rate)
         if self._graph is None:
             self._run()
         else:
             self._graph.replay()
 
+    def set_rate(self, rate: float) -> None:
+        if rate != self._rate_value:
+            self._rate.fill_(rate)
+            self._rate_value = rate
+
     def _run(self) -> None:
+        self.backward(self._loss)
+        self.update()
+
+    def backward(self, loss_of: nn.Module) -> None:
+        """Replace the gradients with those of the batch's loss."""
         self._optimizer.zero_grad()
-        loss = self._loss(self.images, self.labels)
+        loss = loss_of(self.images, self.labels)
         loss = loss if self._weight == 1 else loss * self._weight
         self.scaler.scale(loss).backward()
+        self.loss_sum += loss.detach()
+
+    def update(self) -> None:
+        """Change the weights by their gradients."""
         self.scaler.step(self._optimizer)
         self.scaler.update()
-        self.loss_sum += loss.detach()
 
     def take(self, route: Route) -> None:
         """Change to the kernels of `route`, for this rank alone and uncaptured."""
@@ -117,12 +127,8 @@ class Step:
 
         Each rank keeps its own batch-norm statistics.
         """
-        known = inspect.signature(DistributedDataParallel).parameters
-        buffers: dict[str, Any] = {
-            "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
-        }
         self._loss = DistributedDataParallel(
-            self._loss, process_group=group, gradient_as_bucket_view=True, static_graph=True, **buffers
+            self._loss, process_group=group, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
         )
         if compressed:
             hook = (
@@ -132,6 +138,7 @@ class Step:
 
     def undistribute(self) -> None:
         if isinstance(self._loss, DistributedDataParallel):
+            # Nothing public unhooks DDP, which lives on for as long as a failure's traceback refers to it.
             self._loss._remove_autograd_hooks()
             self._loss = self._loss.module
         self._optimizer.zero_grad()
@@ -161,19 +168,19 @@ class Step:
         """Copy the state on the device, without waiting for it."""
         live = list(self.tensors().values())
         self._remembered = self._remembered or [torch.empty_like(tensor) for tensor in live]
-        torch._foreach_copy_(self._remembered, live)
+        _copy(self._remembered, live)
 
     def roll_back(self) -> None:
-        """To the state of the last `remember`."""
-        torch._foreach_copy_(list(self.tensors().values()), self._remembered)
+        """Go back to the state of the last `remember`."""
+        _copy(list(self.tensors().values()), self._remembered)
 
     def state(self) -> dict[str, Any]:
-        """A copy on the CPU."""
+        """Return a copy of the state on the CPU."""
         tensors = {name: tensor.to("cpu", copy=True) for name, tensor in self.tensors().items()}
         return {"tensors": tensors, "scaler": self.scaler.state_dict()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """In place, because a graph goes on using the tensors that it was captured with."""
+        """Load a state in place, because a graph goes on using the tensors that it was captured with."""
         for name, tensor in self.tensors().items():
             tensor.copy_(state["tensors"][name])
         if state["scaler"]:
@@ -185,8 +192,15 @@ class Step:
         self.accuracy_sums.zero_()
 
 
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy in a few launches. In a list of mixed types, torch would take one for each tensor."""
+    for dtype in {target.dtype for target in targets}:
+        # The public torch.foreach is newer than the last torch for CUDA 12.
+        torch._foreach_copy_(*([each for each in side if each.dtype == dtype] for side in (targets, sources)))
+
+
 def _optimizer(task: Task, spec: OptimizerSpec, rate: Tensor) -> torch.optim.Optimizer:
-    """With all of its state allocated and zero, so that the first step is like any other."""
+    """Make the optimizer with all of its state allocated and zero, so that the first step is like any other."""
     parameters = [parameter for parameter in task.parameters() if parameter.requires_grad]
     decayed = [parameter for parameter in parameters if spec.decay_all or parameter.ndim > 1]
     spared = [parameter for parameter in parameters if not spec.decay_all and parameter.ndim <= 1]
@@ -210,7 +224,7 @@ def _optimizer(task: Task, spec: OptimizerSpec, rate: Tensor) -> torch.optim.Opt
 
 
 def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-    """On the current stream, which must not be the default one. Other threads, such as NCCL's, may use the GPU."""
+    """Capture on the current stream, which must not be the default one. Other threads may go on using the GPU."""
     graph, pool, stream = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), torch.cuda.current_stream()
     try:
         with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
