@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ocularshards.building.run import build
     from ocularshards.building.split import split
     from ocularshards.demonstration import demo
+    from ocularshards.diagnosis import doctor
     from ocularshards.evaluation.overlap import overlap
     from ocularshards.evaluation.run import evaluate
     from ocularshards.exporting.run import export
@@ -60,6 +61,7 @@ __all__ = [
     "build",
     "compare",
     "demo",
+    "doctor",
     "embed",
     "evaluate",
     "export",
@@ -96,6 +98,7 @@ _HOMES = {
     "Matcher": ("inference.matcher", None),
     "Gallery": ("inference.gallery", None),
     "demo": ("demonstration", "train"),
+    "doctor": ("diagnosis", None),
     "embed": ("inference.embed", None),
     "evaluate": ("evaluation.run", "eval"),
     "export": ("exporting.run", "export"),

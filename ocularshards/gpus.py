@@ -34,12 +34,12 @@ class Gpu:
     capability: float | None = None
 
     def runs(self, cuda: int) -> bool:
-        """Whether builds of torch and DALI for this major version of CUDA do."""
+        """Tell whether builds of torch and DALI for this major version of CUDA run on this GPU."""
         driver, least, greatest = _CUDA.get(cuda, _CUDA[max(_CUDA)])
         return (self.driver or 0) >= driver and least <= (self.capability or 0) <= greatest
 
     def advice(self, cuda: int | None) -> str:
-        """What to do where a library that is built for `cuda`, or for the CPU alone, cannot use this GPU."""
+        """Say what to do where a library that is built for `cuda`, or for the CPU alone, cannot use this GPU."""
         if self.driver is None:
             return "nvidia-smi gets no answer from its driver. Install or reload NVIDIA's driver, or reboot."
         facts = f"The driver is version {self.driver}"
@@ -47,7 +47,7 @@ class Gpu:
         if cuda is not None and self.runs(cuda):
             return f"{facts} Both suit CUDA {cuda}, so see whether another job holds the card."
         if suitable := [version for version in _CUDA if self.runs(version)]:
-            return f"{facts} In a new environment, run: {_INSTALL[suitable[-1]]}"
+            return f"{facts} In a checkout and a new environment, run: {_INSTALL[suitable[-1]]}"
         if self.capability and self.capability < _CUDA[12][1]:
             return f"{facts} No current build of torch supports that card."
         return f"{facts} Install driver {_CUDA[13][0]} or newer."
@@ -64,7 +64,7 @@ def _names(listing: str) -> list[str]:
 
 
 def count_gpus() -> int:
-    """How many this process may use."""
+    """Return how many GPUs this process may use."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         # SLURM gives NoDevFiles to a job without GPUs.
         return sum(name.strip() not in ("", "-1", "NoDevFiles") for name in visible.split(","))
@@ -72,7 +72,7 @@ def count_gpus() -> int:
 
 
 def installed_gpu() -> Gpu | None:
-    """The first one, unless the user has hidden them all."""
+    """Return the first GPU, unless the user has hidden them all."""
     if "CUDA_VISIBLE_DEVICES" in os.environ and not count_gpus():
         return None
     listing = _nvidia_smi("-L")
@@ -85,8 +85,16 @@ def installed_gpu() -> Gpu | None:
     return None
 
 
+def describe_gpus() -> list[str]:
+    """Return a line for each GPU, with its memory and its driver, or with the advice for a driver that is silent."""
+    listing = _nvidia_smi("--query-gpu=name,memory.total,driver_version", "--format=csv,noheader")
+    if not listing.returncode:
+        return [", driver ".join(line.rsplit(", ", 1)) for line in listing.stdout.splitlines()]
+    return [f"{gpu.name}. {gpu.advice(None)}"] if (gpu := installed_gpu()) else []
+
+
 def _query(field: str) -> float | None:
-    """The first GPU's value, to its second number."""
+    """Return the first GPU's value, to its second number."""
     number = re.match(r"\d+\.\d+", _nvidia_smi(f"--query-gpu={field}", "--format=csv,noheader").stdout)
     return float(number[0]) if number else None
 
@@ -100,7 +108,7 @@ def _on_the_bus() -> bool:
 
 @cache
 def worker_slot() -> int:
-    """The least number that no living worker of this user on this node holds. Workers take turns at the GPUs by it."""
+    """Return the least number that no living worker of this user on this node holds. It picks the worker's GPU."""
     folder, slot = node_cache(), 0
     while True:
         try:

@@ -2,10 +2,14 @@
 
 import json
 import os
+import re
+import sys
 
 import pytest
-from support import COMMAND, ROOT, run, torchrun
+from support import COMMAND, ROOT, metrics, run, torchrun
 
+from ocularshards.locks import locked
+from ocularshards.models.backbones import FUSED
 from ocularshards.training.provenance import earlier_starts
 from ocularshards.training.routes import Route
 
@@ -25,10 +29,10 @@ def ending_with(fault, ranks, data, out):
     [
         (1, "none", "fused+compiled+captured", None),
         (1, "waits", "fused+compiled", "capturing failed"),
-        (1, "no-inductor", "fused+captured", "no Inductor"),
-        (1, "no-inductor+waits", "fused", "capturing failed"),
+        (1, "no-inductor", "captured", "no Inductor"),
         (1, "no-fit", "compiled+captured", "shared memory"),
-        (1, "no-inductor+wrong-kernel", "captured", "the check failed"),
+        (1, "wrong-kernel", "compiled+captured", "the check failed"),
+        (1, "full-in-capture", "fused+compiled", "out of memory"),
         (1, "no-inductor+no-fit+waits", "plain", "capturing failed"),
         # gloo's collectives cannot be captured, so that is never tried.
         (2, "none", "fused+compiled", None),
@@ -58,3 +62,47 @@ def test_a_network_that_cannot_be_captured_trains_uncaptured(train_set, tmp_path
     run(*COMMAND, "train", "--data", train_set, "--out", tmp_path, *options)
     (start,) = earlier_starts(tmp_path)
     assert list(start["failed_routes"]) == ["captured"]
+
+
+def test_the_doctor_finds_nothing_wrong_and_no_library_warns():
+    output = run(*COMMAND, "doctor", "--batch-size", 32)
+    assert "on the route fused+compiled+captured, which has passed its check" in output and "Warning" not in output
+
+
+CAPPED = """if True:
+    import sys, torch
+    from ocularshards.cli import main
+
+    # The CUDA context takes its share of a real card too.
+    cap = (int(sys.argv.pop(1)) - 0.75) * 2**30
+    torch.cuda.set_per_process_memory_fraction(min(1.0, cap / torch.cuda.get_device_properties(0).total_memory))
+    main()
+"""
+
+
+@pytest.fixture
+def whole_card(tmp_path_factory):
+    """Tests that fill much of the card take turns."""
+    with locked(tmp_path_factory.getbasetemp().parent / "whole-card.lock"):
+        yield
+
+
+def train_capped(gigabytes, data, out, *options, fails=False):
+    """With the default batch of a large set."""
+    same = ("--data", data, "--out", out, "--set", "batch_size=512", "--max-steps", 3)
+    return run(sys.executable, "-c", CAPPED, gigabytes, "train", *same, *options, fails=fails)
+
+
+@pytest.mark.parametrize("gigabytes", [24, 12])
+@pytest.mark.parametrize("net", FUSED)
+def test_a_default_run_trains_with_its_memory_capped(whole_card, train_set, tmp_path, net, gigabytes):
+    train_capped(gigabytes, train_set, tmp_path, "--net", net)
+    (start,) = earlier_starts(tmp_path)
+    assert metrics(tmp_path)[-1]["step"] == 3 and start["speedups"]["fused"], start["failed_routes"]
+    assert start["batch_shrunk_from"] == (512 if (net, gigabytes) == ("resnet50", 12) else None)
+
+
+def test_a_named_batch_beyond_the_capped_memory_is_refused_with_one_that_trains(whole_card, train_set, tmp_path):
+    output = train_capped(12, train_set, tmp_path, "--net", "resnet50", "--batch-size", 512, fails=True)
+    (largest,) = re.findall(r"The largest that fits is --batch-size (\d+)", output)
+    train_capped(12, train_set, tmp_path, "--net", "resnet50", "--batch-size", largest)

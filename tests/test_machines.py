@@ -5,19 +5,22 @@ import re
 import stat
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 import torch
-from support import ROOT, cli, run, started, wait_for
+from support import ROOT, cli, run, started, torchrun, wait_for
 
-from ocularshards import OcularshardsError, ShardSet, caches, gpus, prefetch
+from ocularshards import OcularshardsError, ShardSet, TrainOptions, caches, gpus, prefetch
 from ocularshards.devices import choose_device
 from ocularshards.loading.pipeline import check_dali
 from ocularshards.locks import locked
 from ocularshards.training import ranks
+from ocularshards.training.routes import Route, allowed_routes
+from ocularshards.training.speedups import obstacles_here
 
 
 @pytest.fixture
@@ -29,7 +32,8 @@ def install_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
 
     def install(name="", driver="", capability="", *, exit_code=0):
-        answers = f"-L) echo 'GPU 0: {name} (UUID: GPU-1)';; *driver*) echo {driver};; *cap*) echo {capability};;"
+        answers = f"-L) echo 'GPU 0: {name} (UUID: GPU-1)';; *cap*) echo {capability};;"
+        answers += f" *memory*) echo '{name}, 81920 MiB, {driver}';; *driver*) echo {driver};;"
         body = f"exit {exit_code}" if exit_code else f"case $1 in {answers} esac"
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
@@ -52,6 +56,12 @@ def test_a_gpu_that_torch_cannot_use_stops_a_run_before_any_work(install_gpu, tr
     output = cli("train", "--data", train_set, "--out", tmp_path / "run", fails=True)
     assert re.search(advice, output) and card[0] in output and "--device cpu" in output
     assert not (tmp_path / "run").exists()
+
+
+def test_the_doctor_lists_a_gpu_that_torch_cannot_use_and_fails_with_the_advice(install_gpu):
+    install_gpu("NVIDIA A100", "535.1", "8.0")
+    output = cli("doctor", fails=True)
+    assert "GPU: NVIDIA A100, 81920 MiB, driver 535.1" in output and re.search("failed +torch: .*train-cu12", output)
 
 
 def test_the_cpu_is_taken_where_it_is_named_or_the_gpus_are_hidden(install_gpu, monkeypatch):
@@ -213,3 +223,80 @@ def test_a_rank_takes_the_cores_near_its_gpu_if_it_may_use_enough_of_them(monkey
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCpuAffinity", lambda handle, _: {"card": [0b1100, 0b1111]}[handle])
     ranks.pin_near(torch.device("cuda", 0))
     assert calls == pinned
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "fused", "is_fused"),
+    [
+        ((9, 0), "3.8.0", None, False),
+        ((9, 0), "3.8.0", True, True),
+        ((9, 0), "3.9.0+git1a2b", None, True),
+        ((9, 0), "3.10.0", None, True),
+        ((8, 9), "3.8.0", None, True),
+    ],
+)
+def test_hopper_with_an_old_triton_is_fused_only_if_that_is_named(monkeypatch, capability, version, fused, is_fused):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr("triton.__version__", version)
+    model, images = SimpleNamespace(card=SimpleNamespace(net="resnet50")), torch.empty(8, 3, 113, 113)
+    step, options = SimpleNamespace(dtype=torch.bfloat16, model=model, images=images), TrainOptions(fused=fused)
+    routes = allowed_routes(options, obstacles_here(options, step, ranks.Ranks(images.device)))
+    assert routes[0] == Route(is_fused, compiled=True, captured=True)
+
+
+def test_nccls_plain_error_is_one_line_with_its_cause():
+    text = "NCCL AllReduce failed: unhandled system error \nNCCL Last Error: No space left on /dev/shm"
+    with pytest.raises(OcularshardsError, match=r"^Rank 0 cannot exchange .* left on /dev/shm$"), ranks.join("cpu", 60):
+        raise RuntimeError(text)
+
+
+def test_a_call_that_hangs_with_the_gil_ends_the_process_with_its_stack():
+    script = """if True:
+        import ctypes
+        from ocularshards.training import supervision
+        supervision._NOTING_SECONDS = 0
+        def hanging_in_a_library():
+            ctypes.PyDLL(None).sleep(200)
+        with supervision.Watchdog(0.1, ""):
+            hanging_in_a_library()
+    """
+    assert "in hanging_in_a_library" in run(sys.executable, "-c", script, fails=True)
+
+
+def test_a_watchdog_that_has_ended_leaves_no_timer():
+    script = """if True:
+        import time
+        from ocularshards.training import supervision
+        supervision._NOTING_SECONDS = -1.5
+        with supervision.Watchdog(0.1, ""):
+            pass
+        time.sleep(1)
+    """
+    run(sys.executable, "-c", script)
+
+
+@pytest.mark.parametrize(("variable", "threads"), [("1", 1), ("3", 1), ("", 7)])
+def test_the_users_number_of_threads_is_left_alone(monkeypatch, request, variable, threads):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr(ranks, "cores_of_rank", lambda: 7)
+    with ranks.join("cpu", 60):
+        assert torch.get_num_threads() == threads
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("users", [{}, {"OMP_NUM_THREADS": "1"}])
+def test_torchruns_own_limit_on_threads_is_told_from_the_users(users):
+    script = "from ocularshards.machine import user_set_threads; print(f'<{user_set_threads()}>')"
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"} | users
+    output = run(*torchrun(2), "--no-python", sys.executable, "-c", script, env=environment)
+    assert output.count(f"<{bool(users)}>") == 2
+
+
+def test_the_slurm_script_binds_no_rank_to_a_core(tmp_path):
+    for name, body in {"srun": 'echo "<$SLURM_CPU_BIND>"', "scontrol": "echo 127.0.0.1"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_NODELIST": "a", "SLURM_CPU_BIND": "cores"}
+    assert "<none>" in run("bash", ROOT / "train/slurm.sh", env=job | {"PATH": f"{tmp_path}:{os.environ['PATH']}"})

@@ -1,5 +1,7 @@
 """Commands that train."""
 
+import dataclasses
+import json
 import os
 from typing import Any
 
@@ -26,6 +28,34 @@ def train(data: tuple[str, ...], out: str, **options: Any) -> None:
         kept = read_card(out).step
         best = "" if kept == position.step else f", from step {kept:,}, where the validation loss was lowest"
         click.echo(f"{out} is at step {position.step:,}. Its model is {click.format_filename(out)}/{MODEL}{best}.")
+
+
+@command("ocularshards doctor --net resnet50")
+@click.option("--json", "as_json", is_flag=True, help="Print the same as JSON, for a bug report.")
+def doctor(as_json: bool, **options: Any) -> None:
+    """Try this machine with no data: what works, how fast it trains, and how to mend what does not.
+
+    The options are those of `train`. Under torchrun it tries the exchange of gradients too.
+    """
+    found, rank = ocularshards.doctor(TrainOptions(**options)), int(os.environ.get("RANK", "0"))
+    if rank:
+        # The first rank prints all, but may not have heard from this one.
+        for check in found.checks:
+            if check.status == "failed" and check.rank == rank:
+                click.echo(f"Error: Rank {rank}, {check.name}: {check.detail}", err=True)
+    elif as_json:
+        click.echo(json.dumps({"ok": found.ok, **dataclasses.asdict(found)}, indent=2))
+    else:
+        click.echo(", ".join(f"{name} {version}" for name, version in found.versions.items()))
+        click.echo("\n".join([f"CPU: {found.cpu}", *(f"GPU: {gpu}" for gpu in found.gpus or ["none"]), ""]))
+        for check in found.checks:
+            click.echo(f"{check.status:8}{check.name}{f' on rank {check.rank}' if check.rank else ''}: {check.detail}")
+    if not found.ok:
+        raise SystemExit(1)
+
+
+_TRIED = ("net", "recipe", "batch_size", "device", "compile", "fused", "cuda_graph", "decoder", "timeout")
+doctor.params[:0] = [option for option in train.params if option.name in _TRIED]
 
 
 @command("ocularshards tune --net mobilenetv2 --batch-size 128")
