@@ -34,6 +34,8 @@ class Gallery:
             raise OcularshardsError(f"There is no gallery at {path}. `ocularshards embed` writes one.")
         self._stamp = _stamp(self.path)
         self.file = DescriptorFile(self.path)
+        # The fingerprint of the model that wrote it, where the file says.
+        self.model = self.file.provenance.model
         sources, self._sides = self.file.sources, self.file.sides
         if not len(sources):
             raise OcularshardsError(f"{path} has no descriptors.")

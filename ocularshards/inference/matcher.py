@@ -13,7 +13,7 @@ from ocularshards.files import StrPath
 from ocularshards.inference.compatibility import Provenance, check_agreement
 from ocularshards.inference.gallery import Gallery, Match
 from ocularshards.inference.runtimes import open_model
-from ocularshards.inference.thresholds import Threshold, thresholds_of
+from ocularshards.inference.thresholds import Threshold, as_stored, thresholds_of
 from ocularshards.inference.vectors import Floats, check_descriptors, unit_length
 from ocularshards.models.files import model_path
 from ocularshards.options import LandmarkOptions
@@ -69,7 +69,8 @@ class Matcher:
         options = options or LandmarkOptions()
         self._run, self._model = run, open_model(run, options.device, trust_code=trust_code)
         self._crop = PhotoCropper(as_trained(self._model.card.geometry, options))
-        self._thresholds = thresholds_of(model_path(run), self._model)
+        self._kinds = thresholds_of(model_path(run), self._model)
+        self.thresholds = as_stored(self._kinds)
 
     def embed(self, photo: Image, *, landmarks: Landmarks | None = None, side: str | None = None) -> dict[str, Floats]:
         """The descriptors of a photo: one for "left" and one for "right", or one for its only crop.
@@ -148,13 +149,13 @@ class Matcher:
         self, cosines: int, fmr: float | None, usual: tuple[str, ...]
     ) -> tuple[Threshold | None, str | None]:
         """For a mean of so many cosines, and what it was measured on. Without an `fmr`, the first of the `usual`."""
-        if (thresholds := self._thresholds.get(cosines)) is None:
+        if (thresholds := self._kinds.get(cosines)) is None:
             cause = f"{self._run} has no measured thresholds. Run `ocularshards evaluate` on it first."
-            for measured in self._thresholds:
+            for measured in self._kinds:
                 cause = f"The thresholds of {self._run} are for {measured} eye(s), and so do not hold for {cosines}."
             if fmr is not None:
                 raise OcularshardsError(cause)
-            if self._thresholds:
+            if self._kinds:
                 log.warning("%s", cause)
             return None, None
         for name in usual if fmr is None else [f"{fmr:g}"]:
