@@ -10,6 +10,8 @@ from ocularshards.gpus import count_gpus
 from ocularshards.options import Device
 
 _CUDA = "CUDAExecutionProvider"
+# The two packages share their files, and the extras bring the libraries of CUDA that torch does not.
+GPU_ADVICE = 'run: pip uninstall onnxruntime && pip install "onnxruntime-gpu[cuda,cudnn]"'
 
 
 def usable_gpus(device: Device) -> tuple[int, bool]:
@@ -18,7 +20,7 @@ def usable_gpus(device: Device) -> tuple[int, bool]:
     if gpus and _CUDA in onnxruntime.get_available_providers():
         return gpus, False
     if device == "cuda":
-        raise OcularshardsError("--device cuda needs a GPU, and onnxruntime-gpu installed in place of onnxruntime.")
+        raise OcularshardsError(f"--device cuda needs a GPU, and onnxruntime-gpu. For that, {GPU_ADVICE}")
     return 0, gpus > 0
 
 
@@ -45,5 +47,8 @@ def open_session(path: Path, gpu: int | None, graph: bytes | None = None, sizes:
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise OcularshardsError(f"ONNX Runtime cannot load {path} ({one_line(error)}).") from None
     if gpu is not None and _CUDA not in session.get_providers():
-        raise OcularshardsError("ONNX Runtime could not start on the GPU. Mend its CUDA set-up, or pass --device cpu.")
+        raise OcularshardsError(
+            "ONNX Runtime could not start on the GPU. Pass --device cpu, or install its libraries with: "
+            'pip install "onnxruntime-gpu[cuda,cudnn]"'
+        )
     return session

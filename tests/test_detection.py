@@ -12,7 +12,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import onnx
 import pytest
-from support import contents, run, started
+from onnx_edits import in_front
+from support import contents, face_model, run, started
 
 from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, build
 from ocularshards.building import detectors
@@ -74,6 +75,60 @@ def test_a_batch_gives_the_landmarks_of_one_photo_at_a_time(photos, retinaface, 
     assert network._takes_batches == (kind != "batch of one")
 
 
+def exported_as(source, path, form):
+    """The same detector, as another exporter or converter would write it."""
+    model = onnx.load(source)
+    graph, kinds = model.graph, onnx.TensorProto
+    means = np.float32([104, 117, 123]).reshape(3, 1, 1)
+    if form == "float16":
+        in_front(model, [("Cast", None, {"to": kinds.FLOAT})], kinds.FLOAT16)
+        for output in graph.output:
+            graph.node.append(onnx.helper.make_node("Cast", [output.name], [f"{output.name}16"], to=kinds.FLOAT16))
+            output.name, output.type.tensor_type.elem_type = f"{output.name}16", kinds.FLOAT16
+    elif form == "channels last":
+        in_front(model, [("Transpose", None, {"perm": [0, 3, 1, 2]})], shape=["n", "h", "w", 3])
+    elif form == "uint8":
+        in_front(model, [("Cast", None, {"to": kinds.FLOAT}), ("Sub", means, {})], kinds.UINT8)
+    elif form == "normalises itself":
+        in_front(model, [("Sub", means, {})])
+    elif form == "batch of three":
+        graph.input[0].type.tensor_type.shape.dim[0].dim_value = 3
+        for number, node in enumerate(node for node in graph.node if node.op_type == "Reshape"):
+            shape = np.int64([3, -1, (2, 4, 10)[number // 3]])
+            graph.initializer.append(onnx.numpy_helper.from_array(shape, f"shape{number}"))
+            node.input[1] = f"shape{number}"
+    elif form == "one more output":
+        maps = next(node.output[0] for node in graph.node if node.op_type == "Conv")
+        graph.output.insert(0, onnx.helper.make_tensor_value_info(maps, kinds.FLOAT, None))
+    onnx.save(model, path, save_as_external_data=form == "weights beside it", location="weights")
+    return path
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "float16",
+        "channels last",
+        "uint8",
+        "normalises itself",
+        "batch of three",
+        "one more output",
+        "weights beside it",
+    ],
+)
+def test_a_detector_finds_the_same_faces_however_it_was_exported(photos, retinaface, tmp_path, form):
+    paths = sorted(photos.glob("test/*/*"))[::10]
+    expected = found_in(Network(retinaface), paths, together=False)
+    assert np.isfinite(expected).mean() > 0.5
+    found = found_in(Network(exported_as(retinaface, tmp_path / "other.onnx", form)), paths, together=True)
+    np.testing.assert_allclose(found, expected, atol=0.2 if form == "float16" else 0.01)
+
+
+def test_a_face_model_is_no_detector(tmp_path):
+    with pytest.raises(OcularshardsError, match=r"not a SCRFD or RetinaFace detector .* its 1 output"):
+        Network(face_model(tmp_path / "face.onnx", [1, 3, 112, 112]))
+
+
 def test_a_detector_that_was_used_before_starts_without_onnx_until_its_file_changes(retinaface, tmp_path):
     (path := tmp_path / "detector.onnx").write_bytes(retinaface.read_bytes())
     script = (
@@ -133,9 +188,9 @@ def test_a_shared_network_finds_the_same_faces(photos, retinaface, tmp_path):
     server, client = Network(retinaface, secret=secret), Network(retinaface, secret=secret)
     expected = found_in(server, paths, together=True)
     assert client._takes_batches
-    client._graph._sessions.clear()
+    client._sessions.clear()
     np.testing.assert_array_equal(found_in(client, paths, together=True), expected)
-    assert not client._graph._sessions
+    assert not client._sessions
 
 
 @pytest.mark.gpu

@@ -127,6 +127,27 @@ def test_a_timm_network_gives_what_timm_gives_on_its_own_normalisation(name):
     torch.testing.assert_close(model(crops), theirs(images[..., :112, :112] if size else images), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("size", [45, 62, 113])
+def test_every_pixel_counts_where_the_patch_does_not_divide_the_crop(size):
+    backbone = make_backbone("timm:vit_tiny_patch16_224", size, {"depth": 1, "patch_size": 32}).eval()
+    images = torch.randn(1, 3, size, size, requires_grad=True)
+    backbone(images)[0, 0].backward()
+    assert images.grad.abs().sum(1).min() > 0
+
+
+def test_a_vit_that_was_saved_blind_to_the_edge_keeps_its_descriptors():
+    arguments = {"depth": 1, "patch_size": 32}
+    backbone = make_backbone("timm:vit_tiny_patch16_224", 113, arguments).eval()
+    backbone.load_state_dict({name: value for name, value in backbone.state_dict().items() if "fit." not in name})
+    images = torch.randn(2, 3, 113, 113)
+    expected = backbone.network(backbone.normalize(images[..., :112, :112]))
+    torch.testing.assert_close(backbone(images), expected)
+    # As a run does that is resumed, or that starts from it.
+    later = make_backbone("timm:vit_tiny_patch16_224", 113, arguments).eval()
+    later.load_state_dict(backbone.state_dict())
+    torch.testing.assert_close(later(images), expected)
+
+
 @pytest.mark.parametrize("arguments", [{"checkpoint_path": "/etc/weights"}, {"pretrained": True}])
 def test_a_models_card_cannot_make_timm_load_a_file(arguments):
     with pytest.raises(OcularshardsError, match="cannot be set"):
@@ -160,9 +181,13 @@ def test_the_loss_is_one_graph_that_never_asks_the_host_for_a_value(net, kind):
     ("name", "message"),
     [
         ("vgg", "must be one of"),
+        ("facebook/dinov2-small", r"Hugging Face Hub .* --net timm:vit_small_patch14_dinov2\.lvd142m$"),
+        ("timm:microsoft/resnet-50", r"--net timm:resnet50\.\w+$"),
+        ("timm/resnet18.a1_in1k", r"--net timm:resnet18\.a1_in1k$"),
+        (__file__, "name it with --init"),
         ("os:abort", "of your own"),
         ("nowhere:net", "Cannot import"),
-        ("timm:resnet_18", "Is it resnet18"),
+        ("timm:resnet_18", "--net timm:resnet18"),
         ("timm:resnet18.best", "It has resnet18.a1_in1k"),
         ("timm:hf-hub:someone/model", "timm has no network"),
         ("timm:local-dir:/tmp", "timm has no network"),

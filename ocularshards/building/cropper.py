@@ -18,8 +18,8 @@ from ocularshards.cropping.landmark_check import check_landmarks
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected, Status
 from ocularshards.errors import needs
-from ocularshards.files import sha256
 from ocularshards.gpus import worker_slot
+from ocularshards.onnx_files import whole_checksum
 from ocularshards.shards.manifest import SetOptions
 from ocularshards.sources.catalog import Face
 from ocularshards.sources.read_ahead import Read
@@ -39,7 +39,7 @@ class Detector:
 
     @property
     def name(self) -> str:
-        return f"{self.path.name} {sha256(self.path)[:16]}"
+        return f"{self.path.name} {whole_checksum(self.path)[:16]}"
 
 
 @dataclass(slots=True)
@@ -68,7 +68,7 @@ class Cropper:
         pixels = 0
         for read in reads:
             try:
-                photo = read.status or Photo(read.data, swapped=self.swapped)
+                photo = read.status or Photo(read.data, read.face.file, swapped=self.swapped)
             except Rejected as rejection:
                 photo = rejection.status
             group.append((read, photo))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ocularshards.building.cropper import Detector
 from ocularshards.errors import OcularshardsError, needs, one_line
+from ocularshards.files import local_path
 from ocularshards.locks import locked
 from ocularshards.machine import Workers
 from ocularshards.options import Device, LandmarkOptions
@@ -18,13 +19,13 @@ PACKS = "https://github.com/deepinsight/insightface/releases/download/model-zoo/
 
 def prepare_detector(options: LandmarkOptions, workers: Workers) -> Detector:
     # A worker is asked, because the node that starts a cluster's build seldom has a GPU itself.
-    gpus, idle = next(workers.map(_gpus, [options.device]))
+    gpus, advice = next(workers.map(_gpus, [options.device]))
     name = str(options.detector)
     path = _on_disk(name) or _download(name)
     if not Path(name).is_file():
         log.warning("The weights of insightface's %s are for non-commercial research only.", name)
-    if idle:
-        log.warning("There is a GPU. To detect on it, install onnxruntime-gpu in place of onnxruntime.")
+    if advice:
+        log.warning("There is a GPU. To detect on it, %s", advice)
     log.info("Detecting with %s on %s.", path.name, f"{gpus} GPU(s)" if gpus else "the CPU")
     return Detector(path.resolve(), gpus)
 
@@ -35,11 +36,13 @@ def detector_at_hand(options: LandmarkOptions) -> Detector | None:
     return Detector(path.resolve(), 0) if path and find_spec("onnxruntime") and find_spec("onnx") else None
 
 
-def _gpus(device: Device) -> tuple[int, bool]:
+def _gpus(device: Device) -> tuple[int, str | None]:
+    """Return how many GPUs to detect on, and what to do about any that cannot be used."""
     with needs("infer"):
-        from ocularshards.onnx_sessions import usable_gpus
+        from ocularshards.onnx_sessions import GPU_ADVICE, usable_gpus
 
-    return usable_gpus(device)
+    gpus, idle = usable_gpus(device)
+    return gpus, GPU_ADVICE if idle else None
 
 
 def _folder_of(pack: str) -> Path:
@@ -48,7 +51,7 @@ def _folder_of(pack: str) -> Path:
 
 
 def _on_disk(name: str) -> Path | None:
-    if Path(name).is_file():
+    if local_path(name).is_file():
         return Path(name)
     if not name.isidentifier():
         raise OcularshardsError(f"There is no detector at {name}.")

@@ -1,11 +1,15 @@
 """The crops of one photo at a time, for a model in use. What a build would drop is an error here."""
 
+import io
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ocularshards.building.cropper import Cropper
 from ocularshards.building.detectors import detector_at_hand
@@ -15,19 +19,33 @@ from ocularshards.building.prepare import cropper_for
 from ocularshards.building.workers import InProcess
 from ocularshards.cropping.detector.batching import FaceNetwork, run_alone
 from ocularshards.cropping.detector.detection import Detection, other_faces
-from ocularshards.cropping.jpeg import Pixels
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected, Status
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath
+from ocularshards.files import StrPath, local_path
 from ocularshards.options import BuildOptions
 from ocularshards.progress import log
 from ocularshards.sources import unlabelled
 from ocularshards.sources.catalog import Catalog, Face, faces_of
 
-# A path, the bytes of an image file, or uint8 pixels: height × width × 3 in RGB order, or grey.
-Image = StrPath | bytes | Pixels
+if TYPE_CHECKING:
+    import PIL.Image
+
+# A path, the bytes of an image file, an image of Pillow's, or an array of height × width in RGB, RGBA or grey.
+type Image = StrPath | bytes | NDArray[Any] | PIL.Image.Image
 Landmarks = Sequence[float] | Sequence[Sequence[float]] | np.ndarray
+# Files that are mistaken for photos, by how they begin. HEIC and AVIF share their container with videos.
+_OTHER_FILES = {
+    rb"....ftyp(hei|hev|mif|msf|avi[fs]|crx)|\xff\x0a|....(JXL |jP  )|\xff\x4f\xff\x51": (
+        "it is a photo in a format that is not read, such as HEIC or AVIF. Convert it to JPEG or PNG."
+    ),
+    rb"....(ftyp|moov|mdat)|RIFF....AVI |\x1a\x45\xdf\xa3|FLV|\0\0\x01[\xb3\xba]|\x30\x26\xb2\x75": (
+        "it is a video. Save one of its frames as JPEG or PNG."
+    ),
+    rb"%PDF": "it is a PDF document. Save the photo in it as JPEG or PNG.",
+    rb"PK\x03\x04|\x1f\x8b|.{257}ustar": "it is an archive. Unpack it, and name one photo.",
+    rb"(?!P\d)[^\0-\x08\x0e-\x1f\xff]*\Z": "it is text or is empty, and is no image.",
+}
 
 
 class PhotoCropper:
@@ -41,7 +59,7 @@ class PhotoCropper:
     def __call__(self, image: Image, landmarks: Landmarks | None = None, side: str | None = None) -> dict[str, bytes]:
         """The JPEG of each crop, by its side."""
         options = self._options if side is None else replace(self._options, side=side)  # type: ignore[arg-type]
-        path = Path(image) if isinstance(image, str | os.PathLike) else None
+        path = local_path(image) if isinstance(image, str | os.PathLike) else None
         if path is not None and not path.is_file():
             raise OcularshardsError(f"{path} is a folder, not a photo." if path.is_dir() else f"{path} does not exist.")
         if path is not None and landmarks is None:
@@ -55,13 +73,13 @@ class PhotoCropper:
         try:
             if status := make_plan(catalog, cropper.options).statuses[0]:
                 raise Rejected(Status(status))
-            photo = Photo(face.read(catalog.root) if path else _checked(image), swapped=cropper.swapped)
+            photo = Photo(face.read(catalog.root) if path else _checked(image), name, swapped=cropper.swapped)
             outcome = run_alone(cropper.network, cropper.crop(photo, face))
             if outcome.status:
                 raise Rejected(outcome.status)
         except Rejected as rejection:
             table = f" with {catalog.landmark_file}" if catalog.landmark_file else ""
-            raise OcularshardsError(f"Cannot use {name}{table}: {explain(rejection.status)}") from None
+            raise OcularshardsError(f"Cannot use {name}{table}: {_cause(rejection.status, path or image)}") from None
         if outcome.detection and cropper.checks_each_face:
             log.warning("The landmarks for %s do not fit it, so its face is detected again.", name)
         # Landmarks that fit say which face is meant.
@@ -79,14 +97,32 @@ class PhotoCropper:
         return replace(cropper, detector=cropper.detector or self._detector_at_hand, checks_each_face=True)
 
 
-def _checked(image: object) -> bytes | Pixels:
+def _cause(status: Status, image: object) -> str:
+    """Return why a photo was rejected, and for a file that is no photo, what it is."""
+    if status in (Status.corrupt, Status.too_large) and isinstance(image, Path | bytes):
+        with image.open("rb") if isinstance(image, Path) else io.BytesIO(image) as file:
+            start = file.read(512)
+        for pattern, cause in _OTHER_FILES.items():
+            if re.match(pattern, start, re.DOTALL):
+                return cause
+    return explain(status)
+
+
+def _checked(image: object) -> bytes | NDArray[Any] | PIL.Image.Image:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if not isinstance(image, np.ndarray):
-        raise OcularshardsError(f"A photo is a path, a file's bytes or a NumPy array, not a {type(image).__name__}.")
-    if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,), (4,)) or not image.size:
+        import PIL.Image
+
+        if isinstance(image, PIL.Image.Image):
+            return image
         raise OcularshardsError(
-            f"A photo's pixels must be uint8, of height × width × 3. These are {image.dtype}, of {image.shape}."
+            f"A photo is a path, a file's bytes, a PIL image or a NumPy array, not a {type(image).__name__}."
+        )
+    is_picture = image.ndim >= 2 and image.shape[2:] in ((), (1,), (3,), (4,)) and image.size
+    if image.dtype.kind not in "uif" or not is_picture:
+        raise OcularshardsError(
+            f"A photo's pixels must be numbers, of height × width × 3. These are {image.dtype}, of {image.shape}."
         )
     return image[..., 0] if image.shape[2:] == (1,) else image
 

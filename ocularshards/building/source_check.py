@@ -110,7 +110,7 @@ def _look(task: tuple[Cropper, Path, list[Face]]) -> list[_Observation]:
 
     async def observe(face: Face) -> _Observation | None:
         try:
-            photo = Photo(face.read(root), swapped=cropper.swapped)
+            photo = Photo(face.read(root), face.file, swapped=cropper.swapped)
             if cropper.detects(face):
                 found = await cropper.detect(photo, face)
                 return _Observation(_redness(photo, found.landmarks) if found else None, None, found is not None)

@@ -1,24 +1,24 @@
 """A photo in any format, seen upright and resampled without aliasing."""
 
-import io
 import math
-from typing import TYPE_CHECKING, cast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, cast
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from ocularshards.cropping import jpeg
 from ocularshards.cropping.geometry import Affine
 from ocularshards.cropping.jpeg import Pixels
-from ocularshards.cropping.status import Rejected, Status
+from ocularshards.cropping.status import MAX_SIDE, Rejected, Status, check_size
+from ocularshards.errors import OcularshardsError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_PIXELS = 120_000_000
-MAX_SIDE = 20_000
 MAX_BYTES = 512 << 20
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 _ORIENTATION = 0x0112
 _OVERVIEW_SIDE = 256
 _UPRIGHT = Affine(1, 0, 0, 0, 1, 0)
@@ -30,18 +30,21 @@ class Photo:
     Raises `Rejected` for a file that is no usable image. Pillow is imported only for what libjpeg alone cannot read.
     """
 
-    def __init__(self, data: bytes | Pixels, *, swapped: bool = False):
-        """From a file's bytes, or from uint8 pixels. With `swapped`, red and blue are in each other's places."""
-        self._data, self._swapped = data if isinstance(data, bytes) else b"", swapped
+    def __init__(self, data: bytes | NDArray[Any] | Image, name: str = "a photo", *, swapped: bool = False):
+        """Take a file's bytes, or pixels. With `swapped`, red and blue are in each other's places."""
+        self._data, self._name, self._swapped = data if isinstance(data, bytes) else b"", name, swapped
         self._header = jpeg.read_header(self._data)
         self._image: Image | None = None
         if self._header is None:
-            self._image = _read_any(data, None)
+            from ocularshards.cropping.decoding import decode
+
+            with _memory_for(name):
+                self._image = decode(data, None)
             width, height = self._image.size
             orientation = self._image.info["orientation"]
         else:
             width, height = self._header.width, self._header.height
-            _check_size(width, height)
+            check_size(width, height)
             orientation = _orientation(self._header.exif) if self._header.exif else 1
         self._to_stored = _stored_view(orientation, width, height)
         self.width, self.height = (height, width) if self._to_stored.a == 0 else (width, height)
@@ -98,57 +101,33 @@ class Photo:
     def _pixels(self, shrink: int, rows: int) -> Pixels:
         if (pixels := self._whole.get(shrink)) is not None:
             return pixels
-        if self._header is not None and (pixels := jpeg.decode(self._data, self._header, shrink, rows)) is not None:
-            if len(pixels) * shrink < self._header.height:
-                return pixels
-        else:
-            self._image = self._image or _read_any(self._data, self._header)
-            pixels = np.asarray(self._image.reduce(shrink).convert("RGBX"))
+        with _memory_for(self._name):
+            if self._header is not None and (pixels := jpeg.decode(self._data, self._header, shrink, rows)) is not None:
+                if len(pixels) * shrink < self._header.height:
+                    return pixels
+            else:
+                from ocularshards.cropping.decoding import decode, reduced
+
+                self._image = self._image or decode(self._data, self._header)
+                pixels = reduced(self._image, shrink)
         self._whole[shrink] = pixels
         return pixels
+
+
+@contextmanager
+def _memory_for(name: str) -> Iterator[None]:
+    """Stop with an error where memory runs out. To drop the photo would make a set depend on its machine."""
+    try:
+        yield
+    except (MemoryError, cv2.error) as error:
+        if isinstance(error, cv2.error) and error.code != cv2.Error.StsNoMem:
+            raise Rejected(Status.corrupt) from None
+        raise OcularshardsError(f"There is not enough memory to decode {name}. Shrink it, or allow more.") from None
 
 
 def _shrink_for(scale: float) -> int:
     """The most that libjpeg can shrink by while it decodes, short of `scale`."""
     return 8 if scale >= 8 else 4 if scale >= 4 else 2 if scale >= 2 else 1
-
-
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-        raise Rejected(Status.too_large)
-
-
-def _read_any(data: bytes | Pixels, header: jpeg.Header | None) -> Image:
-    """RGB pixels as stored, on black where they are transparent, with the EXIF orientation in `info`."""
-    from PIL import Image
-
-    try:
-        image = _open(data, header) if isinstance(data, bytes) else Image.fromarray(data)
-        _check_size(*image.size)
-        # Read after loading, because Pillow turns a TIFF itself and then drops the tag.
-        orientation = image.getexif().get(_ORIENTATION, 1)
-        if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-        image = image.convert("RGB")
-    except Image.DecompressionBombError:
-        raise Rejected(Status.too_large) from None
-    except OSError, SyntaxError, ValueError, EOFError, TypeError:
-        raise Rejected(Status.corrupt) from None
-    image.info["orientation"] = orientation
-    return image
-
-
-def _open(data: bytes, header: jpeg.Header | None) -> Image:
-    from PIL import Image
-
-    image = Image.open(io.BytesIO(jpeg.tidied(data, header) if header else data), formats=_FORMATS)
-    _check_size(*image.size)
-    image.load()
-    if header and jpeg.lacks_pixels(data, header, np.asarray(image)):
-        raise Rejected(Status.corrupt)
-    return image
 
 
 def _orientation(block: bytes) -> object:

@@ -2,6 +2,9 @@
 
 from enum import IntEnum
 
+MAX_PIXELS = 120_000_000
+MAX_SIDE = 20_000
+
 
 class Status(IntEnum):
     kept = 0
@@ -49,3 +52,8 @@ class Rejected(Exception):
     def __init__(self, status: Status):
         super().__init__(status)
         self.status = status
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise Rejected(Status.too_large)

@@ -1,8 +1,12 @@
 """Descriptors from an ONNX file: one that `export` wrote, or a face model in insightface's convention."""
 
+import re
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from ocularshards.cropping.jpeg import Pixels
 from ocularshards.errors import OcularshardsError, one_line
@@ -12,10 +16,32 @@ from ocularshards.inference.vectors import Floats
 from ocularshards.machine import usable_cores
 from ocularshards.models.card import Card, HeadSpec
 from ocularshards.models.files import fingerprint
-from ocularshards.onnx_sessions import open_session, usable_gpus
+from ocularshards.onnx_files import (
+    CENTRED,
+    UNCHANGED,
+    Normalisation,
+    batches,
+    cached,
+    image_input,
+    normalisation_left,
+)
+from ocularshards.onnx_sessions import GPU_ADVICE, open_session, usable_gpus
 from ocularshards.options import ALIGNED_SIZE, Device
 from ocularshards.progress import log
 from ocularshards.shards.manifest import Geometry
+
+# Mean cosine distances between unlike pictures. MobileFaceNet gives 0.4, and 0.01 where it is normalised twice.
+_ONE_DESCRIPTOR, _DOUBTFUL = 1e-4, 0.05
+_DESCRIPTOR_NAME = re.compile("embed|descr", re.IGNORECASE)
+
+
+class _Form(NamedTuple):
+    """How a file is run as a model."""
+
+    normalisation: Normalisation
+    output: str
+    # The only number of crops that it takes, or 0.
+    batch: int
 
 
 class OnnxDescriber(Describer):
@@ -24,15 +50,15 @@ class OnnxDescriber(Describer):
     def __init__(self, path: Path, device: Device):
         on_gpu, idle = usable_gpus(device)
         if idle:
-            log.warning("There is a GPU. To run %s on it, install onnxruntime-gpu in place of onnxruntime.", path.name)
+            log.warning("There is a GPU. To use it for %s, %s", path.name, GPU_ADVICE)
         self._path, self._session = path, open_session(path, 0 if on_gpu else None)
-        self._input = self._session.get_inputs()[0]
-        # A core that takes whole crops keeps them in its own cache, and waits for no other between the layers.
-        self.threads, self.batch = (min(4, 1 + usable_cores()), 128) if on_gpu else (usable_cores(), 2)
+        self._refusal = f"{path} is neither an export of ocularshards nor a face model"
+        self._input = image_input(self._session, self._refusal)
         metadata = read_metadata(self._session.get_modelmeta().custom_metadata_map, path)
         self._is_ours = metadata.geometry is not None
+        family = metadata.model or fingerprint(path)
         # An export of version 0.1.0 does not say which model it is.
-        self.fingerprint = metadata.model if self._is_ours else fingerprint(path)
+        self.fingerprint = metadata.model if self._is_ours else family
         self.thresholds = metadata.thresholds
         self.card = Card(
             net="onnx",
@@ -43,30 +69,96 @@ class OnnxDescriber(Describer):
             asymmetry=metadata.asymmetry,
             earlier={},
             fold=metadata.fold,
-            family=self.fingerprint or fingerprint(path),
+            family=family,
             seed=0,
             teacher_length=metadata.teacher_length,
         )
+        # The exports of one model share its fingerprint, and a checksum would slow every start.
+        status = path.stat()
+        key = f"{family} {status.st_ino} {status.st_size} {status.st_ctime_ns}" if metadata.model else family
+        self._form = cached(key, _Form, self._examine)
+        # A core that takes whole crops keeps them in its own cache, and waits for no other between the layers.
+        self.threads, self.batch = (min(4, 1 + usable_cores()), 128) if on_gpu else (usable_cores(), 2)
+        self.batch += -self.batch % (self._form.batch or 1)
 
     def forward(self, crops: Pixels) -> Floats:
-        inputs = crops if self._is_ours else (crops.transpose(0, 3, 1, 2).astype(np.float32, "C") - 127.5) / 127.5
-        # Many face models were exported for one image at a time.
-        parts = np.split(inputs, len(inputs)) if self._input.shape[0] == 1 else [inputs]
+        return self._describe(crops, self._form)
+
+    def _describe(self, crops: Pixels, form: _Form) -> Floats:
+        parts = []
+        for batch, count in batches(crops, form.batch or len(crops)):
+            (output,) = self._run(batch, form.normalisation, [form.output])
+            parts.append(output.reshape(len(batch), -1)[:count])
+        return np.concatenate(parts, dtype=np.float32)
+
+    def _run(self, crops: Pixels, normalisation: Normalisation, outputs: list[str]) -> list[NDArray[Any]]:
         try:
-            outputs = [self._session.run(None, {self._input.name: part})[0].reshape(len(part), -1) for part in parts]
+            return list(self._session.run(outputs, {self._input.name: self._input.tensor(crops, normalisation)}))
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise OcularshardsError(f"{self._path} fails on these crops ({one_line(error)}).") from None
-        return np.concatenate(outputs, dtype=np.float32)
 
     def _face_geometry(self) -> Geometry:
-        shape, outputs = self._input.shape, self._session.get_outputs()
-        sides = {side if isinstance(side, int) else ALIGNED_SIZE for side in shape[2:]}
-        takes_images = self._input.type == "tensor(float)" and len(shape) == 4 and shape[1] == 3 and len(sides) == 1
-        gives_vectors = len(outputs) == 1 and all(side == 1 for side in outputs[0].shape[2:])
-        if not takes_images or not gives_vectors or len(self._session.get_inputs()) > 1:
-            raise OcularshardsError(
-                f"{self._path} is neither an export of ocularshards nor a face model that takes float32 images, "
-                f"N × 3 × 112 × 112, to one vector each. It takes {shape}, and has {len(outputs)} output(s)."
-            )
-        size = sides.pop()
-        return Geometry("aligned", size, size)
+        height, width = self._input.height or ALIGNED_SIZE, self._input.width or ALIGNED_SIZE
+        if height != width:
+            raise OcularshardsError(f"{self._refusal} for square crops: it takes {width} × {height} px.")
+        return Geometry("aligned", height, height)
+
+    def _examine(self) -> _Form:
+        """Find out how the model is run by showing it unlike pictures, and refuse it if it cannot tell them apart."""
+        pictures = unlike_pictures(self.card.geometry.size)
+        normalisation = UNCHANGED if self._is_ours else normalisation_left(self._path, self._input) or CENTRED
+        form = _Form(normalisation, self._descriptor_output(pictures, normalisation), self._input.batch or 1)
+        descriptors = self._describe(pictures, form)
+        if not self._is_ours and spread(descriptors) < _DOUBTFUL:
+            # Optimisers fold a graph's normalisation into its first layer, where only its effect shows.
+            unchanged = form._replace(normalisation=UNCHANGED)
+            if spread(others := self._describe(pictures, unchanged)) > max(5 * spread(descriptors), 2 * _DOUBTFUL):
+                form, descriptors = unchanged, others
+        check_tells_apart(descriptors, self._path)
+        if self._input.batch:
+            return form
+        # A graph may declare any number of crops, and yet have one built in.
+        try:
+            together = self._describe(pictures, form._replace(batch=0))
+        except OcularshardsError, ValueError:
+            return form
+        alike = together.shape == descriptors.shape and abs(together - descriptors).max() < abs(descriptors).max() / 20
+        return form._replace(batch=0) if alike else form
+
+    def _descriptor_output(self, pictures: Pixels, normalisation: Normalisation) -> str:
+        """Return the name of the output that is the descriptor. Others may be its norm, a feature map, or logits."""
+        batch, _ = next(batches(pictures, self._input.batch or 1))
+        names = [output.name for output in self._session.get_outputs()]
+        outputs = dict(zip(names, self._run(batch, normalisation, names), strict=True))
+        lengths = {name: np.size(output) // len(batch) for name, output in outputs.items()}
+        vectors = [name for name in names if lengths[name] > 1 and lengths[name] in np.shape(outputs[name])]
+        if not vectors:
+            shapes = ", ".join(str(list(np.shape(output))) for output in outputs.values())
+            raise OcularshardsError(f"{self._refusal}: it gives {shapes}, and no vector for each picture.")
+        return max(vectors, key=lambda name: (bool(_DESCRIPTOR_NAME.search(name)), lengths[name] in (128, 256, 512)))
+
+
+def unlike_pictures(size: int) -> Pixels:
+    """Return six pictures of coloured blobs, from coarse to fine."""
+    rng = np.random.default_rng(0)
+    blobs = [rng.integers(256, size=(side, side, 3), dtype=np.uint8) for side in (1, 2, 3, 5, 8, 20)]
+    return np.stack([cv2.resize(each, (size, size), interpolation=cv2.INTER_CUBIC) for each in blobs], dtype=np.uint8)
+
+
+def spread(descriptors: Floats) -> float:
+    """Return the mean cosine distance between descriptors, or 0 if any has no direction."""
+    values = descriptors.astype(np.float64)
+    with np.errstate(all="ignore"):
+        values /= np.linalg.norm(values, axis=1, keepdims=True)
+        return float(np.nan_to_num(1 - (values @ values.T)[np.triu_indices(len(values), 1)].mean()))
+
+
+def check_tells_apart(descriptors: Floats, name: object) -> None:
+    """Refuse a model that gave these descriptors for `unlike_pictures`, if its scores would mean nothing."""
+    if not np.isfinite(descriptors).all():
+        raise OcularshardsError(f"{name} gives descriptors that are not finite. Its weights are damaged, or overflow.")
+    if spread(descriptors) < _ONE_DESCRIPTOR:
+        raise OcularshardsError(
+            f"{name} cannot tell pictures apart: it gives unlike ones the same descriptor, so anyone would match "
+            "anyone. It is untrained or damaged, or it expects pixels that are normalised in an unusual way."
+        )

@@ -1,1 +1,1 @@
-"""Face detection: the search for a face, the network, and the edits to its ONNX graph."""
+"""Face detection: the search for a face, and the network."""

@@ -1,19 +1,31 @@
 """Face detection networks: insightface's kind (SCRFD) and RetinaFace. Points are complex numbers, x + yi."""
 
+import hashlib
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from itertools import compress, cycle, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128
 
 from ocularshards.cropping.detector.batching import CLOSE_UP, COARSE, Candidates, Shape
-from ocularshards.cropping.detector.onnx_graph import Graph, Normalisation
 from ocularshards.cropping.detector.sharing import Shared
 from ocularshards.cropping.jpeg import Pixels
-from ocularshards.errors import OcularshardsError
+from ocularshards.errors import OcularshardsError, one_line
+from ocularshards.onnx_files import (
+    ImageInput,
+    Normalisation,
+    batches,
+    cached,
+    image_input,
+    normalisation_left,
+    taking_rgbx,
+    whole_checksum,
+)
+from ocularshards.onnx_sessions import open_session
 
 Floats = NDArray[np.float32]
 Points = NDArray[np.complex64]
@@ -23,86 +35,127 @@ Levels = tuple[tuple[int, tuple[int, ...]], ...]
 _FAINTEST = 0.3
 # The most pixels in one batch. On a CPU, its feature maps are to stay in the cache.
 _CPU_PIXELS, _GPU_PIXELS = 50_000, 4_000_000
-# By the number of outputs.
-_SCRFD_LEVELS: dict[int, Levels] = {
-    9: tuple((stride, (stride, stride)) for stride in (8, 16, 32)),
-    15: tuple((stride, (stride,)) for stride in (8, 16, 32, 64, 128)),
-}
+_SCRFD_LEVELS: tuple[Levels, ...] = (
+    tuple((stride, (stride, stride)) for stride in (8, 16, 32)),
+    tuple((stride, (stride,)) for stride in (8, 16, 32, 64, 128)),
+)
 _RETINAFACE_LEVELS: Levels = ((8, (16, 32)), (16, (64, 128)), (32, (256, 512)))
-_SCRFD_INPUT = Normalisation((0, 1, 2), (127.5, 127.5, 127.5), 1 / 128)
-_RETINAFACE_INPUT = Normalisation((2, 1, 0), (104, 117, 123), 1)
+# The channels of RGBX that each takes, and how they are normalised.
+_SCRFD_INPUT = (0, 1, 2), Normalisation((127.5,), 128)
+_RETINAFACE_INPUT = (2, 1, 0), Normalisation((104, 117, 123), 1)
+
+
+class _Form(NamedTuple):
+    """How a file is run as a detector."""
+
+    input: ImageInput
+    # Set where the graph does some or all of the normalising.
+    normalisation: Normalisation | None
+    # The names of the scores, the boxes and the landmarks. SCRFD has them for each of its `levels`.
+    outputs: tuple[str, ...]
+    levels: Levels = ()
+    fixed_shape: Shape | None = None
+    step: int = 16
 
 
 class Network:
     """On the calling thread, or on the GPU numbered `gpu`. Processes with one `secret` share one copy of it."""
 
     def __init__(self, path: Path, gpu: int | None = None, secret: bytes | None = None):
-        self._graph = graph = Graph(path)
-        outputs, declared = graph.outputs, graph.declared_shape
-        if len(outputs) not in (3, *_SCRFD_LEVELS) or len(declared) != 4 or declared[1] != 3:
-            raise OcularshardsError(f"{path} is not a SCRFD or RetinaFace detector with five landmarks.")
-        self._levels, self._on_gpu = _SCRFD_LEVELS.get(len(outputs)), gpu is not None
-        self._run_on = partial(graph.run, normalisation=_SCRFD_INPUT if self._levels else _RETINAFACE_INPUT)
-        self._run: Callable[..., list[Any]] = partial(self._run_on, gpu=gpu)
-        if secret is not None:
-            self._run = Shared(self._run, secret)
-        # Most graphs only declare an input size, and run at any.
-        self.fixed_shape: Shape | None = None
-        failure = self._failure(64, 96)
-        if failure and all(declared[2:]):
-            self.fixed_shape = (declared[2], declared[3])
-            failure = self._failure(*self.fixed_shape)
-        if failure:
-            raise OcularshardsError(f"{path} does not run as a SCRFD or RetinaFace detector: {failure}")
-        # A graph that doubles its coarser levels needs them whole.
-        self.step = 32 if self._failure(48, 80) else 16
+        self._path, self._gpu, self._checksum = path, gpu, whole_checksum(path, _quick_checksum)
+        self._sessions: dict[Any, Any] = {}
+        self._form = cached(self._checksum, _Form, self._examine)
+        self.fixed_shape, self.step = self._form.fixed_shape, self._form.step
+        self._run: Callable[..., list[Floats]] = self._run_here if secret is None else Shared(self._run_here, secret)
 
     def __call__(self, inputs: Sequence[Pixels], *, large: bool) -> list[Candidates]:
         height, width, _ = inputs[0].shape
         shape = (height, width) if (height, width) in (COARSE, CLOSE_UP) else None
         # Without the levels of SCRFD that are for faces too small or too large for this input.
-        names, levels = self._graph.outputs, self._levels or ()
+        names, levels = self._form.outputs, self._form.levels
         wanted = [(stride > 8 or not large) and (shape is None or 4 * stride < max(shape)) for stride, _ in levels]
         if levels:
-            names, levels = list(compress(names, cycle(wanted))), tuple(compress(levels, wanted))
-        most = max(1, (_GPU_PIXELS if self._on_gpu else _CPU_PIXELS) // (height * width))
-        most = most if len(inputs) > 1 and self._takes_batches else 1
-        parts = []
+            names, levels = tuple(compress(names, cycle(wanted))), tuple(compress(levels, wanted))
+        form, parts = self._form._replace(outputs=names), []
+        most = max(1, (_CPU_PIXELS if self._gpu is None else _GPU_PIXELS) // (height * width))
+        if form.input.batch > 1 or len(inputs) == 1 or not self._takes_batches:
+            most = max(1, form.input.batch)
         for start in range(0, len(inputs), most):
             batch = list(inputs[start : start + most])
             count = len(batch)
-            if self._on_gpu:
+            if self._gpu is not None and form.input.batch <= 1:
                 # cuDNN makes a new plan for each size of batch.
                 batch += [batch[0]] * (2 ** (count - 1).bit_length() - count)
-            outputs = self._run(np.stack(batch), names, shape)
-            parts.append([each.reshape(len(batch), -1, each.shape[-1])[:count] for each in outputs])
-        return self._decode([np.concatenate(each) for each in zip(*parts, strict=True)], height, width, levels)
-
-    def _decode(self, outputs: list[Floats], height: int, width: int, levels: Levels) -> list[Candidates]:
-        """Each output is images × anchors × values."""
+            parts.append([each[:count] for each in self._run(form, np.stack(batch), shape, self._gpu)])
+        outputs = [np.concatenate(each) for each in zip(*parts, strict=True)]
         return _scrfd(outputs, height, width, levels) if levels else _retinaface(outputs, height, width)
 
-    def _probe(self, pixels: Pixels) -> list[Floats]:
-        """On the CPU, where a failure leaves nothing behind."""
-        outputs = self._run_on(pixels, self._graph.outputs, None, gpu=None)
-        return [each.reshape(len(pixels), -1, each.shape[-1]) for each in outputs]
+    def _run_here(self, form: _Form, pixels: Pixels, shape: Shape | None, gpu: int | None) -> list[Floats]:
+        """Return each output as images × anchors × values. A `shape` gets a session of its own, which is faster."""
+        if (key := (form, shape, gpu)) not in self._sessions:
+            channels, usual = _SCRFD_INPUT if form.levels else _RETINAFACE_INPUT
+            edit = form.input, channels, form.normalisation or usual, form.outputs
+            graph = cached(f"{self._checksum} {edit}", bytes, lambda: taking_rgbx(self._path, *edit))
+            sizes = dict(zip(("height", "width"), shape or (), strict=False))
+            session = open_session(self._path, gpu, graph, sizes)
+            self._sessions[key] = session, session.get_inputs()[0].name
+        session, name = self._sessions[key]
+        # A graph for one image often takes more, but one for several takes no other number.
+        ((batch, count),) = batches(pixels, max(form.input.batch, len(pixels)))
+        outputs = [np.asarray(each, np.float32) for each in session.run(None, {name: batch})]
+        return [each.reshape(len(batch), -1, each.shape[-1])[:count] if each.ndim > 1 else each for each in outputs]
 
-    def _failure(self, height: int, width: int) -> Exception | None:
-        try:
-            self._decode(self._probe(np.zeros((1, height, width, 4), np.uint8)), height, width, self._levels or ())
-        except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            return error
-        return None
+    def _examine(self) -> _Form:
+        """Find out by running it, on the CPU, where a failure leaves nothing behind."""
+        refusal = f"{self._path} is not a SCRFD or RetinaFace detector with five landmarks"
+        session = open_session(self._path, None)
+        given = image_input(session, refusal)
+        names = tuple(output.name for output in session.get_outputs())
+        whole = _Form(given, normalisation_left(self._path, given), names)
+
+        def attempt(height: int, width: int) -> _Form | str:
+            try:
+                outputs = self._run_here(whole, np.zeros((1, height, width, 4), np.uint8), None, None)
+            except Exception as error:  # ONNX Runtime's errors share no narrower base.
+                return f"it fails on a picture of {width} × {height} ({one_line(error)})"
+            shapes = [each.shape[1:] for each in outputs]
+            for levels in (*_SCRFD_LEVELS, ()):
+                if set(wanted := _output_shapes(levels, height, width)) <= set(shapes):
+                    return whole._replace(outputs=tuple(names[shapes.index(each)] for each in wanted), levels=levels)
+            return f"its {len(names)} output(s) are not a score, a box and landmarks for each anchor"
+
+        # Most graphs only declare an input size, and run at any.
+        form, fixed_shape = attempt(64, 96), None
+        if isinstance(form, str) and given.height and given.width:
+            form = attempt(*(fixed_shape := (given.height, given.width)))
+        if isinstance(form, str):
+            raise OcularshardsError(f"{refusal}: {form}.")
+        # A graph that doubles its coarser levels needs them whole.
+        return form._replace(fixed_shape=fixed_shape, step=16 if attempt(48, 80) == form else 32)
 
     @cached_property
     def _takes_batches(self) -> bool:
         """Some exporters build a batch of one into the graph. That fails on two, or mixes them up."""
         pixels = np.random.default_rng(0).integers(256, size=(2, *(self.fixed_shape or (64, 96)), 4), dtype=np.uint8)
         try:
-            outputs = zip(self._probe(pixels), self._probe(pixels[:1]), self._probe(pixels[1:]), strict=True)
-            return all(np.allclose(both, np.concatenate(apart), atol=1e-4) for both, *apart in outputs)
+            outputs = [self._run_here(self._form, part, None, None) for part in (pixels, pixels[:1], pixels[1:])]
+            return all(
+                np.allclose(both, np.concatenate(apart), atol=1e-4) for both, *apart in zip(*outputs, strict=True)
+            )
         except Exception:  # ONNX Runtime's errors share no narrower base.
             return False
+
+
+def _quick_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_128).hexdigest()
+
+
+def _output_shapes(levels: Levels, height: int, width: int) -> list[tuple[int, int]]:
+    """Return the anchors and the values in each output of SCRFD with these levels, or with none, of RetinaFace."""
+    if not levels:
+        return [(len(_anchors(height, width, _RETINAFACE_LEVELS, 0.5)[0]), values) for values in (2, 4, 10)]
+    return [(len(_anchors(height, width, (level,), 0)[0]), values) for values in (1, 4, 10) for level in levels]
 
 
 def _scrfd(outputs: list[Floats], height: int, width: int, levels: Levels) -> list[Candidates]:
@@ -116,9 +169,8 @@ def _scrfd(outputs: list[Floats], height: int, width: int, levels: Levels) -> li
 
 
 def _retinaface(outputs: list[Floats], height: int, width: int) -> list[Candidates]:
-    by_width = {part.shape[-1]: part for part in outputs}
-    scores, boxes, points = by_width[2], by_width[4], by_width[10]
-    if abs(scores[0, 0].sum() - 1) > 1e-3:  # Exported without its softmax.
+    scores, boxes, points = outputs
+    if abs(scores[0, 0].sum() - 1) > 5e-3:  # Exported without its softmax.
         scores = np.exp(scores - np.logaddexp(scores[..., :1], scores[..., 1:]))
     found, origins, units = _confident(scores[..., 1], *_anchors(height, width, _RETINAFACE_LEVELS, 0.5))
     shifts, growths = boxes[found].view(np.complex64).T
@@ -129,8 +181,7 @@ def _retinaface(outputs: list[Floats], height: int, width: int) -> list[Candidat
 
 def _confident(scores: Floats, origins: Points, units: Floats) -> tuple[tuple[NDArray[np.intp], ...], Points, Floats]:
     """The image and the anchor of each candidate, and that anchor's place and unit."""
-    if scores.shape[1] != len(origins):
-        raise ValueError("the outputs do not match the anchors")
+    assert scores.shape[1] == len(origins)
     found = (scores >= _FAINTEST).nonzero()
     return found, origins[found[1]], units[found[1]]
 

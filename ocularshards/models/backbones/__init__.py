@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -33,13 +34,18 @@ def backbone_spec(name: str) -> BackboneSpec:
         return BACKBONES[name]
     if is_factory(name):
         return BackboneSpec(lambda size, **arguments: call_factory(name, **arguments))
+    with needs("eval"):
+        from ocularshards.models.backbones.timm_models import advice_on, timm_spec
     if name.startswith(TIMM):
-        with needs("eval"):
-            from ocularshards.models.backbones.timm_models import timm_spec
         return timm_spec(name.removeprefix(TIMM))
+    if Path(name).exists():
+        advice = "That is a path. To start from a run, name it with --init."
+    elif "/" in name:
+        advice = f"Repositories of the Hugging Face Hub are not loaded by their names. {advice_on(name)}"
+    else:
+        advice = advice_on(name)
     raise OcularshardsError(
-        f"The network must be one of {', '.join(BACKBONES)}, timm:NAME or module:factory, not {name!r}. "
-        f"For one of timm's, write {TIMM}{name}."
+        f"The network must be one of {', '.join(BACKBONES)}, timm:NAME or module:factory, not {name!r}. {advice}"
     )
 
 

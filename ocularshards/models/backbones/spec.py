@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.shards.shardset import MEAN, STD
@@ -31,6 +32,8 @@ class BackboneSpec:
     native_size: int | None = None
     # Whether it cuts a crop into patches. A crop of odd side, such as 113, then loses its last row and column.
     needs_even_size: bool = False
+    # From what `build` gave and the side of its input, to the rows and columns of that which it looks at.
+    covered: Callable[[nn.Module, int], int] = lambda network, side: side
     # The name of its training pass in `kernels.networks`.
     fused_pass: str | None = None
     # Whether torch.fx can trace it, to fold its batch norms for inference.
@@ -41,11 +44,14 @@ class BackboneSpec:
     def make(self, size: int, arguments: Mapping[str, Any]) -> nn.Module:
         """A module that takes the loader's images."""
         layers: OrderedDict[str, nn.Module] = OrderedDict()
-        if self._input_size(size) != size:
+        side = self._input_size(size)
+        network = self.build(side, **arguments)
+        if (covered := self.covered(network, side)) < size - 1:
+            layers["fit"] = Fit(size, covered, side)
+        elif side != size:
             layers["trim"] = nn.ZeroPad2d((0, -1, 0, -1))
         if self.statistics is not None:
             layers["normalize"] = Renormalize(self.statistics)
-        network = self.build(self._input_size(size), **arguments)
         return _Adapted(OrderedDict(layers, network=network)) if layers else network
 
     def _input_size(self, size: int) -> int:
@@ -69,6 +75,27 @@ class BackboneSpec:
 
 class _Adapted(nn.Sequential):
     """A network behind the layers that suit the loader's images to it."""
+
+
+class Fit(nn.Module):
+    """Shrinks crops of `size` into the first `covered` rows and columns of `side`, which are all that patches cover."""
+
+    weights: Tensor
+
+    def __init__(self, size: int, covered: int, side: int):
+        super().__init__()
+        shrinking = functional.interpolate(
+            torch.eye(size)[None, None], (covered, size), mode="bilinear", antialias=True
+        )
+        self.register_buffer("weights", functional.pad(shrinking[0, 0], (0, 0, 0, side - covered)))
+        self.register_load_state_dict_pre_hook(Fit._keep_the_earlier_view)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.weights @ images @ self.weights.T
+
+    def _keep_the_earlier_view(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        """Let a model that was saved without this layer see crops as it was trained to: unscaled, and cut off."""
+        state.setdefault(f"{prefix}weights", torch.eye(*self.weights.shape))
 
 
 class Renormalize(nn.Module):
