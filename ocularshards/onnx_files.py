@@ -8,6 +8,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +22,7 @@ from ocularshards.errors import OcularshardsError, needs, one_line
 from ocularshards.files import publish, sha256
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
+    from onnx import ModelProto, NodeProto
 
 _TYPES = {f"tensor({name})": name for name in ("float16", "double", "uint8")} | {"tensor(float)": "float32"}
 # What comes before the first of these operators only prepares the pixels.
@@ -126,26 +127,32 @@ def _load(path: Path) -> ModelProto:
     return model
 
 
+def _in_order(model: ModelProto) -> list[NodeProto]:
+    """Return the nodes with each after those that it reads. Converters to float16 add theirs at the end."""
+    nodes = model.graph.node
+    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    sources = {at: [makers[name] for name in _inputs_of(node) if name in makers] for at, node in enumerate(nodes)}
+    return [nodes[at] for at in TopologicalSorter(sources).static_order()]
+
+
 def _serialised(model: ModelProto, path: Path, outputs: Sequence[str]) -> bytes:
     """Return the part of a model that `outputs` need, with its weights, and with no shape declared but the input's."""
     import onnx
 
     graph, needed = model.graph, set(outputs)
-    for at, node in reversed(list(enumerate(graph.node))):
-        if needed.isdisjoint(node.output):
-            del graph.node[at]
-        else:
-            needed.update(_inputs_of(node))
-    for values in (graph.initializer, graph.input):
-        for at in reversed([at for at, value in enumerate(values) if value.name not in needed]):
-            del values[at]
-    del graph.value_info[:], graph.output[:]
-    graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs))
+    nodes = []
+    for node in reversed(_in_order(model)):
+        if not needed.isdisjoint(node.output):
+            nodes.append(node)
+            needed.update(filter(None, _inputs_of(node)))
+    inputs, weights = ([each for each in values if each.name in needed] for values in (graph.input, graph.initializer))
+    ends = list(map(onnx.helper.make_empty_tensor_value_info, outputs))
+    graph.CopyFrom(onnx.helper.make_graph(nodes[::-1], graph.name, inputs, ends, weights))
     onnx.load_external_data_for_model(model, str(path.parent))
     return bytes(model.SerializeToString())
 
 
-def _inputs_of(node: Any) -> Iterator[str]:
+def _inputs_of(node: NodeProto) -> Iterator[str]:
     """Yield the names that a node reads, with those that the graphs inside it read."""
     yield from node.input
     for attribute in node.attribute:
@@ -172,11 +179,11 @@ def normalisation_left(path: Path, given: ImageInput) -> Normalisation | None:
 
 
 def _before_the_first_layer(path: Path, given: ImageInput) -> tuple[float, float]:
-    """Return the gain and the offset that a graph applies to pixels, by running that part of it on a ramp."""
+    """Return the gain and the offset that a graph applies to pixels, by running that part of it on pictures of 0 and 1."""
     from ocularshards.onnx_sessions import open_session
 
     model, reached, last = _load(path), {given.name}, given.name
-    for node in model.graph.node:
+    for node in _in_order(model):
         if inputs := [name for name in node.input if name in reached]:
             if node.domain or _FIRST_LAYER.search(node.op_type):
                 last = inputs[0]
@@ -186,14 +193,13 @@ def _before_the_first_layer(path: Path, given: ImageInput) -> tuple[float, float
     if last == given.name:
         return 1, 0
     shape = (given.batch or 1, given.height or 112, given.width or 112, 3)
-    ramp = np.broadcast_to(np.linspace(0, 255, shape[2])[:, None], shape)
+    pictures = [given.tensor(np.full(shape, level), UNCHANGED) for level in (0, 1)]
     session = open_session(path, None, _serialised(model, path, [last]))
     try:
-        values = session.run(None, {given.name: given.tensor(ramp, UNCHANGED)})[0].astype(np.float64)
+        zero, one = (float(session.run(None, {given.name: each})[0].mean(dtype=np.float64)) for each in pictures)
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise OcularshardsError(f"{path} fails on a picture of {shape[2]} × {shape[1]} ({one_line(error)}).") from None
-    gain = float(values.std() / ramp.std())
-    return gain, float(values.mean() - gain * ramp.mean())
+    return one - zero, zero
 
 
 def taking_rgbx(

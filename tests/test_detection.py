@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_edits import in_front
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from support import contents, face_model, run, started
 
 from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, build
@@ -81,10 +82,7 @@ def exported_as(source, path, form):
     graph, kinds = model.graph, onnx.TensorProto
     means = np.float32([104, 117, 123]).reshape(3, 1, 1)
     if form == "float16":
-        in_front(model, [("Cast", None, {"to": kinds.FLOAT})], kinds.FLOAT16)
-        for output in graph.output:
-            graph.node.append(onnx.helper.make_node("Cast", [output.name], [f"{output.name}16"], to=kinds.FLOAT16))
-            output.name, output.type.tensor_type.elem_type = f"{output.name}16", kinds.FLOAT16
+        model = convert_float_to_float16(model, keep_io_types=False)
     elif form == "channels last":
         in_front(model, [("Transpose", None, {"perm": [0, 3, 1, 2]})], shape=["n", "h", "w", 3])
     elif form == "uint8":
@@ -121,7 +119,7 @@ def test_a_detector_finds_the_same_faces_however_it_was_exported(photos, retinaf
     expected = found_in(Network(retinaface), paths, together=False)
     assert np.isfinite(expected).mean() > 0.5
     found = found_in(Network(exported_as(retinaface, tmp_path / "other.onnx", form)), paths, together=True)
-    np.testing.assert_allclose(found, expected, atol=0.2 if form == "float16" else 0.01)
+    np.testing.assert_allclose(found, expected, atol=0.5 if form == "float16" else 0.01)
 
 
 def test_a_face_model_is_no_detector(tmp_path):

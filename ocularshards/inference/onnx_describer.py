@@ -30,7 +30,7 @@ from ocularshards.options import ALIGNED_SIZE, Device
 from ocularshards.progress import log
 from ocularshards.shards.manifest import Geometry
 
-# Mean cosine distances between unlike pictures. MobileFaceNet gives 0.4, and 0.01 where it is normalised twice.
+# Mean cosine distances between unlike pictures. MobileFaceNet gives 0.2, and 0.01 where it is normalised twice.
 _ONE_DESCRIPTOR, _DOUBTFUL = 1e-4, 0.05
 _DESCRIPTOR_NAME = re.compile("embed|descr", re.IGNORECASE)
 
@@ -112,7 +112,7 @@ class OnnxDescriber(Describer):
         if not self._is_ours and spread(descriptors) < _DOUBTFUL:
             # Optimisers fold a graph's normalisation into its first layer, where only its effect shows.
             unchanged = form._replace(normalisation=UNCHANGED)
-            if spread(others := self._describe(pictures, unchanged)) > max(5 * spread(descriptors), 2 * _DOUBTFUL):
+            if spread(others := self._describe(pictures, unchanged)) > max(5 * spread(descriptors), _DOUBTFUL):
                 form, descriptors = unchanged, others
         check_tells_apart(descriptors, self._path)
         if self._input.batch:

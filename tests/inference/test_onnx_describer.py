@@ -70,6 +70,11 @@ def with_outputs(*names):
     return model
 
 
+def backwards(model):
+    model.graph.node.reverse()
+    return model
+
+
 def as_export(model):
     in_front(model, [TO_FLOAT, TO_PLANES, *WHOLLY], TensorProto.UINT8, ["n", SIDE, SIDE, 3])
     geometry = json.dumps({"crop": "eyes", "size": SIDE, "eye_spacing": SIDE})
@@ -92,6 +97,7 @@ FORMS = {
     "as from Caffe": lambda: in_front(network(FILTERS / 127.5), [("Sub", 127.5, {})]),
     "scales to 1": lambda: in_front(network(2 * FILTERS, BIASES - FILTERS.sum((1, 2, 3))), [("Div", 255, {})]),
     "folded into a layer": lambda: network(FILTERS / 127.5, BIASES - FILTERS.sum((1, 2, 3))),
+    "nodes out of order": lambda: backwards(in_front(network(), [("Mul", 2, {}), ("Sub", 1, {})])),
     "float16": lambda: network(dtype=np.float16),
     "batch of one": lambda: network(batch=1, rows=1),
     "batch of four": lambda: network(batch=4, rows=4),
