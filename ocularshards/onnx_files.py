@@ -37,9 +37,9 @@ class Normalisation(NamedTuple):
     divisor: float
 
 
-CENTRED, UNCHANGED = Normalisation((127.5,), 127.5), Normalisation((0,), 1)
+CENTRED, UNCHANGED = Normalisation((127.5,), 127.5), Normalisation((0.0,), 1.0)
 # What may be left to do for a graph that does only part of it.
-_PARTS = (Normalisation((0,), 255), Normalisation((127.5,), 1), Normalisation((0,), 127.5))
+_PARTS = (Normalisation((0.0,), 255.0), Normalisation((127.5,), 1.0), Normalisation((0.0,), 127.5))
 
 
 class ImageInput(NamedTuple):
@@ -179,7 +179,7 @@ def normalisation_left(path: Path, given: ImageInput) -> Normalisation | None:
 
 
 def _before_the_first_layer(path: Path, given: ImageInput) -> tuple[float, float]:
-    """Return the gain and the offset that a graph applies to pixels, by running that part of it on pictures of 0 and 1."""
+    """Return the gain and the offset that a graph applies to pixels, by running that part of it on flat pictures."""
     from ocularshards.onnx_sessions import open_session
 
     model, reached, last = _load(path), {given.name}, given.name

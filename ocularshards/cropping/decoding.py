@@ -60,7 +60,8 @@ def reduced(image: Image.Image, shrink: int) -> Pixels:
     """Return the RGBX pixels of what `decode` gave, each the mean of a square of `shrink` × `shrink`."""
     pixels = np.empty((-(-image.height // shrink), -(-image.width // shrink), 4), np.uint8)
     for box in _strips(*image.size):
-        pixels[box[1] // shrink : -(-box[3] // shrink)] = image.crop(box).convert("RGBX").reduce(shrink)
+        strip = image.crop(box).convert("RGBX").reduce(shrink)
+        pixels[box[1] // shrink :][: strip.height] = np.asarray(strip)
     return pixels
 
 

@@ -128,7 +128,7 @@ class OnnxDescriber(Describer):
     def _descriptor_output(self, pictures: Pixels, normalisation: Normalisation) -> str:
         """Return the name of the output that is the descriptor. Others may be its norm, a feature map, or logits."""
         batch, _ = next(batches(pictures, self._input.batch or 1))
-        names = [output.name for output in self._session.get_outputs()]
+        names: list[str] = [output.name for output in self._session.get_outputs()]
         outputs = dict(zip(names, self._run(batch, normalisation, names), strict=True))
         lengths = {name: np.size(output) // len(batch) for name, output in outputs.items()}
         vectors = [name for name in names if lengths[name] > 1 and lengths[name] in np.shape(outputs[name])]

@@ -88,7 +88,7 @@ class Fit(nn.Module):
             torch.eye(size)[None, None], (covered, size), mode="bilinear", antialias=True
         )
         self.register_buffer("weights", functional.pad(shrinking[0, 0], (0, 0, 0, side - covered)))
-        self.register_load_state_dict_pre_hook(Fit._keep_the_earlier_view)
+        self.register_load_state_dict_pre_hook(Fit._keep_the_earlier_view)  # type: ignore[no-untyped-call]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.weights @ images @ self.weights.T
