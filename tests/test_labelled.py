@@ -15,7 +15,16 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import cli, compare, contents, embed, evaluate, load_model, statuses
 
-from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, ShardSet, TrainOptions, build, train
+from ocularshards import (
+    BuildOptions,
+    EvaluateOptions,
+    LandmarkOptions,
+    OcularshardsError,
+    ShardSet,
+    TrainOptions,
+    build,
+    train,
+)
 from ocularshards.sources.readers.labels import read_labels
 from ocularshards.synthetic import ufpr
 
@@ -94,6 +103,13 @@ def test_a_table_of_labels_may_be_saved_in_any_usual_way(tmp_path_factory, rows,
         ("file,identity\n000.jpg,a\n000.jpg,b", [], "two different rows for 000.jpg"),
         ("file,sex\n000.jpg,F", [], "has no column named identity"),
         ("file,subject,class\n000.jpg,a,b", [], "either of 'subject' and 'class' may be the identity"),
+        ("ID,file,participant\n1,000.jpg,a", [], "either of 'ID' and 'participant' may be the identity"),
+        ("file,label,wearer\n000.jpg,m,a", [], "either of 'label' and 'wearer' may be the identity"),
+        ("id,file\n1,000.jpg\n2,001.jpg\n3,002.jpg", [], "'id' only numbers the rows"),
+        ("file,identity\n000.jpg,Ann\n001.jpg,ann", [], "labels.csv has the identities 'Ann' and 'ann'"),
+        ("file,identity\n000.jpg,#REF!", [], "labels.csv has the identity '#REF!'"),
+        ("file;identity\n000.jpg;1,23457E+15", [], "the identity '1,23457E+15'"),
+        ("file,identity,side\n000.jpg,a,left", [], "whole faces: they have landmarks in landmarks.csv"),
         ("file,identity,sex,Sex\n000.jpg,a,F,F", [], "two columns named sex"),
         ("000.jpg,a,F", [], "needs a header"),
         ("file,identity", [], "a header and no rows"),
@@ -115,6 +131,65 @@ def test_bad_labels_name_their_cause_and_leave_nothing(flat, tmp_path, text, arg
         arguments = ["--labels", tmp_path / "labels.csv", *arguments]
     assert message in cli("build", flat[0], tmp_path / "set", *arguments, fails=True)
     assert not (tmp_path / "set").exists()
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("ID,file,identity", "1,0.jpg,ann"),
+        ("file,participant,region", "0.jpg,ann,NA"),
+        ("image,label,Sex", "0.jpg,ann,F"),
+        ("Subject photo list\nFile name,Subject ID", "0.jpg,ann"),
+    ],
+)
+def test_a_column_is_the_identity_where_no_other_could_be_meant(tmp_path, header, row):
+    (tmp_path / "labels.csv").write_text(f"{header}\n{row}\n")
+    (found,) = read_labels(tmp_path / "labels.csv").to_pylist()
+    assert found["identity"] == "ann" and list(found.values()) == row.split(",")
+
+
+def blank_images(folder, names, shape=(8, 8)):
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", shape, 9 * number).save(folder / name)
+    return folder
+
+
+@pytest.mark.parametrize("origin", ["folders", "pattern", "labels"])
+def test_names_that_look_the_same_are_one_person(tmp_path, origin):
+    people = ["Zoe\u0308\u00a0Li", "Zoë Li", "Zoë  Li\u200b", "Rene\u0301", "17", "17.0", "017"]
+    files = [f"{name}/{at}.png" for at, name in enumerate(people)]
+    labels = table(tmp_path / "labels.csv", zip(files, people, strict=True), "file,identity")
+    given = {"folders": {}, "pattern": {"pattern": "(?P<identity>.+)/"}, "labels": {"labels": labels}}[origin]
+    build(blank_images(tmp_path / "eyes", files), tmp_path / "set", BuildOptions(format="eyes", **given, **ONE))
+    shards = ShardSet(tmp_path / "set")
+    found = {source[-1]: name for source, name in zip(*map(shards.column, ("source", "identity")), strict=True)}
+    assert [found[str(at)] for at in range(7)] == [*["Zoë Li"] * 3, "Rene\u0301", "17", "17", "017"]
+    assert len(set(shards.labels)) == shards.manifest.counts.classes == 4
+
+
+def test_folders_that_differ_in_letter_case_are_refused(tmp_path):
+    folder = blank_images(tmp_path / "eyes", ["Ann/1.png", "ann/2.png", "bob/1.png"])
+    with pytest.raises(OcularshardsError, match="'Ann' and 'ann', which differ only in letter case"):
+        build(folder, tmp_path / "set", BuildOptions(format="eyes", **ONE))
+
+
+def test_a_side_does_not_turn_photos_of_faces_into_eyes(flat, tmp_path):
+    folder = blank_images(tmp_path / "tall", [f"{at:03d}.jpg" for at in range(4)], (8, 12))
+    rows = [(f"{at:03d}.jpg", "ab"[at // 2], "left") for at in range(4)]
+    sides, views = (table(tmp_path / f"{name}.csv", rows, f"file,identity,{name}") for name in ("side", "view"))
+    with pytest.raises(OcularshardsError, match="4 of 4 tried are higher than wide"):
+        build(folder, tmp_path / "no", BuildOptions(labels=sides, detector="none_at_hand", **ONE))
+    assert build(folder, tmp_path / "eyes", BuildOptions(labels=sides, format="eyes", **ONE)).counts.crops == 4
+    assert build(flat[0], tmp_path / "faces", BuildOptions(labels=views, keep_all=True, **ONE)).counts.crops == 8
+
+
+def test_the_detector_tells_faces_with_a_side_from_eyes(real, eyes, tmp_path):
+    shutil.copytree(real / "london", tmp_path / "faces", ignore=shutil.ignore_patterns("*.csv"))
+    common = {"detector": real / "models/scrfd_500m_kps.onnx", **ONE}
+    with pytest.raises(OcularshardsError, match="the detector finds one in 12 of 12"):
+        build(tmp_path / "faces", tmp_path / "no", BuildOptions(pattern="(?P<identity>.+)/(?P<side>)", **common))
+    assert build(eyes, tmp_path / "set", BuildOptions(pattern=PATTERN, **common)).counts.crops == 120
 
 
 def test_ufpr_is_one_case_of_eye_images(eyes, tmp_path):

@@ -14,8 +14,10 @@ from support import cli, evaluate
 
 from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, build
 from ocularshards.evaluation import gallery_search
+from ocularshards.evaluation.groups import Grouping
 from ocularshards.evaluation.metrics import fold_accuracies
 from ocularshards.evaluation.protocols import gallery
+from ocularshards.evaluation.protocols import listed as listed_pairs
 from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.sources.readers.pair_pickle import read_pair_pickle
 from ocularshards.sources.readers.pairs import read_pairs
@@ -113,6 +115,38 @@ def test_a_bin_file_is_read_however_it_was_pickled(tmp_path_factory, pairs, kind
     images, marks = [image for pair in pairs for image in pair[:2]], [pair[2] for pair in pairs]
     (path := tmp_path_factory.getbasetemp() / "pairs.bin").write_bytes(PICKLES[kind](images, marks))
     assert read_pair_pickle(path) == (images, marks)
+
+
+@pytest.mark.parametrize("kind", ["i1", "<i8", ">i4", "f4", "f8"])
+@pytest.mark.parametrize("form", [np.asarray, list, np.ndarray.tolist])
+def test_a_bin_files_marks_are_0_or_1_in_any_type(tmp_path, kind, form):
+    (path := tmp_path / "pairs.bin").write_bytes(pickle.dumps(([b"a"] * 4, form(np.array([1, 0], kind)))))
+    assert read_pair_pickle(path)[1] == [True, False]
+    for mark in (-1, 2):
+        path.write_bytes(pickle.dumps(([b"a"] * 4, form(np.array([1, mark], kind))), 2))
+        with pytest.raises(OcularshardsError, match=f"pair 1 is marked {mark}"):
+            read_pair_pickle(path)
+
+
+def test_marks_that_are_the_wrong_way_round_are_refused(test_set, tmp_path):
+    first, second, *_, last = ShardSet(test_set).column("source")[::2]
+    (tmp_path / "pairs.csv").write_text(f"a,b,differ\n{first},{second},0\n{first},{last},1")
+    with pytest.raises(OcularshardsError, match="Mark 1 for one person"):
+        listed_pairs.protocol(ShardSet(test_set), tmp_path / "pairs.csv")
+
+
+def test_na_is_a_group_and_faces_in_no_group_are_counted(photos, tmp_path):
+    files = sorted((photos / "test").glob("*/*"))[:6]
+    regions = ["NA", "NA", "EU", "\uff45\uff55", "", ""]
+    rows = [f"{file.parent.name}/{file.name},{at // 2},{regions[at]}" for at, file in enumerate(files)]
+    (labels := tmp_path / "labels.csv").write_text("\n".join(["file,identity,region", *rows]))
+    table = photos / "bb_landmark/loose_landmark_test.csv"
+    build(photos / "test", tmp_path / "set", BuildOptions(labels=labels, landmarks=table, keep_all=True, workers=1))
+    described(tmp_path / "set", tmp_path / "d.parquet")
+    options = EvaluateOptions(by="region", resamples=0)
+    _, *groups = evaluate(tmp_path / "d.parquet", tmp_path / "set", tmp_path / "report", options).results
+    assert [(row["group"], row["genuine"]) for row in groups] == [("EU", 1), ("NA", 1)]
+    assert Grouping(ShardSet(tmp_path / "set"), options).notes == ["2 of 6 faces have no region, and are in no group."]
 
 
 def test_a_bin_file_runs_nothing_and_a_broken_one_is_refused(tmp_path):

@@ -13,6 +13,7 @@ from support import cli, contents, evaluate, load_model
 
 from ocularshards import (
     BuildOptions,
+    OcularshardsError,
     OverlapOptions,
     ShardSet,
     SplitOptions,
@@ -23,7 +24,8 @@ from ocularshards import (
     train,
     verify,
 )
-from ocularshards.sources.readers.identity_lists import as_csv, read_identities
+from ocularshards.shards.union import SetUnion
+from ocularshards.sources.readers.identity_lists import as_csv, listed_identities
 
 
 def crops(folder):
@@ -120,7 +122,8 @@ def test_names_stay_text_in_the_list_and_come_back_whole(tmp_path_factory, rows)
     path = tmp_path_factory.getbasetemp() / "shared.csv"
     path.write_bytes(as_csv((*row, "photos", 1, None) for row in rows))
     assert not any(cell.startswith(tuple("=+-@")) for row in csv.reader(path.open(encoding="utf-8")) for cell in row)
-    assert read_identities(path) == {pair for row in rows for pair in (row[:2], row[2:])}
+    people = {pair for row in rows for pair in (row[:2], row[2:])}
+    assert listed_identities(path, [*people, ("other", "cy")]) == people
 
 
 @pytest.mark.parametrize(
@@ -128,7 +131,74 @@ def test_names_stay_text_in_the_list_and_come_back_whole(tmp_path_factory, rows)
 )
 def test_a_plain_list_of_identities_will_do(tmp_path, text):
     (tmp_path / "list.txt").write_text(text)
-    assert read_identities(tmp_path / "list.txt") == {(None, "ann"), (None, "bob")}
+    assert listed_identities(tmp_path / "list.txt", PEOPLE) == {("lab", "ann"), ("web", "bob")}
+
+
+PEOPLE = [
+    *(("lab", name) for name in ("ann", "007", "7", "08", "008", "009", "5", "José_Ruiz")),
+    *(("web", name) for name in ("bob", "7")),
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("007", ["lab/007"]),
+        ("9\n5.0", ["lab/009", "lab/5"]),
+        ("dataset,identity\nLAB,7", ["lab/7"]),
+        ("ANN\nJose\u0301_Ruiz\nsomeone else\n12", ["lab/José_Ruiz", "lab/ann"]),
+        ("dataset,identity,other_dataset,other_identity\nelsewhere,7,web,bob", ["web/bob"]),
+        ("dataset,identity\nlab,ann\nelsewhere,zed", ["lab/ann"]),
+    ],
+)
+def test_exactly_the_listed_identities_are_found(tmp_path, text, expected):
+    (tmp_path / "list.csv").write_text(text)
+    assert sorted(map("/".join, listed_identities(tmp_path / "list.csv", PEOPLE))) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("8", "'8', which may mean '08' or '008'"),
+        ("005", "'005', which may mean '5'"),
+        ("ann\nJose Ruiz", "which may mean 'José_Ruiz'"),
+        ("ann\nJosé_Riuz", "which may mean 'José_Ruiz'"),
+        ("dataset,identity\nlab,ann\nwbe,bob", "'bob' of 'wbe'.* Write 'web'"),
+        ("datset,identity\nlab,7", "'datset' names data sets"),
+        ("ann\n1.23457E+15", "a number that it has rounded"),
+        ("zed", "names no identity"),
+    ],
+)
+def test_a_list_that_may_mean_someone_else_is_refused(tmp_path, text, message):
+    (tmp_path / "list.csv").write_text(text)
+    with pytest.raises(OcularshardsError, match=message):
+        listed_identities(tmp_path / "list.csv", PEOPLE)
+
+
+def set_of(folder, shades):
+    """Build a set of the data set lab, with a plain image of each shade for each identity."""
+    for name, own in shades.items():
+        (folder / "lab" / name).mkdir(parents=True)
+        for shade in own:
+            Image.new("L", (8, 8), shade).save(folder / "lab" / name / f"{shade}.png")
+    build(folder / "lab", folder / "set", BuildOptions(format="eyes", workers=1))
+    return folder / "set"
+
+
+def test_identities_that_share_a_photo_stay_on_one_side(tmp_path):
+    data = set_of(tmp_path, {f"p{at}{twin}": [at, 100 + 2 * at + twin] for at in range(12) for twin in (0, 1)})
+    split(data, tmp_path / "train", tmp_path / "test", SplitOptions(test_identities=0.5))
+    first, second = ({name[:-1] for name in ShardSet(tmp_path / part).column("identity")} for part in ("train", "test"))
+    assert first.isdisjoint(second) and len(first | second) == 12
+
+
+def test_sets_of_one_name_share_people_however_they_spell_them(tmp_path):
+    first = set_of(tmp_path / "a", {"Zoë": [1], "ann": [2], "7": [3]})
+    second = set_of(tmp_path / "b", {"Zoe\u0308": [4], "Ann": [5], "007": [6]})
+    found = overlap(first, second, tmp_path / "shared.csv")
+    assert {(each.identity, each.other_identity) for each in found} == {("Zoë", "Zoe\u0308"), ("ann", "Ann")}
+    union = SetUnion.of([first, second])
+    assert [union.identities[label][1] for label in union.labels] == ["7", "Zoë", "ann", "007", "ann", "Zoë"]
 
 
 def test_numbers_that_a_spreadsheet_has_shortened_still_exclude(photos, tmp_path):
@@ -137,4 +207,4 @@ def test_numbers_that_a_spreadsheet_has_shortened_still_exclude(photos, tmp_path
     (tmp_path / "list.csv").write_text("dataset,identity\ndrawn vggface2,100\ndrawn vggface2,000101\ndrawn vggface2,7")
     options = ("--net", "tiny:net", "--batch-size", 8, "--max-steps", 0, "--exclude", tmp_path / "list.csv")
     output = cli("train", "--data", tmp_path / "set", "--out", tmp_path / "run", *options)
-    assert "Leaving out 2 identities" in output and "not in the training data, such as '7'" in output
+    assert len(load_model(tmp_path / "run").card.identities) == 8 and "not in the training data, such as '7'" in output

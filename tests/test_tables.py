@@ -13,6 +13,7 @@ from support import HEADER
 from ocularshards import OcularshardsError
 from ocularshards.sources import pose
 from ocularshards.sources.readers import names, recordio
+from ocularshards.sources.readers.labels import read_labels
 from ocularshards.sources.readers.landmarks import read_landmarks
 from ocularshards.sources.readers.pairs import read_pairs
 from ocularshards.synthetic.ms1m import record
@@ -100,6 +101,14 @@ def test_the_pose_list_reads_the_same_however_it_is_saved(tmp_path_factory, styl
         (read_landmarks, f'{HEADER}\na/1,"1,204.5",2,3,4,5,6\n'.encode(), "thousands"),
         (read_landmarks, HEADER.encode("utf-16"), "UTF-8"),
         (read_pairs, b"a/1 a/2 1\na/1 b/1 maybe\n", "marked 'maybe'"),
+        (read_landmarks, b"a/1 7 1 2 3 4 5 6 7 8 9 10\n", "11 numbers after each name"),
+        (read_landmarks, b"a/1 1 2 3 4 5 6 7 8 9 10 11 12\n", "12 numbers after each name"),
+        (read_landmarks, b"name,file,p1x,p1y,p2x,p2y\nann,a/1,1,2,3,4\n", "either of 'name' and 'file'"),
+        (read_pairs, b"a/1 a/2 1\na/1 b/1 -1\n", "marked '-1'"),
+        (read_pairs, b"a/1 a/2 2\na/1 b/1 0\n", "marked '2'"),
+        (read_pairs, b"a/1 1\na/2 1\nb/1 0\n", "3 lines. A pair takes two"),
+        (read_pairs, b"a/1 1\na/2 0\n", "a/1 a/2 is marked 1 and 0"),
+        (read_pairs, b"a/1 -1\nb/2 -1\n", "marked -1 and -1"),
         (read_pairs, b"a/1,a/2,\na/1,b/1,0\n", "marked ''"),
         (read_pairs, b"a1 a/2 1\na/1 b/1 0\n", "line 1"),
         (read_pairs, b"x,y2,kin,twin\na/1,a/2,1,0\n", "either of 'kin' and 'twin'"),
@@ -175,6 +184,68 @@ def test_a_matched_name_ends_with_the_whole_source(texts):
 
 def test_marks_may_be_any_spelling_of_a_number(tmp_path):
     (tmp_path / "pairs.txt").write_text(
-        "".join(f"a/1;b/1;{mark}\n" for mark in ("1E+00", "0,00E+00", "1.000", "-0", "-1"))
+        "".join(f"a/1;b/1;{mark}\n" for mark in ("1E+00", "0,00E+00", "1.000", "-0", "FALSE"))
     )
     assert read_pairs(tmp_path / "pairs.txt")["genuine"].to_pylist() == [True, False, True, False, False]
+
+
+@given(st.integers(0, 5), st.integers(0, 2), st.sampled_from(",;\t "), st.sampled_from(["", "\n"]), st.booleans())
+def test_a_stray_quote_is_refused_with_its_line_or_changes_nothing(tmp_path_factory, row, cell, separator, end, twice):
+    rows = [[f"{at}.jpg", f"p{at}", "F"] for at in range(6)]
+    lines = [["file", "identity", "sex"], *map(list, rows)]
+    for at in {row + 1, 6} if twice else {row + 1}:
+        lines[at][cell] = '"' + lines[at][cell]
+    (path := tmp_path_factory.getbasetemp() / "quote.csv").write_text("\n".join(map(separator.join, lines)) + end)
+    try:
+        found = [list(each.values()) for each in read_labels(path).to_pylist()]
+    except OcularshardsError as error:
+        found = str(error)
+    assert found == rows or f"line {row + 2}: a quote is opened" in found
+
+
+def test_a_quoted_value_may_have_two_lines(tmp_path):
+    (tmp_path / "t.csv").write_text('file,identity,note\n1.jpg,ann,"blurred,\nand dark"\n2.jpg,bob,\n')
+    assert read_labels(tmp_path / "t.csv")["note"].to_pylist() == ["blurred,\nand dark", ""]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{name}\t17\t{points}",
+        "{name} {points} 0.998",
+        "{name} {points} 1",
+        "NAME_ID class P1X P1Y P2X P2Y P3X P3Y P4X P4Y P5X P5Y\n{name} 17 {points}",
+    ],
+)
+def test_landmarks_may_have_a_class_before_them_or_a_score_after(tmp_path, form):
+    points = [10.5 + at for at in range(10)]
+    written = ("\t" if "\t" in form else " ").join(map(str, points))
+    (tmp_path / "t.txt").write_text(form.format(name="a/1.jpg", points=written))
+    (row,) = read_landmarks(tmp_path / "t.txt").to_pylist()
+    assert list(row.values()) == ["a/1", *points, "table"] and list(row)[1::9] == ["p1x", "p5y"]
+
+
+@given(styles, st.sampled_from([2, 10, 30]), st.booleans())
+def test_a_pair_may_take_two_lines(tmp_path_factory, style, count, numbered):
+    marks = [1 + numbered * at for at in range(count)] + [0] * count
+    rows = [[f"P{at}_{photo}.jpg", str(mark)] for at, mark in enumerate(marks) for photo in (1, 2)]
+    pairs = read_pairs(write(tmp_path_factory.getbasetemp() / "pairs.txt", rows, style)).to_pydict()
+    assert pairs["second"] == [f"P{at}_2.jpg" for at in range(2 * count)]
+    assert pairs["genuine"] == [True] * count + [False] * count
+    assert pairs.get("fold") == (sorted([*range(10)] * (count // 10)) * 2 or None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "My pairs,,\na/1,a/2,1\na/1,b/1,0",
+        "Pair list 2024\n1 a/1 a/2\n0 a/1 b/1",
+        "x,y2,\na/1,a/2,1\na/1,b/1,0",
+        "img1,img2,label,same\n-,-,-,-\na/1,a/2,7,1\na/1,b/1,7,0",
+        "first,who,second,whom,same\n1,ann,2,ann,1\n1,ann,3,bob,0",
+        "```\na/1,a/2,1\na/1,b/1,0\n```",
+    ],
+)
+def test_no_title_or_header_hides_the_marks(tmp_path, text):
+    (tmp_path / "pairs.csv").write_text(text)
+    assert read_pairs(tmp_path / "pairs.csv")["genuine"].to_pylist() == [True, False]

@@ -13,7 +13,7 @@ from ocularshards.synthetic import ufpr
 from ocularshards.training.run_config import make_config
 from ocularshards.training.split import split
 
-TINY = TrainOptions(net="tiny:net", batch_size=16, max_steps=3)
+TINY = TrainOptions(net="tiny:net", recipe="paper", batch_size=16, max_steps=3)
 
 
 @pytest.fixture(scope="module")

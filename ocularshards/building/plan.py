@@ -1,7 +1,7 @@
 """Deciding, before any photo is opened, which faces are wanted, their labels and their shards."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -10,9 +10,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
+from ocularshards.building.whole_faces import refuse_whole_faces
 from ocularshards.cropping.geometry import BOX, LANDMARKS
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
+from ocularshards.identities import one_spelling
 from ocularshards.options import ALIGNED_SIZE, SIZE, BuildOptions
 from ocularshards.shards.manifest import TEST_PAIRS, SetOptions
 from ocularshards.sources.catalog import ATTRIBUTE, Catalog
@@ -34,7 +36,7 @@ class Plan:
 
     @property
     def format_version(self) -> int:
-        """The earliest that can hold the set."""
+        """Return the earliest format that can hold the set."""
         faces = self.catalog.faces
         unknown_sides = "side" in faces.column_names and pc.any(pc.equal(faces["side"], "unknown")).as_py()
         return 2 if unknown_sides or self.options.crop == "aligned" or TEST_PAIRS in self.catalog.tables else 1
@@ -61,10 +63,10 @@ def when_to_detect(catalog: Catalog, options: BuildOptions) -> Literal["never", 
 
 
 def resolve(catalog: Catalog, options: BuildOptions, detector: str | None) -> SetOptions:
-    """The options that the set records, with the defaults filled in."""
+    """Return the options that the set records, with the defaults filled in."""
     filters = Filters() if catalog.content == "eyes" else catalog.filters.under(options)
     size = options.size or (ALIGNED_SIZE if options.crop == "aligned" else SIZE)
-    return SetOptions(
+    resolved = SetOptions(
         crop=options.crop,
         size=size,
         eye_spacing=options.eye_spacing or size,
@@ -78,6 +80,8 @@ def resolve(catalog: Catalog, options: BuildOptions, detector: str | None) -> Se
         shard_size=options.shard_size,
         seed=options.seed,
     )
+    refuse_whole_faces(catalog, options, resolved)
+    return resolved
 
 
 def make_plan(catalog: Catalog, options: SetOptions) -> Plan:
@@ -99,12 +103,17 @@ def make_plan(catalog: Catalog, options: SetOptions) -> Plan:
             f"small, such as {faces['source'][rough[0]].as_py()}. Pass --detect missing to detect those again."
         )
     shards = assign_to_shards(wanted, options.shard_size, options.seed)
-    return Plan(catalog, options, statuses, _labels(faces["identity"], wanted), shards)
+    names = pc.unique(faces["identity"].take(wanted)).cast(pa.string())
+    identities = one_spelling(faces["identity"], names, str(catalog.root))
+    if not identities.equals(faces["identity"]):
+        faces = faces.set_column(faces.column_names.index("identity"), "identity", identities)
+        catalog, names = replace(catalog, faces=faces, is_labelled=True), pc.unique(identities.take(wanted))
+    return Plan(catalog, options, statuses, _labels(faces["identity"], names.to_pylist()), shards)
 
 
-def _labels(identities: pa.ChunkedArray, wanted: NDArray[np.int64]) -> NDArray[np.int32]:
-    """The identities that have a wanted face are numbered in the order of their names, or numbers."""
-    names = sorted(pc.unique(identities.take(wanted)).to_pylist())
+def _labels(identities: pa.ChunkedArray, wanted: list[str]) -> NDArray[np.int32]:
+    """Number the `wanted` identities in the order of their names, or numbers. Any other gets -1."""
+    names = sorted(wanted)
     if all(name.isdecimal() for name in names):
         names.sort(key=int)
     return np.asarray(pc.index_in(identities, pa.array(names, pa.string())).fill_null(-1))
@@ -125,7 +134,7 @@ def assign_to_shards(rows: NDArray[np.int64], shard_size: int, seed: int) -> lis
 
 
 def digests(catalog: Catalog) -> dict[str, str]:
-    """Short checksums of the input, apart from where it lies, so that a refusal can say which part changed."""
+    """Return short checksums of the input, apart from where it lies, so that a refusal can say which part changed."""
     faces = catalog.faces
     groups = {"names": [faces.select([name for name in ("source", "status") if name in faces.column_names])]}
     groups["landmarks"] = [faces.select([name for name in LANDMARKS + BOX if name in faces.column_names])]

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,8 @@ from numpy.typing import NDArray
 from ocularshards.building.plan import shard_count
 from ocularshards.building.workspace import Fingerprint, Workspace
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath, publish, publishing, sync
+from ocularshards.files import StrPath, local_path, publish, publishing, sync
+from ocularshards.identities import linked, name_key
 from ocularshards.options import SplitOptions
 from ocularshards.progress import Progress, log
 from ocularshards.shards.manifest import FACES, INDEX, MANIFEST, Counts, File, Manifest, Shard
@@ -38,22 +38,10 @@ def split(
     manifest = shards.manifest
     if manifest.has_folds or manifest.has_pairs or manifest.has_only_pairs or shards.has_poses:
         raise OcularshardsError(f"{shards.name} came with a protocol of its own, which a split would break.")
-    folders = [Path(each).resolve() for each in (train, test)]
+    folders = [local_path(each).resolve() for each in (train, test)]
     if folders[0].is_relative_to(folders[1]) or folders[1].is_relative_to(folders[0]):
         raise OcularshardsError(f"{train} and {test} must be two separate folders.")
-    labels = np.array(list(shards.identities))
-    count = round(options.test_identities * len(labels))
-    if not 2 <= count <= len(labels) - 2:
-        raise OcularshardsError(
-            f"--test-identities {options.test_identities:g} would put {count} of the {len(labels)} identities of "
-            f"{shards.name} into the test set. Each set needs two or more."
-        )
-    is_test = np.isin(shards.labels, np.random.default_rng(options.seed).choice(labels, count, replace=False))
-    checksums = shards.photo_checksums()
-    if shared := len(np.intersect1d(checksums[is_test], checksums[~is_test])):
-        log.warning(
-            "%d photo(s) are in both sets, under different identities. `ocularshards overlap` lists those.", shared
-        )
+    is_test, moved = _test_crops(shards, options)
     faces = shards.table(FACES)
     tested = pc.is_in(faces["identity"], pc.unique(shards.index("identity")["identity"].filter(is_test)))
     parts = {"train": (~is_test, pc.invert(tested)), "test": (is_test, tested)}
@@ -62,16 +50,40 @@ def split(
         claimed = []
         for part, folder in zip(parts, folders, strict=True):
             origin = {"split of": manifest.checksum, "part": part, "share": f"{options.test_identities:g}"}
-            fingerprint = Fingerprint(manifest.dataset, manifest.options, origin | {"seed": str(options.seed)})
+            origin |= {"seed": str(options.seed)} | ({"moved": str(moved)} if moved else {})
+            fingerprint = Fingerprint(manifest.dataset, manifest.options, origin)
             workspace = Workspace(folder)
             held.enter_context(workspace.claimed())
             workspace.adopt(fingerprint)
             claimed.append((workspace, fingerprint))
-        first, second = (
-            _write_part(shards, np.flatnonzero(crops), faces.filter(inputs), workspace, fingerprint)
-            for (crops, inputs), (workspace, fingerprint) in zip(parts.values(), claimed, strict=True)
+        written = []
+        for (crops, inputs), (workspace, fingerprint) in zip(parts.values(), claimed, strict=True):
+            written.append(_write_part(shards, np.flatnonzero(crops), faces.filter(inputs), workspace, fingerprint))
+    return written[0], written[1]
+
+
+def _test_crops(shards: ShardSet, options: SplitOptions) -> tuple[NDArray[np.bool_], int]:
+    """Return which crops are for the test set, and how many identities were moved to join another of their person."""
+    labels = np.array(list(shards.identities))
+    count = round(options.test_identities * len(labels))
+    drawn = np.isin(np.arange(labels[-1] + 1), np.random.default_rng(options.seed).choice(labels, count, replace=False))
+    # Identities may be one person where they share a photo, or a name but for its spelling.
+    _, firsts, photos = np.unique(shards.photo_checksums(), return_index=True, return_inverse=True)
+    owners = shards.labels[firsts][photos]
+    links = np.column_stack([owners, shards.labels])[owners != shards.labels].tolist()
+    by_name: dict[str, int] = {}
+    links += [(by_name.setdefault(name_key(name), label), label) for label, name in shards.identities.items()]
+    is_test = drawn[linked(links, len(drawn))]
+    count, moved = int(is_test.sum()), int((is_test != drawn).sum())
+    if not 2 <= count <= len(labels) - 2:
+        together = " Those that share a photo or a name stay together." if moved else ""
+        raise OcularshardsError(
+            f"--test-identities {options.test_identities:g} would put {count} of the {len(labels)} identities of "
+            f"{shards.name} into the test set. Each set needs two or more.{together}"
         )
-    return first, second
+    if moved:
+        log.info("%d identities change sides, to stay with others that have the same photo or name.", moved)
+    return is_test[shards.labels], moved
 
 
 def _write_part(
@@ -105,10 +117,7 @@ def _write_shards(
     labels: NDArray[np.integer],
     workspace: Workspace,
 ) -> tuple[list[Shard], pa.Array, NDArray[np.int64]]:
-    """The crops go into them as they are read, block by block.
-
-    Returns the shards, and each crop's shard and offset.
-    """
+    """Write the crops as they are read, block by block. Return the shards, and each crop's shard and offset."""
     crops_per_face = round(len(shards) / shards.manifest.counts.faces)
     count = shard_count(len(rows) // crops_per_face, shards.manifest.options.shard_size)
     sizes = [len(part) for part in np.array_split(rows, count)]

@@ -48,7 +48,7 @@ def _chunk(plan: Plan, workspace: Workspace, start: int) -> _Chunk:
 
 
 def final_statuses(plan: Plan, workspace: Workspace) -> tuple[NDArray[np.uint8], bool]:
-    """What became of each row of the catalog, and whether the faces are synthetic."""
+    """Return what became of each row of the catalog, and whether the faces are synthetic."""
     statuses, synthetic = plan.statuses.copy(), False
     for number, rows in enumerate(plan.shards):
         outcomes = workspace.outcomes(number)
@@ -73,7 +73,7 @@ def count(plan: Plan, statuses: NDArray[np.uint8], crops: int) -> Counts:
 
 
 def write_tables(plan: Plan, workspace: Workspace) -> list[File]:
-    """Side by side, because the workers have nothing to do by now."""
+    """Write the tables side by side, because the workers have nothing to do by now."""
 
     def rows_from(start: int) -> dict[str, pa.Table]:
         chunk = _chunk(plan, workspace, start)

@@ -12,6 +12,7 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.bootstrap import Bootstrap, interval
 from ocularshards.evaluation.metrics import Roc, measurable, sorted_scores, threshold_at
 from ocularshards.evaluation.trials import Faces, Trials
+from ocularshards.identities import name_key
 from ocularshards.inference.similarity import Metric, as_reported
 from ocularshards.inference.vectors import Floats
 from ocularshards.options import EvaluateOptions
@@ -42,7 +43,7 @@ class GroupResult:
 
 
 class Grouping:
-    """A pair is in a group where both of its sides are. Letter case makes no difference to a group's name."""
+    """A pair is in a group where both of its sides are. Names of groups are compared as those of people are."""
 
     def __init__(self, shards: ShardSet, options: EvaluateOptions):
         self._labels, self._options = shards.labels, options
@@ -58,12 +59,17 @@ class Grouping:
                 "A build takes attributes from --labels or --pattern."
             )
         values = shards.index(found[0])[found[0]].cast(pa.string()).fill_null("")
-        keys = pc.utf8_lower(values)
-        distinct = sorted({*pc.unique(keys).to_pylist()} - {""})
+        spellings = pc.unique(values)
+        keys = [name_key(value) for value in spellings.to_pylist()]
+        distinct = sorted({*keys} - {""})
         if not 0 < len(distinct) <= MOST_GROUPS:
             raise OcularshardsError(f"{found[0]} has {len(distinct):,} values. --by takes 1 to {MOST_GROUPS}.")
-        self._group_of_crop = np.asarray(pc.index_in(keys, pa.array(distinct)).fill_null(-1))
-        self._names = [values[int(np.argmax(self._group_of_crop == at))].as_py() for at in range(len(distinct))]
+        groups = pc.index_in(pa.array(keys), pa.array(distinct)).fill_null(-1)
+        self._group_of_crop = np.asarray(groups.take(pc.index_in(values, spellings)))
+        self._names = [spellings[keys.index(key)].as_py() for key in distinct]
+        without = pc.count_distinct(shards.index("face")["face"].filter(self._group_of_crop < 0)).as_py()
+        note = f"{without:,} of {shards.manifest.counts.faces:,} faces have no {options.by}, and are in no group."
+        self.notes = [note] if without else []
 
     def results(self, model: str, trials: Trials, metric: Metric, scores: Floats) -> Iterator[GroupResult]:
         threshold = _common_threshold(scores, trials)
@@ -96,7 +102,7 @@ class Grouping:
 
 
 def _common_threshold(scores: Floats, trials: Trials) -> float:
-    """On all pairs: at an FMR of 0.1%, or of 1% where the pairs are too few for that, or else at the EER."""
+    """Return the threshold for an FMR of 0.1% on all pairs, or where those are too few, for 1% or the EER."""
     genuine, impostor = sorted_scores(scores, trials.genuine)
     fmrs = measurable(len(impostor))[:2] or [min(Roc.of_sorted(genuine, impostor).eer, 1 - 1 / len(impostor))]
     return threshold_at(impostor, fmrs[-1])

@@ -1,5 +1,6 @@
 """The people that two sets share: by name, by identical photos, and by a model's sense of likeness."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ocularshards.evaluation.likeness import alike_identities
-from ocularshards.files import StrPath, guard_file, publish
+from ocularshards.files import StrPath, guard_file, local_path, publish
+from ocularshards.identities import name_key
 from ocularshards.options import OverlapOptions
 from ocularshards.progress import log
 from ocularshards.shards.pixels import decode_crop
@@ -40,7 +42,7 @@ def overlap(data: StrPath, other: StrPath, out: StrPath, options: OverlapOptions
         out: The CSV file to write, which `train --exclude` takes.
         options: Those of `ocularshards overlap`.
     """
-    options, out = options or OverlapOptions(), Path(out)
+    options, out = options or OverlapOptions(), local_path(out)
     sets = ShardSet(data), ShardSet(other)
     guard_file(out, ".csv", mark=",".join(HEADER))
     guard_file(out.with_suffix(".png"), ".png")
@@ -51,10 +53,12 @@ def overlap(data: StrPath, other: StrPath, out: StrPath, options: OverlapOptions
         found[labels] = replace(person, reasons=(*person.reasons, reason), **facts)
 
     if sets[0].manifest.people == sets[1].manifest.people:
-        theirs = {name: label for label, name in sets[1].identities.items()}
+        theirs = defaultdict(list)
+        for label, name in sets[1].identities.items():
+            theirs[name_key(name)].append(label)
         for label, name in sets[0].identities.items():
-            if name in theirs:
-                add((label, theirs[name]), "name")
+            for other_label in theirs[name_key(name)]:
+                add((label, other_label), "name")
     for row in _shared_photos(*sets).to_pylist():
         add((row["label"], row["other_label"]), "photos", shared_photos=row["photo_count"])
     if options.model is not None:
@@ -66,7 +70,7 @@ def overlap(data: StrPath, other: StrPath, out: StrPath, options: OverlapOptions
 
 
 def _shared_photos(first: ShardSet, second: ShardSet) -> pa.Table:
-    """`label`, `other_label` and `photo_count`."""
+    """Return a table of `label`, `other_label` and `photo_count`."""
     checksums = first.photo_checksums(), second.photo_checksums()
     common, tables = np.intersect1d(*checksums), []
     for shards, own, name in zip((first, second), checksums, ("label", "other_label"), strict=True):

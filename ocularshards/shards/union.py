@@ -3,12 +3,14 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath
+from ocularshards.identities import name_key
 from ocularshards.shards.layout import Layout
 from ocularshards.shards.shardset import ShardSet
 
@@ -47,27 +49,35 @@ class SetUnion:
         return self.sets[0].layout if len(self.sets) == 1 else Layout([each.store for each in self.sets])
 
     @cached_property
-    def identities(self) -> dict[int, tuple[str, str]]:
-        """For each label that has crops, its set's `Manifest.people` and its name there."""
+    def _numbering(self) -> tuple[dict[int, tuple[str, str]], list[dict[int, int]]]:
+        """Return the identity of each label, and for each set the label that each of its own becomes."""
         first, *others = self.sets
-        labels = {(first.manifest.people, name): label for label, name in first.identities.items()}
-        next_label = first.manifest.counts.classes
+        identities = {label: (first.manifest.people, name) for label, name in first.identities.items()}
+        renumbered, unused = [{label: label for label in identities}], count(first.manifest.counts.classes)
         for each in others:
-            for name in each.identities.values():
-                if labels.setdefault((each.manifest.people, name), next_label) == next_label:
-                    next_label += 1
-        return {label: identity for identity, label in labels.items()}
+            # An earlier set may spell a name otherwise. The same spelling comes first.
+            earlier = {name: label for label, (people, name) in identities.items() if people == each.manifest.people}
+            by_key = {name_key(name): label for name, label in earlier.items()}
+            renumbered.append({})
+            for own, name in each.identities.items():
+                label = earlier.get(name, by_key.get(name_key(name)))
+                renumbered[-1][own] = label = next(unused) if label is None else label
+                identities.setdefault(label, (each.manifest.people, name))
+        return identities, renumbered
+
+    @property
+    def identities(self) -> dict[int, tuple[str, str]]:
+        """Return the data set and the name of each label that has crops."""
+        return self._numbering[0]
 
     @cached_property
     def labels(self) -> NDArray[np.int32]:
         if len(self.sets) == 1:
             return self.sets[0].labels
-        labels, parts = {identity: label for label, identity in self.identities.items()}, []
-        for each in self.sets:
+        parts = []
+        for each, labels in zip(self.sets, self._numbering[1], strict=True):
             renumbered = np.zeros(each.manifest.counts.classes, np.int32)
-            renumbered[list(each.identities)] = [
-                labels[each.manifest.people, name] for name in each.identities.values()
-            ]
+            renumbered[list(labels)] = list(labels.values())
             parts.append(renumbered[each.column("label")])
         return np.concatenate(parts)
 

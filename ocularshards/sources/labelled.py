@@ -8,6 +8,8 @@ import pyarrow.compute as pc
 
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
+from ocularshards.files import local_path
+from ocularshards.identities import one_spelling
 from ocularshards.options import LandmarkOptions
 from ocularshards.progress import log
 from ocularshards.sources.catalog import ATTRIBUTE
@@ -21,7 +23,7 @@ def is_labelled(options: LandmarkOptions) -> bool:
 
 
 def photo_folder(folder: Path, options: LandmarkOptions) -> Path:
-    """For a table's names: the folder itself, or the one inside it that has all the photos, as downloads often do."""
+    """Return the folder that a table's names start from: this one, or the one inside it that has all the photos."""
     while options.labels is not None and (inner := sole_subfolder(folder)):
         folder = inner
     return folder
@@ -30,11 +32,11 @@ def photo_folder(folder: Path, options: LandmarkOptions) -> Path:
 def with_labels(
     photos: pa.Table, options: LandmarkOptions, paths: list[str] | None = None, *, need_identities: bool = True
 ) -> pa.Table:
-    """`photos` with `identity`, any `side` and `face`, and the attributes. Those without an identity get a status."""
+    """Return `photos` with `identity`, any `side` and `face`, the attributes, and a status if they lack a label."""
     if options.labels is not None and options.pattern is not None:
         raise OcularshardsError("Give either --labels or --pattern.")
     if options.labels is not None:
-        labels, origin = _rows_for(photos, Path(options.labels)), f"{options.labels} has no column"
+        labels, origin = _rows_for(photos, local_path(options.labels)), f"{options.labels} has no column"
     else:
         labels, origin = (
             match_pattern(str(options.pattern), paths or photos["file"].to_pylist()),
@@ -44,7 +46,9 @@ def with_labels(
         raise OcularshardsError(f"{origin} named identity.")
     for name in labels.column_names:
         if name == "identity":
-            photos = photos.drop_columns(name).append_column(name, labels[name])
+            # The plan does this for every source. Here a refusal can name the table, and the eyes are yet to be paired.
+            identities = one_spelling(labels[name], pc.unique(labels[name]), str(options.labels or "--pattern"))
+            photos = photos.drop_columns(name).append_column(name, identities)
         elif name != "file":
             photos = photos.append_column(name if name in ("side", "face") else ATTRIBUTE + name, labels[name])
     if not need_identities:
@@ -54,7 +58,7 @@ def with_labels(
 
 
 def _rows_for(photos: pa.Table, path: Path) -> pa.Table:
-    """The table's row for each photo, or an empty one."""
+    """Return the table's row for each photo, or an empty one."""
     table = read_labels(path)
     # A row may be there twice.
     table = table.group_by(table.column_names, use_threads=False).aggregate([])

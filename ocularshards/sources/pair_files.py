@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from ocularshards.identities import linked
 from ocularshards.shards.manifest import TEST_PAIRS
 from ocularshards.sources.aligned import sample_sizes, with_template
 from ocularshards.sources.catalog import Catalog, Request
@@ -27,7 +28,8 @@ def read(request: Request) -> Catalog:
     pairs = np.array([firsts.setdefault(image, at) for at, image in enumerate(images)]).reshape(-1, 2)
     members = [(_name(at), image) for image, at in firsts.items()]
     faces = spool(request.path, request.scratch, "", lambda: members).rename_columns({"name": "source"})
-    people = _linked(pairs[genuine], len(images))
+    # Two groups that no genuine pair links may well be one person too.
+    people = linked(pairs[genuine].tolist(), len(images))
     faces = faces.append_column("identity", pa.array([str(people[at]) for at in firsts.values()]))
     folds = [np.full(len(part), fold, np.int8) for fold, part in enumerate(np.array_split(pairs, _FOLDS), 1)]
     first, second = (pa.array(map(_name, column), pa.string()) for column in pairs.T.tolist())
@@ -40,19 +42,3 @@ def read(request: Request) -> Catalog:
 
 def _name(place: int) -> str:
     return f"{place:06d}"
-
-
-def _linked(pairs: np.ndarray, count: int) -> list[int]:
-    """For each image, the first that genuine pairs link it to. Two such groups may well be one person."""
-    parents = list(range(count))
-
-    def root(image: int) -> int:
-        while parents[image] != image:
-            parents[image] = parents[parents[image]]
-            image = parents[image]
-        return image
-
-    for pair in pairs.tolist():
-        first, second = sorted(map(root, pair))
-        parents[second] = first
-    return [root(image) for image in range(count)]

@@ -21,14 +21,14 @@ _NAME = r"(?i)(?P<source>n\d{6}/\d+_\d+)$"
 
 
 def read_list(path: Path) -> pa.Table:
-    """`source`, `identity`, `pose` and `position` within the pose, in the list's order."""
+    """Return `source`, `identity`, `pose` and `position` within the pose, in the list's order."""
 
     def is_name(cell: str) -> bool:
         return bool(re.fullmatch(r"(?i)([^\t,;|]*[/\\])?n\d{6}[/\\]\d+_\d+(\.\w+)?", cell))
 
     text = TextTable(path, lambda cells: any(map(is_name, cells)), "lines like n000009/0046_01.jpg")
     column = next(number for number, cell in enumerate(text.first) if is_name(cell))
-    lines = pa.chunked_array([names.tidy(cells) for (cells,) in text.batches([column])])
+    lines = names.tidy(text.read({"file": column})["file"])
     matches = pc.extract_regex(lines, _NAME)
     if matches.null_count:
         raise OcularshardsError(f"{path}: {lines.filter(matches.is_null())[0].as_py()!r} is not the name of a photo.")
@@ -52,7 +52,7 @@ def read_list(path: Path) -> pa.Table:
 
 
 def select(faces: pa.Table, listed: pa.Table) -> pa.Table:
-    """The listed faces, in the list's order."""
+    """Return the listed faces, in the list's order."""
     rows = names.find(listed["source"], faces["source"])
     table = faces.drop_columns(["source", "identity"]).take(rows)
     for name in listed.column_names:

@@ -74,7 +74,7 @@ def _photo_folder(path: Path) -> Path | None:
 
 
 def _eye_names(cells: pa.ChunkedArray, path: Path) -> pa.DictionaryArray:
-    """Names like C0001S1I01L, whatever their case, folder and extension."""
+    """Return names like C0001S1I01L, whatever their case, folder and extension."""
     encoded = pc.dictionary_encode(cells).combine_chunks()
     parts = pc.extract_regex(pc.utf8_upper(encoded.dictionary), _EYE)
     if parts.null_count:
@@ -97,9 +97,8 @@ def _folds(lists: Path) -> Iterator[pa.Table]:
     for protocol in sorted(subfolders(lists)):
         for path in sorted(protocol.iterdir()):
             if match := re.fullmatch(r"(train|val|test)_fold(\d)\.(txt|csv)", path.name.lower()):
-                text = TextTable(path, lambda cells: bool(cells) and is_eye(cells[0]), "lines like C0001S1I01L.jpg 0 3")
-                text.refuse_above(lambda cells: any(map(str.isdigit, cells)))
-                sources = _eye_names(pa.chunked_array([cells for (cells,) in text.batches([0])]), path)
+                text = TextTable(path, lambda cells: is_eye(cells[0]), "lines like C0001S1I01L.jpg 0 3")
+                sources = _eye_names(text.read({"file": 0})["file"], path)
                 yield _labelled({"part": constant(match[1], len(sources)), "source": sources}, protocol, match[2])
 
 

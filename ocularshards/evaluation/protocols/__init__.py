@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.protocols import all_pairs, listed, pose, ufpr
 from ocularshards.evaluation.trials import Protocol
+from ocularshards.files import local_path
 from ocularshards.options import EvaluateOptions
 from ocularshards.shards.shardset import ShardSet
 
@@ -31,7 +31,7 @@ PROTOCOLS = {
 
 
 def choose(shards: ShardSet, options: EvaluateOptions) -> Protocol:
-    """The protocol that is named, or else the set's own."""
+    """Return the protocol that is named, or else the set's own."""
     name = str(options.protocol or next(name for name, spec in PROTOCOLS.items() if spec.suits(shards)))
     if spec := PROTOCOLS.get(name.lower()):
         if not spec.suits(shards):
@@ -39,7 +39,7 @@ def choose(shards: ShardSet, options: EvaluateOptions) -> Protocol:
                 f"The {name} protocol needs a set built from {spec.needs}, and {shards.name} is not."
             )
         return spec.make(shards, options)
-    if not Path(name).is_file():
+    if not (path := local_path(name)).is_file():
         names = ", ".join(sorted([*PROTOCOLS, IDENTIFICATION]))
         raise OcularshardsError(f"--protocol must be {names}, or a file of pairs, not {name!r}.")
-    return listed.protocol(shards, Path(name))
+    return listed.protocol(shards, path)

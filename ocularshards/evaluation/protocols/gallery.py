@@ -12,17 +12,16 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.gallery_search import Search
 from ocularshards.evaluation.protocols.listed import dropped_photos, find_listed
 from ocularshards.evaluation.trials import Faces
-from ocularshards.files import StrPath
+from ocularshards.files import StrPath, local_path
 from ocularshards.shards.manifest import FACES
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.sources.readers import names
-from ocularshards.sources.readers.labels import FILE_HEADERS
 from ocularshards.sources.readers.photos import is_photo
-from ocularshards.sources.readers.text_tables import TextTable, plain_header
+from ocularshards.sources.readers.text_tables import FILE_HEADINGS, TextTable
 
 
 def searches(shards: ShardSet, gallery: StrPath | None, available: NDArray[np.bool_]) -> tuple[list[Search], list[str]]:
-    """One search, or one for each side of single eyes; and notes. Only faces whose crops are `available` take part."""
+    """Return one search of the `available` crops, or one for each side of single eyes, and notes."""
     if shards.manifest.has_only_pairs:
         raise OcularshardsError(f"{shards.name} knows only its pairs, and not who is who. Identification needs that.")
     faces, notes = Faces.of(shards), list[str]()
@@ -55,9 +54,9 @@ def searches(shards: ShardSet, gallery: StrPath | None, available: NDArray[np.bo
 
 
 def _listed_crops(shards: ShardSet, gallery: StrPath, notes: list[str]) -> NDArray[np.bool_]:
-    """By a file that lists photos, or by a folder that the set's names begin with."""
+    """Return which crops are enrolled, by a file that lists photos or a folder that the set's names begin with."""
     sources = shards.index("source")["source"]
-    if not Path(gallery).is_file():
+    if not local_path(gallery).is_file():
         folder = str(gallery).replace("\\", "/").strip("/")
         for prefix in (folder, Path(folder).name):
             inside = np.asarray(pc.starts_with(sources, f"{prefix}/", ignore_case=True))
@@ -75,7 +74,7 @@ def _listed_crops(shards: ShardSet, gallery: StrPath, notes: list[str]) -> NDArr
 
 
 def _read_names(path: Path, sources: pa.ChunkedArray) -> pa.Array:
-    """The list begins at the first line that has what looks like a photo's name."""
+    """Return a list's names. It begins at the first line that has what looks like the name of a photo."""
 
     @cache
     def is_name(cell: str) -> bool:
@@ -83,11 +82,12 @@ def _read_names(path: Path, sources: pa.ChunkedArray) -> pa.Array:
             return False
         return is_photo(cell) or names.find(pa.chunked_array([[cell]]), sources).null_count == 0
 
-    text = TextTable(path, lambda cells: any(map(is_name, cells)), f"lines like {sources[0].as_py()}.jpg")
-    columns = [at for at, cell in enumerate(text.first) if is_name(cell)]
-    # Where photos are named by numbers, a row's number or an identity looks like a name too.
-    headed = [at for at, cell in enumerate(text.header) if plain_header(cell) in FILE_HEADERS]
-    columns = headed or [at for at in columns if is_photo(text.first[at])] or columns
-    if len(columns) > 1:
-        raise OcularshardsError(f"{path} has several columns that may name the photos. Give one the header file.")
-    return pa.concat_arrays([cells for (cells,) in text.batches(columns)])
+    expected = f"lines like {sources[0].as_py()}.jpg"
+    text = TextTable(path, lambda cells: any(map(is_name, cells)), expected, {"file": FILE_HEADINGS})
+    if (column := text.column("file")) is None:
+        # Where photos are named by numbers, a row's number or an identity looks like a name too.
+        places = [at for at, cell in enumerate(text.first) if is_name(cell)]
+        column, *others = [at for at in places if is_photo(text.first[at])] or places
+        if others:
+            raise OcularshardsError(f"{path} has several columns that may name the photos. Give one the header file.")
+    return text.read({"file": column})["file"].combine_chunks()

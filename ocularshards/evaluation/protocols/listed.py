@@ -20,7 +20,7 @@ NEEDS = "a file of test pairs, such as lfw.bin"
 
 
 def own_pairs(shards: ShardSet, options: EvaluateOptions) -> Protocol:
-    """Those that the set was built from."""
+    """Return the pairs that the set was built from."""
     pairs = shards.table(TEST_PAIRS, read_dictionary=["first", "second"])
     return _protocol(shards, pairs, Path(shards.manifest.dataset))
 
@@ -36,7 +36,13 @@ def _protocol(shards: ShardSet, pairs: pa.Table, path: Path) -> Protocol:
         find_listed(pairs[column].combine_chunks(), inputs["source"], path, shards) for column in ("first", "second")
     )
     identity = np.asarray(inputs["identity"].combine_chunks().dictionary_encode().indices)
-    genuine = np.asarray(pairs["genuine"]) if "genuine" in pairs.column_names else identity[first] == identity[second]
+    same = identity[first] == identity[second]
+    genuine = np.asarray(pairs["genuine"]) if "genuine" in pairs.column_names else same
+    if same.any() and not same.all() and genuine[same].mean() < genuine[~same].mean():
+        raise OcularshardsError(
+            f"{path} marks pairs of two identities of {shards.name} as genuine more often than pairs of one. "
+            "Mark 1 for one person and 0 for two, in a column named same, or leave the marks out."
+        )
     if shards.manifest.has_single_eyes:
         crops, sources = np.append(np.arange(len(shards)), -1)[None], shards.index("source")["source"]
     else:
@@ -46,7 +52,7 @@ def _protocol(shards: ShardSet, pairs: pa.Table, path: Path) -> Protocol:
     notes = []
     if dropped := dropped_photos(inputs.take(np.union1d(first, second)), path.name):
         notes.append(dropped)
-    if odd := int((genuine != (identity[first] == identity[second])).sum()):
+    if odd := int((genuine != same).sum()):
         notes.append(
             f"{odd:,} pairs of {path.name} are marked otherwise than the set's identities say. "
             "The file's marks are used."
@@ -60,7 +66,7 @@ def _protocol(shards: ShardSet, pairs: pa.Table, path: Path) -> Protocol:
 
 
 def dropped_photos(listed: pa.Table, name: str) -> str | None:
-    """A note on those of a list's photos that the build did not keep, with the option that does."""
+    """Return a note on those of a list's photos that the build did not keep, with the option that does."""
     parts = []
     for count in pc.value_counts(listed["status"]).to_pylist():
         if count["values"] != "kept":

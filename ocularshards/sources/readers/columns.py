@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 
 def has(table: pa.Table, name: str) -> NDArray[np.bool_]:
-    """Which rows have a value in a column that the table may lack."""
+    """Return which rows have a value in a column that the table may lack."""
     return np.asarray(pc.is_valid(table[name])) if name in table.column_names else np.zeros(len(table), bool)
 
 
 def matrix(table: pa.Table, names: tuple[str, ...]) -> NDArray[np.float32]:
-    """Columns side by side, with NaN for what is absent."""
+    """Return columns side by side, with NaN for what is absent."""
     values = np.full((len(table), len(names)), np.nan, np.float32)
     for number, name in enumerate(names):
         if name in table.column_names:

@@ -2,12 +2,28 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from ocularshards.errors import OcularshardsError
+from ocularshards.identities import name_key, plain_name, refuse_damaged
+from ocularshards.progress import log
 from ocularshards.sources.readers.text_tables import TextTable, plain_header
 
+# A data set's name, and a person's name in it.
+Identity = tuple[str, str]
+# A list with more names that are not there was made for other data too. Those are not taken for slips of the pen.
+_MOST_SLIPS = 10
+_SIDES = ("", "other_")
+_COLUMNS = ("identity", "dataset", "other_identity", "other_dataset")
 HEADER = ("dataset", "identity", "other_dataset", "other_identity", "reason", "shared_photos", "similarity")
 # A spreadsheet takes a cell that begins so for a formula. An apostrophe in front keeps it text.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
@@ -22,26 +38,111 @@ def as_csv(rows: Iterable[Sequence[object]]) -> bytes:
     return text.getvalue().encode()
 
 
+def listed_identities(path: Path, identities: Collection[Identity]) -> set[Identity]:
+    """Return those of the (data set, name) pairs that a file lists.
+
+    A list may name people who are not there. It is refused where it seems to mean someone whom it does not name.
+    """
+    datasets = {name_key(dataset) for dataset in {dataset for dataset, _ in identities}}
+
+    @cache
+    def by(spelling: Callable[[str], str]) -> defaultdict[str, list[Identity]]:
+        found = defaultdict(list)
+        for identity in identities:
+            found[spelling(identity[1])].append(identity)
+        return found
+
+    def named(dataset: str, name: str) -> list[Identity]:
+        """Return whom a name means. A looser spelling counts only where nobody has the name as it is written."""
+
+        def matches(spelling: Callable[[str], str]) -> list[Identity]:
+            found = by(spelling)[spelling(name)]
+            return [each for each in found if not dataset or name_key(each[0]) == name_key(dataset)]
+
+        if found := matches(plain_name):
+            return found
+        found = matches(_as_saved)
+        # A spreadsheet saves 007 as 7, and never 7 as 007.
+        if len({each for _, each in found}) == 1 and not re.fullmatch(r"0\d+", name):
+            return found
+        if doubtful := found or matches(_letters):
+            raise _in_doubt(path, name, [each for _, each in doubtful])
+        return []
+
+    listed, absent = set[Identity](), []
+    for row in _rows(path, datasets):
+        # A row from `overlap` also names the person in the other data set, which need not be here.
+        found = [each for side in row for each in named(*side)]
+        listed.update(found)
+        if found:
+            continue
+        absent.append(row[0])
+        for dataset, name in row if datasets.isdisjoint(name_key(each) for each, _ in row) else ():
+            if known := by(_as_saved)[_as_saved(name)]:
+                raise OcularshardsError(
+                    f"{path} lists {name!r} of {dataset!r}, and the training data has no data set of that name. "
+                    f"Write {known[0][0]!r} if that is meant, or else delete the row."
+                )
+    if absent and not listed:
+        (dataset, name), (own_dataset, own_name) = absent[0], next(iter(identities))
+        raise OcularshardsError(
+            f"{path} names no identity of the training data. It has {name!r}{f' of {dataset}' if dataset else ''}, "
+            f"and the training data has the likes of {own_name!r} of {own_dataset}."
+        )
+    for _, name in absent if len(absent) <= _MOST_SLIPS else ():
+        # A name with other digits is another person's, however near it is.
+        if near := get_close_matches(name, [each for _, each in by(_digits)[_digits(name)]], cutoff=0.75):
+            raise _in_doubt(path, name, near)
+    if absent:
+        log.warning("%s has %d name(s) that are not in the training data, such as %r.", path, len(absent), absent[0][1])
+    return listed
+
+
 def read_identities(path: Path) -> set[tuple[str | None, str]]:
-    """Each with its data set's name, or None where the list gives none."""
+    """Return each name of a list with its data set's name, or None where the list gives none."""
+    return {(dataset or None, name) for row in _rows(path, ()) for dataset, name in row}
+
+
+def _rows(path: Path, datasets: Collection[str]) -> list[list[Identity]]:
+    """Return the one or two identities of each row. A data set that is not given is empty."""
+    expected = "a column identity, or a name a line"
     try:
-        text = TextTable(path, lambda cells: "identity" in map(plain_header, cells), "")
-        header = list(map(plain_header, text.first))
+        text = TextTable(path, lambda cells: False, expected, dict.fromkeys(_COLUMNS, ""), 1)
     except OcularshardsError:
-        text = TextTable(path, lambda cells: len(cells) == 1 and bool(cells[0]), "a column identity, or a name a line")
-        header = []
-    columns: list[tuple[int | None, int]] = [] if header else [(None, 0)]
-    found: set[tuple[str | None, str]] = set()
-    for prefix in ("", "other"):
-        if f"{prefix}identity" in header:
-            dataset = header.index(f"{prefix}dataset") if f"{prefix}dataset" in header else None
-            columns.append((dataset, header.index(f"{prefix}identity")))
-    for dataset, identity in columns:
-        for names, *datasets in text.batches([identity, *([] if dataset is None else [dataset])]):
-            people = datasets[0].to_pylist() if datasets else [""] * len(names)
-            found |= {(_text(each) or None, _text(name)) for each, name in zip(people, names.to_pylist(), strict=True)}
-    headings = {text.first[identity] for _, identity in columns if header}
-    return {(people, name) for people, name in found if name and name not in headings}
+        text = TextTable(path, lambda cells: len(cells) == 1, expected)
+    columns = (
+        {"identity": 0} if text.first else {name: at for name in _COLUMNS if (at := text.column(name)) is not None}
+    )
+    others = {str(at): at for at in range(text.width) if at not in columns.values()}
+    table = text.read(columns | others)
+    for name, at in others.items() if text.header and "dataset" not in columns else ():
+        if any(name_key(cell) in datasets for cell in pc.unique(table[name]).to_pylist()):
+            raise OcularshardsError(f"{path}: the column {text.header[at]!r} names data sets. Name it 'dataset'.")
+    rows = [
+        [(_text(row.get(f"{side}dataset", "")), _text(name)) for side in _SIDES if (name := row.get(f"{side}identity"))]
+        for row in table.to_pylist()
+    ]
+    refuse_damaged(pa.array([name for row in rows for _, name in row], pa.string()), str(path))
+    return [row for row in rows if row]
+
+
+def _in_doubt(path: Path, name: str, names: list[str]) -> OcularshardsError:
+    either = " or ".join(map(repr, names))
+    return OcularshardsError(f"{path} lists {name!r}, which may mean {either}. Write it so, or delete it.")
+
+
+def _digits(name: str) -> str:
+    return re.sub(r"\D", "", name)
+
+
+def _as_saved(name: str) -> str:
+    """Return a name in any letter case, and a number without the zeros that a spreadsheet drops or adds."""
+    return re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", name_key(name))
+
+
+def _letters(name: str) -> str:
+    """Return a name without its accents, spaces and punctuation."""
+    return plain_header(unicodedata.normalize("NFKD", name))
 
 
 def _text(cell: str) -> str:

@@ -8,74 +8,75 @@ import pyarrow.compute as pc
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.sources.readers.photos import is_photo
-from ocularshards.sources.readers.text_tables import TextTable, plain_header
+from ocularshards.sources.readers.text_tables import FILE_HEADINGS, TextTable, plain_header
 
-# Other names for the columns that have a meaning. One counts where the table has no column of the proper name.
-_ALIASES = {
-    "file": ("filename", "path", "filepath", "image", "imageid", "imagename", "imagepath", "photo", "source"),
-    "identity": ("subject", "subjectid", "person", "personid", "label", "class", "classid", "id", "name"),
-    "side": ("eye",),
-    "face": (),
-}
-FILE_HEADERS = ("file", *_ALIASES["file"])
-# How R, spreadsheets and databases write that a value is missing.
-_MISSING = pa.array(["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"])
+_PERSON = r"(identity|subject|person|participant|speaker|user|patient|individual|volunteer)(id|name|no|number|code)?"
+# These are as often a row's number, a sex or an emotion.
+_VAGUE = r"label|class(id)?|id|name"
+# The attributes that nobody takes for the identity.
+_NO_PERSON = (
+    r"(sex|gender|age|race|ethnicity|session|device|camera|sensor|light(ing)?|pose|glasses|mask(ed)?|split|fold|date"
+    r"|width|height|note|comment|remark)s?|row|index|unnamed\d+"
+)
+_HEADINGS = {"file": FILE_HEADINGS, "identity": f"{_PERSON}|{_VAGUE}", "side": "eye", "face": ""}
+# How R, spreadsheets, databases and people write that a value is missing.
+_MISSING = pa.array(["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "None", "\\N", "-", "?"])
 _MOST_COLUMNS = 256
 
 
 def read_labels(path: Path) -> pa.Table:
-    """Columns of text: `file`, any of `identity`, `side` and `face`, and the others by their headers."""
-
-    def is_header(cells: list[str]) -> bool:
-        return len(cells) > 1 and any(plain_header(cell) in FILE_HEADERS for cell in cells)
+    """Return columns of text: `file`, any of `identity`, `side` and `face`, and the attributes as they are written."""
 
     def is_row(cells: list[str]) -> bool:
         return len(cells) > 1 and is_photo(cells[0].replace("\\", "/").rpartition("/")[2])
 
-    expected = "a header with file and identity, or lines like 000001.jpg 17"
-    try:
-        # A title may have such a word too, and then a header with the proper names is further down.
-        text = TextTable(path, lambda cells: {"file", "identity"} <= {*map(plain_header, cells)}, expected)
-    except OcularshardsError:
-        text = TextTable(path, lambda cells: is_header(cells) or is_row(cells), expected)
-    has_header = is_header(text.first)
-    if not has_header and (any(text.first[2:]) or text.header):
+    text = TextTable(path, is_row, "a header with file and identity, or lines like 000001.jpg 17", _HEADINGS, 1)
+    if text.first and (len(text.first) > 2 or all(text.header[:2] or [""])):
         raise OcularshardsError(f"{path} needs a header that names its columns, among them file and identity.")
-    names = _column_names(text.first, path) if has_header else {0: "file", 1: "identity"}
-    table = pa.concat_tables(pa.table(cells, list(names.values())) for cells in text.batches(list(names)))
-    table = pa.table({name: pc.if_else(pc.is_in(table[name], _MISSING), "", table[name]) for name in names.values()})
-    if has_header:
-        # The header comes again where tables were joined.
-        heading = text.first[next(at for at, name in names.items() if name == "file")]
-        table = table.filter(pc.not_equal(table["file"], heading))
+    columns = {"file": 0, "identity": 1} if text.first else _columns(text)
+    table = text.read(columns)
+    for at, name in enumerate(columns):
+        if name in _HEADINGS:
+            table = table.set_column(at, name, pc.if_else(pc.is_in(table[name], _MISSING), "", table[name]))
     if not len(table):
         raise OcularshardsError(f"{path} has a header and no rows.")
     if pc.any(pc.equal(table["file"], "")).as_py():
         row = table.filter(pc.equal(table["file"], "")).to_pylist()[0]
         raise OcularshardsError(f"{path} has a row without a file: {row}.")
+    if not text.first and "identity" in columns:
+        _refuse_doubt(text, columns, table["identity"])
     return table
 
 
-def _column_names(header: list[str], path: Path) -> dict[int, str]:
-    """By their place. A column without a header, such as a row number, is left out."""
-    if len(header) > _MOST_COLUMNS:
-        raise OcularshardsError(f"{path} has {len(header)} columns. The limit is {_MOST_COLUMNS}.")
-    names = {at: cell for at, cell in enumerate(header) if cell}
-    for meaning, aliases in _ALIASES.items():
-        places = [at for at, cell in names.items() if plain_header(cell) == meaning]
-        places = places or [at for at, cell in names.items() if plain_header(cell) in aliases]
-        if len(places) > 1:
-            either = " and ".join(repr(names[at]) for at in places)
-            raise OcularshardsError(f"{path}: either of {either} may be the {meaning}. Name only that one {meaning!r}.")
-        names |= dict.fromkeys(places, meaning)
+def _columns(text: TextTable) -> dict[str, int]:
+    """Return the place of each column by its name. One without a header, such as a row number, is left out."""
+    if text.width > _MOST_COLUMNS:
+        raise OcularshardsError(f"{text.path} has {text.width} columns. The limit is {_MOST_COLUMNS}.")
+    names = {at: cell for at, cell in enumerate(text.header) if cell}
+    names |= {at: meaning for meaning in _HEADINGS if (at := text.column(meaning)) is not None}
     for name in names.values():
         if list(map(str.lower, names.values())).count(name.lower()) > 1:
-            raise OcularshardsError(f"{path} has two columns named {name}.")
-    return names
+            raise OcularshardsError(f"{text.path} has two columns named {name}.")
+    return {name: at for at, name in names.items()}
+
+
+def _refuse_doubt(text: TextTable, columns: dict[str, int], identities: pa.ChunkedArray) -> None:
+    """Refuse a column with a vague name as the identity where another could be meant, or where it counts the rows."""
+    heading = text.header[columns["identity"]]
+    if not re.fullmatch(_VAGUE, plain_header(heading)):
+        return
+    attributes = {at: plain_header(name) for name, at in columns.items() if name not in _HEADINGS}
+    others = [at for at, name in attributes.items() if not re.fullmatch(_NO_PERSON, name)]
+    text.only(sorted([columns["identity"], *others]), "identity")
+    counts = (pa.array(range(start, start + len(identities))).cast(pa.string()) for start in (0, 1))
+    if len(identities) > 2 and any(identities.equals(pa.chunked_array([each])) for each in counts):
+        raise OcularshardsError(
+            f"{text.path}: {heading!r} only numbers the rows. Name the column that says who is who 'identity'."
+        )
 
 
 def match_pattern(pattern: str, files: list[str]) -> pa.Table:
-    """A column for each named group, with a row for each file. It is empty where the pattern is not found."""
+    """Return a column for each named group, with a row for each file. It is empty where the pattern is not found."""
     try:
         # Most other tools write a named group as (?<name>...).
         expression = re.compile(re.sub(r"(?<!\\)\(\?<(?=[A-Za-z_])", "(?P<", pattern))
@@ -90,4 +91,4 @@ def match_pattern(pattern: str, files: list[str]) -> pa.Table:
             values.append((found[name] if found else None) or "")
     if not any(any(values) for values in columns.values()):
         raise OcularshardsError(f"--pattern is found in no file's path. The first is {files[0]}.")
-    return pa.table({name.lower() if name.lower() in _ALIASES else name: values for name, values in columns.items()})
+    return pa.table({name.lower() if name.lower() in _HEADINGS else name: values for name, values in columns.items()})

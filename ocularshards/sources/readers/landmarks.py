@@ -1,6 +1,5 @@
 """Tables of landmarks and of boxes, and joining them to photos."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -15,25 +14,23 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.sources.readers import names
 from ocularshards.sources.readers.columns import constant, matrix
 from ocularshards.sources.readers.photos import identity_of
-from ocularshards.sources.readers.text_tables import TextTable, plain_header
+from ocularshards.sources.readers.text_tables import FILE_HEADINGS, NUMBER, TextTable
 
-_NAME_HEADERS = ("nameid", "source", "name", "file", "filename", "image", "imageid", "path")
 # CelebA's names, whose left is the photo's.
 _POINTS = ("lefteye", "righteye", "nose", "leftmouth", "rightmouth")
-_ALIASES = dict(zip((point + axis for point in _POINTS for axis in "xy"), LANDMARKS, strict=True))
-_NUMBER = re.compile(r"[-+−]?\d+([.,]\d*)?(e[-+]?\d+)?", re.IGNORECASE)
+_OTHER_NAMES = dict(zip(LANDMARKS, (point + axis for point in _POINTS for axis in "xy"), strict=True))
 
 
 def read_landmarks(path: Path) -> pa.Table:
-    """`source`, the landmarks and their `origin`. The eyes are required; the nose and mouth may be absent."""
+    """Return `source`, the landmarks and their `origin`. The eyes are required; the nose and mouth may be absent."""
     if path.suffix.lower() == ".parquet":
         return _read_faces(path)
-    table = _read_columns(path, LANDMARKS, 4)
+    table = _read_columns(path, LANDMARKS)
     return table.append_column("origin", constant("table", len(table)))
 
 
 def read_boxes(path: Path) -> pa.Table:
-    return _read_columns(path, BOX, 4)
+    return _read_columns(path, BOX)
 
 
 def _read_faces(path: Path) -> pa.Table:
@@ -52,53 +49,61 @@ def _read_faces(path: Path) -> pa.Table:
     return table.filter(pc.is_valid(table["p1x"]))
 
 
-def _read_columns(path: Path, wanted: tuple[str, ...], required: int) -> pa.Table:
-    def headers(cells: list[str]) -> list[str]:
-        return [_ALIASES.get(name, name) for name in map(plain_header, cells)]
+def _read_columns(path: Path, wanted: tuple[str, ...]) -> pa.Table:
+    """Return `source` and those of the `wanted` columns that the table has. It must have the first four."""
 
-    def begins(cells: list[str]) -> bool:
-        return {*wanted[:required]} <= {*headers(cells)} and any(name in headers(cells) for name in _NAME_HEADERS)
-
-    expected = "the header NAME_ID," + ",".join(wanted).upper()
-    try:
-        text = TextTable(path, begins, expected)
-        header, heading = headers(text.first), text.first
-    except OcularshardsError:
-        # Without a header, the columns are taken to be in the usual order.
-        text = TextTable(path, lambda cells: _is_row(cells, required, len(wanted)), expected)
-        if text.header:
-            raise
-        text.refuse_above(lambda cells: any(map(_NUMBER.fullmatch, cells)))
-        header, heading = ["name", *wanted[: len(text.first) - 1]], ["NAME", *map(str.upper, wanted)]
-    columns = [next(name for name in _NAME_HEADERS if name in header), *(name for name in wanted if name in header)]
-    if twice := [name for name in columns if header.count(name) > 1]:
-        raise OcularshardsError(f"{path} has two columns named {twice[0].upper()}.")
+    def is_row(cells: list[str]) -> bool:
+        return len(cells) > 4 and all(NUMBER.fullmatch(cell) or cell.lower() == "nan" for cell in cells[1:])
 
     def parse(cells: list[pa.Array]) -> pa.Table:
-        # The header comes again where tables were joined.
-        data = pc.not_equal(cells[1], heading[header.index(columns[1])])
-        sources, *numbers = (column.filter(data) for column in cells)
-        values = [
-            text.numbers(part, pa.float32(), name.upper()) for name, part in zip(columns[1:], numbers, strict=True)
-        ]
+        values = {
+            name: text.numbers(column, pa.float32(), name.upper())
+            for name, column in zip(list(columns)[1:], cells[1:], strict=True)
+        }
         # A row with no numbers at all has no landmarks. One with some has bad ones.
-        some = np.any([pc.is_valid(column) for column in values], axis=0)
-        batch = [names.tidy(sources), *(column.fill_null(np.nan) for column in values)]
-        return pa.table(batch, ["source", *columns[1:]]).filter(pa.array(some, pa.bool_()))
+        some = pa.array(np.any([pc.is_valid(column) for column in values.values()], axis=0), pa.bool_())
+        numbers = {name: column.fill_null(np.nan) for name, column in values.items()}
+        return pa.table({"source": names.tidy(cells[0]), **numbers}).filter(some)
 
-    batches = list(map_ahead(parse, text.batches([header.index(name) for name in columns])))
+    expected = "the header NAME_ID," + ",".join(wanted).upper()
+    headings = {"NAME_ID": f"{FILE_HEADINGS}|name"} | {name: _OTHER_NAMES.get(name, "") for name in wanted}
+    text, count = TextTable(path, is_row, expected, headings, 5), 0
+    if not text.first:
+        columns = {name: at for name in headings if (at := text.column(name)) is not None}
+    elif sum(map(bool, text.header)) > 1:
+        raise OcularshardsError(f"{path} has other names for its columns. It should hold {expected}.")
+    else:
+        count = len(text.first) - 1
+        # Without a header, the columns are in the usual order: the eyes, then the nose, then the mouth.
+        order = ["name", *wanted, "number 11"][: count + 1]
+        columns = {name: at for at, name in enumerate(order)}
+        if count not in (4, 6, 10, 11) or count >= len(order):
+            raise _unknown_columns(path, count, expected)
+    batches = list(map_ahead(parse, text.batches(list(columns.values()))))
     if not sum(map(len, batches)):
         raise OcularshardsError(f"{path} has a header and no rows.")
-    return pa.concat_tables(batches)
+    table = pa.concat_tables(batches)
+    return _without_class_or_score(table, path, expected) if count == 11 else table
 
 
-def _is_row(cells: list[str], least: int, most: int) -> bool:
-    """A name, and then the eyes, the eyes and the nose, or all five points."""
-    return len(cells) - 1 in (least, min(6, most), most) and all(map(_NUMBER.fullmatch, cells[1:]))
+def _without_class_or_score(table: pa.Table, path: Path, expected: str) -> pa.Table:
+    """Of eleven numbers, drop a score from 0 to 1 after the landmarks, or a whole number before fractional ones."""
+    has_score = bool(np.all(np.abs(table.column(11)) <= 1))
+    are_whole = [not np.any(np.asarray(column) % 1) for column in table.columns[1:]]
+    if not has_score and are_whole != [True, *[False] * 10]:
+        raise _unknown_columns(path, 11, expected)
+    return table.remove_column(11 if has_score else 1).rename_columns(["source", *LANDMARKS])
+
+
+def _unknown_columns(path: Path, count: int, expected: str) -> OcularshardsError:
+    return OcularshardsError(
+        f"{path} has {count} numbers after each name, and no header to say which is which. "
+        f"Add {expected}, with any other name for each column that is not one of those."
+    )
 
 
 def attach(photos: pa.Table, table: pa.Table, path: Path, absent: Status | None) -> pa.Table:
-    """`photos` with the table's columns. Rows that match no photo are added with the status `absent`, if given."""
+    """Return `photos` with the table's columns. Rows that match no photo get the status `absent`, or are left out."""
     found = np.asarray(names.find(table["source"], photos["source"]).fill_null(-1))
     matched = np.flatnonzero(found >= 0)
     if not len(matched):

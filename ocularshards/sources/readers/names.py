@@ -7,7 +7,7 @@ from ocularshards.sources.readers.photos import EXTENSION, identity_of
 
 
 def tidy(names: pa.Array) -> pa.Array:
-    """Names as a source has them: forward slashes and no extension."""
+    """Return names as a source has them: forward slashes and no extension."""
     names = pc.replace_substring(names, "\\", "/")
     if pc.any(pc.match_substring(names, ".")).as_py():
         names = pc.replace_substring_regex(pc.replace_substring_regex(names, EXTENSION, ""), r"^\./", "")
@@ -15,7 +15,7 @@ def tidy(names: pa.Array) -> pa.Array:
 
 
 def find(names: pa.ChunkedArray, sources: pa.ChunkedArray) -> pa.ChunkedArray:
-    """The place of each name among the distinct `sources`, or null.
+    """Return the place of each name among the distinct `sources`, or null.
 
     Names may be written as the sources are, or as files. One that matches nothing may still match one source but for
     case, Unicode form, or folders in front of the whole source.
@@ -44,12 +44,12 @@ def find(names: pa.ChunkedArray, sources: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _fill(found: pa.ChunkedArray, others: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A source that one name matches already is not also another name's."""
+    """Fill the gaps in `found`, but not with a source that another name matches already."""
     return pc.coalesce(found, pc.if_else(pc.is_in(others, found.drop_null()), None, others))
 
 
 def _fold(names: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.utf8_lower(pc.utf8_normalize(tidy(names), "NFD"))
+    return pc.utf8_lower(pc.utf8_normalize(tidy(names), "NFKD"))
 
 
 def _joined(reversed_parts: pa.ChunkedArray, start: int, stop: int) -> pa.ChunkedArray:
