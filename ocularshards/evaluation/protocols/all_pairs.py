@@ -21,7 +21,7 @@ def protocol(shards: ShardSet, options: EvaluateOptions) -> Protocol:
 
 
 def pairs_among(faces: Faces, order: Numbers, max_pairs: int, seed: int) -> tuple[Trials, list[str]]:
-    """Those of the faces in `order`, which is by identity; and a note where they are only a sample."""
+    """Return the pairs of the faces in `order`, which is by identity, and a note where they are only a sample."""
     rng = np.random.default_rng(seed)
     # In the order of sides and then identities, a face's later partners are a run of genuine ones and one of impostors.
     order = order[np.argsort(faces.sides[order], kind="stable")]
@@ -46,16 +46,16 @@ def pairs_among(faces: Faces, order: Numbers, max_pairs: int, seed: int) -> tupl
 
 
 def distinct_photos(faces: Faces, shards: ShardSet) -> Numbers:
-    """The faces by identity, without the later copies of a photo."""
+    """Return the faces by identity, without the later copies of a photo."""
     checksums = shards.photo_checksums()[faces.crops[:, :-1].max(axis=0)]
     order = np.lexsort((checksums, faces.labels))
     labels, checksums = faces.labels[order], checksums[order]
     firsts = np.sort(order[np.append(True, (labels[1:] != labels[:-1]) | (checksums[1:] != checksums[:-1]))])
-    return firsts[np.argsort(faces.labels[firsts], kind="stable")]
+    return np.asarray(firsts[np.argsort(faces.labels[firsts], kind="stable")], np.int64)
 
 
 def _pairs(starts: Numbers, lengths: Numbers, count: int, rng: np.random.Generator) -> NDArray[np.int32]:
-    """`count` of the pairs (i, j) with j in the run of `lengths[i]` from `starts[i]`."""
+    """Return `count` of the pairs (i, j) with j in the run of `lengths[i]` from `starts[i]`."""
     ends = np.cumsum(lengths)
     picked = np.arange(count) if count == ends[-1] else _distinct(int(ends[-1]), count, rng)
     first = np.searchsorted(ends, picked, "right")
@@ -63,7 +63,7 @@ def _pairs(starts: Numbers, lengths: Numbers, count: int, rng: np.random.Generat
 
 
 def _distinct(total: int, count: int, rng: np.random.Generator) -> Numbers:
-    """One number from each of `count` equal stretches. `rng.choice` would need memory for up to fifty times as many."""
+    """Draw a number from each of `count` equal stretches. `rng.choice` would need up to fifty times the memory."""
     quotient, remainder = divmod(total, count)
     edges = np.arange(count + 1)
     edges = edges * quotient + edges * remainder // count

@@ -22,6 +22,8 @@ FILE_HEADINGS = r"file(name|path)?|image(id|name|path)?|path|photo|source"
 NUMBER = re.compile(r"[-+−]?\d+([.,]\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 # What tells a file's name from a word of a header or a title: a folder, an extension, or a code of digits and letters.
 FILE_NAME = re.compile(r"[^\t;,|]*([/\\]|\.[a-z]{3,4}$|\d{3}[a-z]\d)[^\t;,|]*", re.IGNORECASE)
+# Words, or a date, whose slashes are no folders.
+_TITLE = re.compile(r" |^\d+/\d+/\d+$")
 _HEAD_LINES = 200
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 # The second is the fence around a table that was copied from a README.
@@ -118,7 +120,7 @@ class TextTable:
             for separator in (known or _SEPARATORS) if number < start else ():
                 cells = _split(line, separator)
                 if all(self._places(meaning, cells) for meaning in islice(self._headings, required)):
-                    fits = len(_split(following, separator)) == len(cells)
+                    fits = len(_split(following, separator)) == len(cells) and not any(map(NUMBER.fullmatch, cells))
                     ranks.setdefault(tuple(cells), ((fits, self._meanings(cells)), (number, separator)))
         return max(ranks.values(), key=lambda each: each[0])[1] if ranks else None
 
@@ -129,7 +131,7 @@ class TextTable:
             cells = _split(line, self._separator)
             alike = list(zip(cells, self.first, strict=True)) if len(cells) == len(self.first) else []
             numbers = sum(all(map(NUMBER.fullmatch, pair)) for pair in alike)
-            names = any(" " not in pair[0] and all(map(FILE_NAME.fullmatch, pair)) for pair in alike)
+            names = any(not _TITLE.search(pair[0]) and all(map(FILE_NAME.fullmatch, pair)) for pair in alike)
             if names or 2 * numbers >= len(self.first):
                 raise OcularshardsError(
                     f"{self.path}, line {number}: {line.strip()!r} is neither a header nor a whole row."
