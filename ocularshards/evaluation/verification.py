@@ -48,6 +48,7 @@ def evaluate_verification(
     wanted = [part for part in protocol.trials if any(candidate.takes(part) for candidate in candidates)]
     lists = [scorable(part, available, shards) for part in wanted]
     notes, findings = [*data_notes(shards, lists), *map(Note, protocol.notes)], Findings(grouped_by=options.by or "")
+    notes += map(Note, grouping.notes if grouping else [])
     scoring_on = _scoring_device(candidates, options.device)
     with replacing_report(out) as staging:
         saved = [ScoreStore(staging, trials) for trials in lists]

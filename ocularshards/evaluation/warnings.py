@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from ocularshards.identities import name_key
 from ocularshards.inference.compatibility import has_other_spacing
 from ocularshards.models.card import Card
 from ocularshards.shards.photo_sample import overlap
@@ -13,7 +14,8 @@ def seen_before(name: str, card: Card, shards: ShardSet, rows: NDArray[np.intege
     """What a model's training shares with `rows` of a set: identities by their names, and photos by their bytes."""
     found = []
     tested = {shards.identities[label] for label in np.unique(shards.labels[rows]).tolist()}
-    if seen := tested & {*card.seen.get(shards.manifest.people, [])}:
+    trained_on = set(map(name_key, card.seen.get(shards.manifest.people, [])))
+    if seen := {identity for identity in tested if name_key(identity) in trained_on}:
         found.append(
             f"{len(seen):,} of the {len(tested):,} test identities, such as {min(seen)}, "
             f"were in the training set of {name}."

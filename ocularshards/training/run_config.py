@@ -18,7 +18,7 @@ from ocularshards.progress import log
 from ocularshards.records import Record, changed_fields
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.shards.union import SetUnion
-from ocularshards.sources.readers.identity_lists import read_identities
+from ocularshards.sources.readers.identity_lists import listed_identities
 from ocularshards.training.objectives import ObjectiveSpec
 from ocularshards.training.objectives.teacher import TeacherSpec
 from ocularshards.training.recipe import Recipe
@@ -108,25 +108,7 @@ def make_config(
 
 
 def _excluded(path: Path, sets: SetUnion) -> tuple[tuple[str, str], ...]:
-    def key(name: str) -> str:
-        """A spreadsheet saves 001 as 1."""
-        return str(int(name)) if name.isdecimal() else name
-
-    listed = {(people and people.lower(), key(name)) for people, name in read_identities(path)}
-    found = [
-        each for each in sets.identities.values() if {(each[0].lower(), key(each[1])), (None, key(each[1]))} & listed
-    ]
-    if listed and not found:
-        people, name = min(listed, key=str)
-        own_people, own_name = next(iter(sets.identities.values()))
-        raise OcularshardsError(
-            f"{path} names no identity of {sets.name}. It has {name!r}{f' of {people}' if people else ''}, "
-            f"and the training data has the likes of {own_name!r} of {own_people}."
-        )
-    # A list from `overlap` also has the identities of another data set.
-    own_sets, known = {None, *(each.manifest.people.lower() for each in sets.sets)}, {key(name) for _, name in found}
-    if unknown := sorted(name for people, name in listed if people in own_sets and name not in known):
-        log.warning("%s has %d name(s) that are not in the training data, such as %r.", path, len(unknown), unknown[0])
+    found = listed_identities(path, sets.identities.values())
     log.info("Leaving out %s identities that %s lists.", f"{len(found):,}", path)
     return tuple(sorted(found))
 

@@ -98,11 +98,6 @@ def listed_identities(path: Path, identities: Collection[Identity]) -> set[Ident
     return listed
 
 
-def read_identities(path: Path) -> set[tuple[str | None, str]]:
-    """Return each name of a list with its data set's name, or None where the list gives none."""
-    return {(dataset or None, name) for row in _rows(path, ()) for dataset, name in row}
-
-
 def _rows(path: Path, datasets: Collection[str]) -> list[list[Identity]]:
     """Return the one or two identities of each row. A data set that is not given is empty."""
     expected = "a column identity, or a name a line"
