@@ -1,11 +1,16 @@
-"""Sets in object storage, against an S3 server on loopback."""
+"""Sets behind a URL, against S3 and web servers on loopback."""
 
+import errno
+import os
+import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
+import fsspec
 import pytest
 import s3fs
 from fsspec.implementations.memory import MemoryFileSystem
@@ -13,9 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from moto.server import ThreadedMotoServer
 from support import COMMAND, cli, contents, free_port, run
+from web_store import serving
 
-from ocularshards import OcularshardsError, prefetch, verify
+from ocularshards import OcularshardsError, ShardSet, prefetch, verify
 from ocularshards.files import without_secrets
+from ocularshards.shards import cache, remote, store
 
 SECRET = "a-very-secret-key"
 
@@ -111,3 +118,79 @@ class CodedError(Exception):
 def test_a_store_that_refuses_or_hides_a_set_names_access_as_the_cause(monkeypatch, error):
     monkeypatch.setattr(MemoryFileSystem, "cat_file", mock.Mock(side_effect=error))
     assert "credentials" in cli("prefetch", "--data", "memory://bucket/set", fails=True)
+
+
+def all_crops(data, cache=None):
+    shards = ShardSet(data, cache)
+    return shards.jpegs(range(len(shards)))
+
+
+@pytest.mark.parametrize(
+    ("ranges", "compresses", "sent_whole"),
+    [
+        (True, (".json",), []),
+        (True, (".json", ".parquet", ".tar"), []),
+        (lambda name: name.endswith(".tar"), (), []),
+        (lambda name: name != "shard-00002.tar", (), ["shard-00002.tar"]),
+        (lambda name: name == "shard-00002.tar", (), [f"shard-0000{number}.tar" for number in (0, 1, 3)]),
+        (lambda name: name.endswith(".json"), (), [f"shard-0000{number}.tar" for number in range(4)]),
+    ],
+)
+def test_parts_are_fetched_of_each_file_that_allows_it(train_set, tmp_path, ranges, compresses, sent_whole):
+    sizes = {path.name: path.stat().st_size for path in sorted(train_set.glob("*.tar"))}
+    with serving(train_set, ranges=ranges, compresses=compresses) as server:
+        assert all_crops(server.url, tmp_path) == all_crops(train_set)
+    # A block leaves out the tar's end, which is over 1,024 bytes.
+    assert [name for name, size in sizes.items() if server.served[name] == size] == sent_whole
+    assert server.shard_bytes <= sum(sizes.values())
+    assert not compresses or all(server.served[name] > 0.95 * size for name, size in sizes.items())
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_file_of_many_chunks_is_sent_once(train_set, monkeypatch, ranges):
+    for module in (store, remote):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 100_000)
+    with serving(train_set, ranges=ranges) as server:
+        manifest = verify(server.url)
+    assert [server.served[shard.name] - shard.size for shard in manifest.shards] == [int(ranges)] * 4
+
+
+@pytest.mark.parametrize("opened", [False, True])
+def test_a_full_cache_is_named_and_another_one_works(train_set, tmp_path, monkeypatch, opened):
+    def allocated(path, size, usual=cache._allocated):
+        if "full" in path.parts:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return usual(path, size)
+
+    with serving(train_set) as server:
+        if opened:
+            ShardSet(server.url, tmp_path / "full")
+        monkeypatch.setattr(cache, "_allocated", allocated)
+        with pytest.raises(OcularshardsError, match=r"the cache \S+full: No space left on device. .* --cache"):
+            all_crops(server.url, tmp_path / "full")
+        assert all_crops(server.url, tmp_path / "other") == all_crops(train_set)
+
+
+def test_a_cache_that_cannot_be_made_is_named(train_set, tmp_path):
+    (tmp_path / "file").touch()
+    with serving(train_set) as server, pytest.raises(OcularshardsError, match=r"the cache \S+file: Not a directory"):
+        ShardSet(server.url, tmp_path / "file")
+
+
+@pytest.mark.parametrize("fault", [403, 404, 500, "drop", "garble"])
+@pytest.mark.parametrize("file", ["manifest", "index", "shard"])
+def test_no_failure_shows_a_urls_secrets(train_set, tmp_path, monkeypatch, caplog, file, fault):
+    monkeypatch.setattr(remote, "_OPENING_SECONDS", 0.3)
+    monkeypatch.setattr(store, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(store, "_LONGEST_PAUSE_SECONDS", 0.01)
+    with serving(train_set, fault=lambda path: fault if file in path else None) as server:
+        url = server.url.replace("//", f"//me:{SECRET}@") + f"?token={SECRET}"
+        with pytest.raises(OcularshardsError, match=server.url) as error:
+            all_crops(url, tmp_path)
+    assert SECRET not in "".join(traceback.format_exception(error.value)) + caplog.text
+
+
+def test_a_missing_s3_driver_is_named_with_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    monkeypatch.setattr(sys.modules[fsspec.get_filesystem_class.__module__], "registry", {})
+    assert 'pip install "ocularshards[s3]"' in cli("info", "s3://bucket/set", fails=True)

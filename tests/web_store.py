@@ -1,5 +1,6 @@
 """A set behind a web server on loopback, which counts what it serves and fails as it is told to."""
 
+import gzip
 import re
 import threading
 import time
@@ -20,12 +21,17 @@ class Handler(BaseHTTPRequestHandler):
         if not (server.folder / name).is_file():
             return self.send_error(404)
         data = (server.folder / name).read_bytes()
-        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "") if server.ranges else None
+        compressed = name.endswith(server.compresses) and "gzip" in self.headers.get("Accept-Encoding", "")
+        ranges = server.ranges(name) if callable(server.ranges) else server.ranges
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "") if ranges and not compressed else None
         data = data[int(span[1]) : int(span[2]) + 1] if span else data
         fault = server.fault(self.path)
         if isinstance(fault, int):
             return self.send_error(fault)
         self.send_response(206 if span else 200)
+        if compressed:
+            data = gzip.compress(data, 1)
+            self.send_header("Content-Encoding", "gzip")
         self.send_header("Content-Length", len(data))
         self.end_headers()
         if fault == "garble":
@@ -55,10 +61,13 @@ class Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(folder, *, ranges=True, fault=lambda path: None):
-    """`fault` gives a status to answer with, "garble", "drop", "stall", or None."""
+def serving(folder, *, ranges=True, compresses=(), fault=lambda path: None):
+    """Serve a folder. `ranges` may be a function of a file's name, and `compresses` lists suffixes.
+
+    `fault` gives a status to answer with, "garble", "drop", "stall", or None.
+    """
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.ranges, server.fault = folder, ranges, fault
+        server.folder, server.ranges, server.compresses, server.fault = folder, ranges, compresses, fault
         server.served, server.lock, server.stalled = Counter(), threading.Lock(), threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -72,6 +72,10 @@ class Cache:
         self._make_folder()
         return locked(self._files / f".{name}.lock")
 
+    def add(self, name: str, data: bytes) -> None:
+        with self.adding(name, len(data)) as file:
+            file.write(data)
+
     @contextmanager
     def adding(self, name: str, size: int) -> Iterator[BinaryIO]:
         """A file to write `size` bytes into. It gets its name once the block has ended without an error."""

@@ -1,10 +1,9 @@
 """Sets behind an fsspec URL, whose blocks are fetched into the node's cache as they are needed."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,9 @@ from ocularshards.caches import home_cache
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import StrPath, is_url, without_secrets
 from ocularshards.shards.cache import KEPT, Cache
-from ocularshards.shards.manifest import MANIFEST, File, Manifest, parse_manifest, problem_with
+from ocularshards.shards.manifest import MANIFEST, File, Manifest, Shard, parse_manifest, problem_with
 from ocularshards.shards.store import (
+    CHUNK_BYTES,
     Block,
     Crops,
     LocalCopy,
@@ -31,8 +31,6 @@ from ocularshards.shards.store import (
 
 # A mistyped address looks like a store that is away, so the manifest is not waited for as long as the rest.
 _OPENING_SECONDS = 20.0
-# A request costs about as much as this many bytes more of another.
-_REQUEST_BYTES = 64 << 10
 
 
 def open_store(
@@ -65,17 +63,17 @@ class RemoteStore(Store):
         self.cache = cache
         self.name = without_secrets(url).rstrip("/")
         base, mark, query = url.partition("?")
-        is_http = base.startswith("http") or "::http" in base
-        self._base, self._query = base.rstrip("/"), mark + query if is_http else ""
+        self._is_http = base.startswith("http") or "::http" in base
+        self._base, self._query = base.rstrip("/"), mark + query if self._is_http else ""
         self._connect()
         self.gives_up = lambda seconds: seconds > _OPENING_SECONDS
         self.manifest_text, manifest = self._read_manifest()
-        # Simple web servers answer a request for a range with the whole file.
-        self._has_ranges = not is_http or len(self.retrying(MANIFEST, partial(self._get, MANIFEST, 0, 1))) == 1
+        # Whether a request for a part of a shard has been answered with all of it. None means that none was made.
+        self._sent_whole = None if self._is_http else False
         super().__init__(self.name, manifest)
 
     def check_sizes(self) -> None:
-        """Not here, where it would take a request for each file."""
+        """Do nothing: checking would take a request for each file."""
 
     def problem_with(self, file: File) -> str | None:
         try:
@@ -87,10 +85,7 @@ class RemoteStore(Store):
         return None
 
     def open_table(self, file: File) -> pa.NativeFile:
-        # The cache may be emptied meanwhile.
-        with suppress(FileNotFoundError):
-            return self._open_table(file)
-        return self._open_table(file)
+        return self._using_cache(partial(self._open_table, file))
 
     def _open_table(self, file: File) -> pa.NativeFile:
         name = file.sha256[:24] + ".parquet"
@@ -110,17 +105,17 @@ class RemoteStore(Store):
                 return pa.OSFile(target.name)
 
     def extent(self, block: Block) -> Block:
-        return block if self._has_ranges else Block(block.shard, 0, block.shard.size)
+        return _whole(block.shard) if self._sends_whole_shards() else block
 
     def room(self) -> float:
-        return self.cache.limit
+        return self._using_cache(lambda: self.cache.limit)
 
     def locate(self, block: Block, crops: Crops | None = None) -> LocalCopy:
         return self._fetch(block, crops)._replace(data=None)
 
     def load(self, block: Block, crops: Crops | None = None) -> LocalCopy:
         copy = self._fetch(block, crops)
-        if copy.data is not None and self._has_ranges:
+        if copy.data is not None:
             return copy
         span = (block.start - copy.start, block.end - block.start) if crops is None else (0, int(crops["size"].sum()))
         try:
@@ -130,44 +125,78 @@ class RemoteStore(Store):
             return copy._replace(data=b"")
 
     def discard(self, block: Block, copy: LocalCopy) -> None:
-        for name in (Path(copy.path).name, _name_of(self.extent(block))):
+        for name in (Path(copy.path).name, _name_of(block), _name_of(_whole(block.shard))):
             self.cache.remove(name)
 
+    def _sends_whole_shards(self) -> bool:
+        """Return whether to expect that, as of a simple web server. Before any answer, one byte is asked for."""
+        if self._sent_whole is None:
+            smallest = min(self.manifest.shards, key=lambda shard: shard.size)
+            self._using_cache(partial(self._fetch_block, Block(smallest, 0, 1), may_be_whole=True))
+        return bool(self._sent_whole)
+
     def _fetch(self, block: Block, crops: Crops | None) -> LocalCopy:
-        """With its data, if it was fetched just now. Some `crops` get a file of their own."""
-        extent = self.extent(block)
+        """Return a copy in the cache, with its data if those were fetched just now."""
+        may_be_whole = self._sends_whole_shards()
         if crops is None:
-            path, data = self._cached(_name_of(extent), lambda: self.read(*extent))
-            return LocalCopy(path, extent.start, data=data)
+            return self._using_cache(partial(self._fetch_block, block, may_be_whole=may_be_whole))
+        return self._using_cache(partial(self._fetch_crops, block, crops))
 
-        def gather() -> bytes:
-            are_few = self._has_ranges and 8 * crops["size"].sum() < block.end - block.start
-            if are_few and not self.cache.find(_name_of(extent)):
-                return b"".join(self.read(block.shard, offset, offset + size) for offset, size in spans_of(crops))
-            return read_spans(self.locate(block).path, spans_of(crops, extent.start))
+    def _fetch_block(self, block: Block, *, may_be_whole: bool) -> LocalCopy:
+        """Ask for the block, and keep what comes: the block or its whole shard. The first rank to need it does so."""
+        extent = _whole(block.shard) if may_be_whole else block
+        while (copy := self._find(block)) is None:
+            with self.cache.fetching(_name_of(extent)):
+                if self._find(block):
+                    continue
+                data = self._request(*block, extent.end - extent.start)
+                is_part = len(data) == block.end - block.start
+                self.cache.add(_name_of(block if is_part else _whole(block.shard)), data)
+            if copy := self._find(block):
+                return copy._replace(data=data if is_part else None)
+        return copy
 
-        name = f"{_name_of(block)}-{xxh3_64_hexdigest(crops['offset'].tobytes())}{KEPT}"
-        path, data = self._cached(name, gather)
+    def _find(self, block: Block) -> LocalCopy | None:
+        """Return the block's file in the cache, or that of its shard, and note which of them the server has sent."""
+        if path := self.cache.find(_name_of(block)):
+            if self._sent_whole is None:
+                self._sent_whole = False
+            return LocalCopy(path, block.start)
+        if path := self.cache.find(_name_of(_whole(block.shard))):
+            self._sent_whole = True
+            return LocalCopy(path)
+        return None
+
+    def _fetch_crops(self, block: Block, crops: Crops) -> LocalCopy:
+        """Give some crops of a block a file of their own."""
+        name, data = f"{_name_of(block)}-{xxh3_64_hexdigest(crops['offset'].tobytes())}{KEPT}", None
+        while (path := self.cache.find(name)) is None:
+            with self.cache.fetching(name):
+                if self.cache.find(name) is None:
+                    data = self._gather(block, crops)
+                    self.cache.add(name, data)
         return LocalCopy(path, moved=packed_places(crops), data=data)
 
-    def _cached(self, name: str, content: Callable[[], bytes]) -> tuple[str, bytes | None]:
-        """The path of a file in the cache, and its bytes if it is new. The first rank to need it adds it."""
-        failures, data = 0, None
-        while (path := self.cache.find(name)) is None:
+    def _gather(self, block: Block, crops: Crops) -> bytes:
+        """Return the crops' bytes: by a request for each where they are few, and otherwise from their block."""
+        if 8 * crops["size"].sum() < block.end - block.start and not self._find(block):
+            spans = takewhile(lambda _: not self._sent_whole, spans_of(crops))
+            parts = [self.read(block.shard, offset, offset + size) for offset, size in spans]
+            if len(parts) == len(crops):
+                return b"".join(parts)
+        copy = self._fetch_block(block, may_be_whole=bool(self._sent_whole))
+        return read_spans(copy.path, spans_of(crops, copy.start))
+
+    def _using_cache[T](self, action: Callable[[], T]) -> T:
+        """Try three times. The cache may be emptied meanwhile, and after a failure it measures the disk again."""
+        for _ in range(3):
             try:
-                with self.cache.fetching(name):
-                    if self.cache.find(name) is None:
-                        data = content()
-                        with self.cache.adding(name, len(data)) as file:
-                            file.write(data)
+                return action()
             except OSError as error:
-                # After a failure the cache measures the disk again, and makes room.
-                failures += 1
-                if failures > 2:
-                    raise OcularshardsError(
-                        f"Cannot write to the cache {self.cache.folder}: {error.strerror}."
-                    ) from None
-        return path, data
+                cause = os.strerror(error.errno) if error.errno else type(error).__name__
+        raise OcularshardsError(
+            f"Cannot write to the cache {self.cache.folder}: {cause}. Make room there, or name another with --cache."
+        )
 
     def _read_manifest(self) -> tuple[bytes, Manifest]:
         """It has no checksum, so it counts as damaged only where it cannot be parsed three times."""
@@ -188,7 +217,10 @@ class RemoteStore(Store):
             self._files: Any
             self._files, self._root = fsspec.core.url_to_fs(self._base)
         except ImportError as error:
-            raise OcularshardsError(f"Cannot open {self.name}: {error}") from None
+            # fsspec says which driver it lacks, and not which of our extras has it.
+            lacks_s3 = getattr(error.__cause__, "name", None) == "s3fs"
+            advice = 's3fs is not installed. Install it with: pip install "ocularshards[s3]"' if lacks_s3 else error
+            raise OcularshardsError(f"Cannot open {self.name}: {advice}") from None
         except Exception as error:
             unknown = str(error).startswith("Protocol not known")
             reason = "fsspec knows no such protocol" if unknown else type(error).__name__
@@ -199,17 +231,24 @@ class RemoteStore(Store):
         # fsspec's connections do not survive a fork, such as a DataLoader's.
         if self._process != os.getpid():
             self._connect()
-        timeout = {"timeout": seconds} if self._files.async_impl else {}
-        data: bytes = self._files.cat_file(f"{self._root}/{name}{self._query}", start=start, end=end, **timeout)
+        options: dict[str, Any] = {"timeout": seconds} if self._files.async_impl else {}
+        if start is not None and self._base.startswith("http"):
+            # A server that compresses a file sends all of it.
+            options["headers"] = self._files.storage_options.get("headers", {}) | {"Accept-Encoding": "identity"}
+        data: bytes = self._files.cat_file(f"{self._root}/{name}{self._query}", start=start, end=end, **options)
         return data
 
     def _read_once(self, file: File, start: int, end: int, seconds: float) -> bytes:
-        if self._has_ranges:
-            return self._get(file.name, start, end, seconds)
-        return self._get(file.name, None, None, seconds)[start:end]
+        data = self._get(file.name, start, end, seconds)
+        if isinstance(file, Shard) and end - start < len(data) == file.size:
+            self._sent_whole = True
+        return data
 
-    def _chunk_ranges(self, file: File) -> list[tuple[int, int]]:
-        return super()._chunk_ranges(file) if self._has_ranges else [(0, file.size)]
+    def _chunks(self, file: File, threads: int) -> Iterator[bytes]:
+        """Ask for one byte of a large file first, so that a server that sends all of it does so only once."""
+        if self._is_http and file.size > CHUNK_BYTES and len(data := self._request(file, 0, 1, file.size)) > 1:
+            return iter([data])
+        return super()._chunks(file, threads)
 
     def _explain(self, name: str, error: BaseException) -> tuple[str, bool]:
         """Errors of storage libraries quote URLs and headers, so only their kind is ever passed on."""
@@ -222,6 +261,10 @@ class RemoteStore(Store):
             return "there is no such file, or it is private and the credentials give no access", True
         status = getattr(error, "status", None)
         return f"the server answered {status}" if isinstance(status, int) else type(error).__name__, False
+
+
+def _whole(shard: Shard) -> Block:
+    return Block(shard, 0, shard.size)
 
 
 def _name_of(block: Block) -> str:

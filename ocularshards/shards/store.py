@@ -27,7 +27,7 @@ PATIENCE_SECONDS = 300.0
 # An attempt is given up after this long, plus the time of its bytes at the slowest rate. The next gets twice as long.
 _STALL_SECONDS, _SLOWEST_BYTES_PER_SECOND = 5.0, 1 << 20
 _LONGEST_PAUSE_SECONDS = 5.0
-_CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 8 << 20
 
 
 class Block(NamedTuple):
@@ -113,15 +113,20 @@ class Store:
         """Forget a copy that has given wrong bytes."""
 
     def read(self, file: File, start: int, end: int) -> bytes:
-        """Those bytes, after as many attempts as that takes."""
+        """Return those bytes, after as many attempts as that takes."""
+        data = self._request(file, start, end, end - start)
+        return data if len(data) == end - start else data[start:end]
+
+    def _request(self, file: File, start: int, end: int, most: int) -> bytes:
+        """Return those bytes, or the whole file if a server sends that. An attempt gets the time for `most` bytes."""
 
         def attempt(seconds: float) -> bytes:
             data = self._read_once(file, start, end, seconds)
-            if len(data) != end - start:
+            if len(data) not in (end - start, file.size):
                 raise WrongLength
             return data
 
-        return self.retrying(file.name, attempt, end - start)
+        return self.retrying(file.name, attempt, most)
 
     def copy(self, file: File, target: BinaryIO | None, *, threads: int = 1) -> None:
         """Read a whole file in order, check it, and write it to `target` if there is one."""
@@ -174,14 +179,12 @@ class Store:
 
     def _chunks(self, file: File, threads: int) -> Iterator[bytes]:
         pool, reading = Background(threads), deque[Future[bytes]]()
-        for start, end in self._chunk_ranges(file):
+        for start in range(0, file.size, CHUNK_BYTES):
+            end = min(file.size, start + CHUNK_BYTES)
             reading.append(pool.submit(partial(self.read, file, start, end)))
             if len(reading) > threads:
                 yield reading.popleft().result()
         yield from (chunk.result() for chunk in reading)
-
-    def _chunk_ranges(self, file: File) -> list[tuple[int, int]]:
-        return [(start, min(file.size, start + _CHUNK_BYTES)) for start in range(0, file.size, _CHUNK_BYTES)]
 
     def _read_once(self, file: File, start: int, end: int, seconds: float) -> bytes:
         with Path(self.where(file)).open("rb") as opened:
