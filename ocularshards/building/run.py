@@ -14,7 +14,7 @@ from ocularshards.building.tables import count, final_statuses, reopen, write_ta
 from ocularshards.building.task import Task, make_shard, photo_checksums
 from ocularshards.building.workers import Pool, workers
 from ocularshards.building.workspace import Fingerprint, Workspace
-from ocularshards.files import StrPath, publish
+from ocularshards.files import StrPath, local_path, publish
 from ocularshards.options import BuildOptions
 from ocularshards.progress import Progress, log
 from ocularshards.shards.manifest import FACES, MANIFEST, Manifest
@@ -26,18 +26,19 @@ def build(source: StrPath, out: StrPath, options: BuildOptions | None = None) ->
     """Turn a face data set into a shard set. After any interruption, the same call goes on where that one stopped.
 
     Args:
-        source: The data set's folder, archive or RecordIO file.
+        source: The data set's folder, archive or RecordIO file, or a pattern for tars such as shards/train-*.
         out: A new or empty folder for the set.
         options: Those of `ocularshards build`.
     """
-    options, source = options or BuildOptions(), Path(source)
-    workspace = Workspace(Path(out).absolute())
+    options, source = options or BuildOptions(), local_path(source)
+    workspace = Workspace(local_path(out).absolute())
     with workspace.claimed(), workers(options.workers, options.scheduler, options.timeout) as pool:
         catalog = sources.read(Request(source, options, workspace.scratch, pool))
         cropper = cropper_for(catalog, options, pool)
         plan, cropper = checked_plan(catalog, cropper, options, pool)
         colours = {"colours": "bgr"} if cropper.swapped else {}
-        fingerprint = Fingerprint(options.name or catalog.dataset, plan.options, digests(catalog) | colours)
+        name = options.name or workspace.name_for(catalog.dataset)
+        fingerprint = Fingerprint(name, plan.options, digests(catalog) | colours)
         workspace.adopt(fingerprint)
 
         def tasks(numbers: Iterable[int]) -> Iterator[Task]:

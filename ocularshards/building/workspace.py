@@ -139,20 +139,26 @@ class Workspace:
                         with suppress(OSError):
                             self.folder.rmdir()
 
-    def adopt(self, fingerprint: Fingerprint) -> None:
-        """Record the plan, unless the folder has shards from another."""
+    def _earlier(self) -> Fingerprint | None:
+        """Return the fingerprint of the build whose shards are in the folder, if it has any."""
         plan = self.scratch / "plan.json"
         if self.finished:
             manifest = read_manifest(self.folder)
-            before = Fingerprint(manifest.dataset, manifest.options, manifest.input)
-        elif plan.exists() and self._started:
-            before = decode(plan.read_bytes(), Fingerprint, FORMAT_VERSION, plan)
-        else:
+            return Fingerprint(manifest.dataset, manifest.options, manifest.input)
+        return decode(plan.read_bytes(), Fingerprint, FORMAT_VERSION, plan) if plan.exists() and self._started else None
+
+    def name_for(self, dataset: str) -> str:
+        """Return the name for the set. One that was begun without its split's name, as in glint-val, stays so."""
+        before = self._earlier()
+        return before.dataset if before and dataset.startswith(f"{before.dataset}-") else dataset
+
+    def adopt(self, fingerprint: Fingerprint) -> None:
+        """Record the plan, unless the folder has shards from another."""
+        if (before := self._earlier()) is None:
             for receipt in self.scratch.glob("*.receipt"):
                 receipt.unlink()
-            publish(plan, encode(fingerprint))
-            return
-        if changes := changed_fields(before, fingerprint):
+            publish(self.scratch / "plan.json", encode(fingerprint))
+        elif changes := changed_fields(before, fingerprint):
             self.refuse("; ".join(changes))
 
     def unfinish(self, fingerprint: Fingerprint) -> None:

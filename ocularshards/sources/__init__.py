@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath
+from ocularshards.files import local_path
 from ocularshards.options import BuildOptions, LandmarkOptions, flag
 from ocularshards.shards.manifest import MANIFEST
 from ocularshards.sources import folders, ms1m, pair_files, ufpr, vggface2, webdataset
 from ocularshards.sources.catalog import Catalog, Request
 from ocularshards.sources.labelled import is_labelled
-from ocularshards.sources.readers.packed_folders import archive_of, has_class_files, unpack
-from ocularshards.sources.readers.photos import PACKED, sole_subfolder
+from ocularshards.sources.readers.archives import tars_in
+from ocularshards.sources.readers.packed_folders import archive_of, unpack
+from ocularshards.sources.readers.photos import kind_of, refuse_unreadable, sole_subfolder, walk
 
 ONE_EYE = "Those need --format eyes."
 
@@ -38,7 +39,7 @@ FORMATS = {
     "ufpr": Source(ufpr.recognises, ufpr.read),
     "vggface2": Source(vggface2.recognises, vggface2.read, options=("split", "pose_list")),
     "ms1m": Source(ms1m.recognises, ms1m.read, is_plain_folder=ms1m.is_plain_folder),
-    "bin": Source(pair_files.recognises, pair_files.read),
+    "bin": Source(lambda path: kind_of(path) == "pickle", pair_files.read),
     "webdataset": Source(webdataset.recognises, webdataset.read),
     "folders": Source(Path.is_dir, folders.read, _LABELS, is_plain_folder=lambda path: True),
     "eyes": Source(lambda path: False, folders.read, _LABELS, is_plain_folder=lambda path: True),
@@ -47,7 +48,7 @@ FORMATS = {
 
 def read(request: Request) -> Catalog:
     """The catalog of a source, in the format that is named or recognised."""
-    with opened(request) as request:
+    with opened(request, needs_identities=True) as request:
         layout = recognise(request.path, request.options)
         for name, source in FORMATS.items():
             for option in source.options:
@@ -63,32 +64,48 @@ def read(request: Request) -> Catalog:
 
 
 @contextmanager
-def opened(request: Request) -> Iterator[Request]:
-    """The request as it is, or for the unpacked folder of an archive. Errors name the archive."""
+def opened(request: Request, *, needs_identities: bool = False) -> Iterator[Request]:
+    """Yield the request as it is, or for the unpacked folder of an archive or of tars. Errors name the archive."""
     archive, options = archive_of(request.path), request.options
-    if archive is None or (archive == request.path and _is_read_packed(archive, options)):
+    tables: dict[str, Any] = {name: getattr(options, name) for name in ("labels", "landmarks", "pose_list")}
+    tables = {name: local_path(path) for name, path in tables.items() if path is not None}
+    if archive is None or (archive == request.path and not _needs_unpacking(archive, options, needs_identities)):
         yield request
         return
-    folder = unpack(archive, request.scratch)
+    folder = unpack(archive, request.scratch, request.workers)
 
-    def inside(path: StrPath | None) -> StrPath | None:
-        return folder / Path(path).relative_to(archive) if path and Path(path).is_relative_to(archive) else path
+    def inside(path: Path) -> Path:
+        return folder / path.relative_to(archive) if path.is_relative_to(archive) else path
 
-    path = Path(str(inside(request.path)))
+    path = inside(request.path)
     if path == folder and not folders.own_table(folder):
         path = sole_subfolder(folder) or folder
-    tables: dict[str, Any] = {name: inside(getattr(options, name)) for name in ("labels", "landmarks", "pose_list")}
+    if archive.is_file():
+        tables = {name: inside(table) for name, table in tables.items()}
+    elif archive.is_dir() and (beside := folders.own_table(archive)):
+        tables.setdefault("landmarks", beside)
+    # The tars are a folder now.
+    layout = None if options.format == "webdataset" and not tars_in(path) else options.format
+    unpacked = replace(request, path=path, options=replace(options, format=layout, **tables))
     try:
-        yield replace(request, path=path, options=replace(options, **tables))
+        with opened(unpacked, needs_identities=needs_identities) as innermost:
+            yield innermost
     except OcularshardsError as error:
         raise OcularshardsError(str(error).replace(str(folder), str(archive))) from None
 
 
-def _is_read_packed(archive: Path, options: BuildOptions) -> bool:
-    """Whether a format reads this archive as it is."""
-    if archive.suffix.lower() == ".zip" or options.format in ("folders", "eyes") or _says_what_images_are(options):
+def _needs_unpacking(path: Path, options: BuildOptions, needs_identities: bool) -> bool:
+    """Return whether an archive, or a folder with tars, is to be read as the folder of the files inside."""
+    as_folder = options.format in ("folders", "eyes") or _says_what_images_are(options)
+    if path.is_file():
+        is_read_packed = options.format in ("vggface2", "webdataset") or vggface2.recognises(path)
+        return as_folder or kind_of(path) == "zip" or (not is_read_packed and webdataset.lacks_classes(path))
+    if options.format == "folders" and path.is_dir() and any(walk(path)):
         return False
-    return options.format in ("vggface2", "webdataset") or vggface2.recognises(archive) or has_class_files(archive)
+    if as_folder:
+        return options.format == "webdataset" or webdataset.recognises(path)
+    # The folders of several tars may each be numbered from 0, so they do not say who is who.
+    return not needs_identities and recognise(path, options) == "webdataset" and webdataset.lacks_classes(path)
 
 
 def _says_what_images_are(options: LandmarkOptions) -> bool:
@@ -98,15 +115,16 @@ def _says_what_images_are(options: LandmarkOptions) -> bool:
 def recognise(path: Path, options: LandmarkOptions) -> str:
     """The format of a source, unless the user has named it."""
     named = options.format or ("folders" if _says_what_images_are(options) else None)
-    if not path.exists():
+    if not path.exists() and not tars_in(path):
         raise OcularshardsError(f"{path} does not exist.")
     if named is not None and named not in FORMATS:
         raise OcularshardsError(f"--format must be one of {', '.join(FORMATS)}, not {named!r}.")
-    if path.suffix.lower() in PACKED and path.is_file():
-        raise OcularshardsError(f"{path} is an archive that cannot be read as it is. Unpack it, and name its folder.")
+    refuse_unreadable(path)
     if named is None and (path / MANIFEST).exists() and any(path.glob("shard-*.idx")):
         raise OcularshardsError(f"{path} is a built set already. Build from the photos.")
     found = named or next((name for name, source in FORMATS.items() if source.recognises(path)), None)
+    if kind_of(path) == "photo":
+        raise OcularshardsError(f"{path} is one photo. Name a folder of photos, whose names end in .jpg or .png.")
     if found is None or (found in ("folders", "eyes") and not path.is_dir()):
         raise OcularshardsError(f"{path} is not a source: name a folder, a .zip, a tar, a .rec or a .bin file.")
     return found

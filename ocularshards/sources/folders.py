@@ -1,7 +1,9 @@
 """A folder of photos or of eye images: a folder for each identity, or in any arrangement with labels."""
 
 import re
+from collections import Counter
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -18,9 +20,9 @@ from ocularshards.sources.readers.landmarks import attach, read_landmarks
 from ocularshards.sources.readers.photos import list_photos
 
 _TABLES = ("landmarks.csv", "landmarks.tsv", "landmarks.txt")
-_SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation", "dev", "gallery", "probe", "query")
-_PARTS = (*_SPLITS, "images", "imgs", "photos", "data")
-_PACKINGS = ("faces", "aligned", "cropped", "dataset", "datasets", "folders", "records", "recordio", "tars", "shards")
+SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation", "dev", "gallery", "probe", "query")
+PARTS = (*SPLITS, "images", "imgs", "photos", "data")
+PACKINGS = ("faces", "aligned", "cropped", "dataset", "datasets", "folders", "records", "recordio", "tars", "shards")
 # More folders than this are not the groups or parts of a set, unless each holds still more folders.
 _MOST_GROUPS = 10
 _MOST_PHOTOS_OF_ONE = 100
@@ -29,8 +31,17 @@ _LISTS = re.compile(r".*(identit|label|subject|person|people|anno|list|meta).*\.
 _OCCASION = re.compile(
     r"(?i)((day|week|month|year|session|sess?|visit|take|trial|shoot|video|vid|clip|cam|camera|device|distance|pose)"
     r"[ _-]?[\da-z]?\d*|left|right|l|r|front|frontal|profile|side|indoors?|outdoors?|(un)?masked|(no[ _-]?)?glasses"
-    r"|rgb|nir|vis|ir|enrol+(ment)?|verification|(19|20)\d\d([ _-]\d\d){1,2}.*|" + "|".join(_PARTS) + ")"
+    r"|rgb|nir|vis|ir|enrol+(ment)?|verification|(19|20)\d\d([ _-]\d\d){1,2}.*|" + "|".join(PARTS) + ")"
 )
+# Words for the pieces and copies of a set, which may be numbered, and for its kinds of photos.
+_PIECES = {
+    *(PARTS + PACKINGS),
+    *("part", "batch", "chunk", "fold", "split", "set", "subset", "vol", "volume", "disc", "disk", "cd", "dvd"),
+    *("image", "img", "pictures", "pics", "frames", "raw", "original", "originals", "resized", "thumbnails", "align"),
+}
+_KINDS = {"mask", "with", "without", "male", "female", "men", "women", "real", "fake", "known", "unknown", "unsorted"}
+# A folder holds several people if its files are numbered under so many names: its own, or those of other folders too.
+_MANY_OWN_NAMES, _MANY_NAMES = 4, 16
 
 
 def own_table(folder: Path) -> Path | None:
@@ -50,7 +61,7 @@ def with_landmarks(photos: pa.Table, own: Path | None, options: LandmarkOptions)
 def dataset_name(path: Path, *, aligned: bool = False) -> str:
     """The folder's name, or its parent's for the likes of cfp/train. Aligned sets have more names that say nothing."""
     names = [name.lower() for name in reversed(path.resolve().parts)]
-    return next((name for name in names if name not in _PARTS and not (aligned and name in _PACKINGS)), names[0])
+    return next((name for name in names if name not in PARTS and not (aligned and name in PACKINGS)), names[0])
 
 
 def identity_folders(request: Request, format_name: str) -> pa.Table:
@@ -63,25 +74,29 @@ def identity_folders(request: Request, format_name: str) -> pa.Table:
             f"{folder} has photos but no identities. Put each person's photos in a folder, "
             "or say who is who with --labels or --pattern."
         )
-    if tops <= {*_PARTS}:
+    if tops <= {*PARTS}:
         raise OcularshardsError(
-            f"{folder} holds {', '.join(sorted(tops))}, which are not identities. Name the folder that holds those."
+            f"{folder} holds {', '.join(sorted(tops))}, which are not identities. Name the folder that holds those, "
+            "or say who is who with --labels or --pattern."
         )
     # A cover picture or a contact sheet beside the folders belongs to nobody.
     strays = photos["file"].filter(pc.equal(photos["identity"], ""))
+    photos = photos.filter(pc.not_equal(photos["identity"], ""))
+    options = request.options
+    if options.format in (None, "eyes") and (doubt := _doubt(photos, len(strays), folder)):
+        top, shows_faces = photos["identity"][0].as_py(), options.format is None and options.side is None
+        settle = f"--format {format_name}" if shows_faces else "--pattern '(?P<identity>[^/]+)/'"
+        raise OcularshardsError(f"{doubt} If each folder like {top} is one person, pass {settle}.")
     if len(strays):
         log.warning("Left out %d photo(s) in no identity's folder, such as %s.", len(strays), strays[0])
-    photos = photos.filter(pc.not_equal(photos["identity"], ""))
-    if request.options.format in (None, "eyes") and (doubt := _doubt(photos, folder)):
-        top = photos["identity"][0].as_py()
-        settle = f"--format {format_name}" if request.options.format is None else "--pattern '(?P<identity>[^/]+)/'"
-        raise OcularshardsError(f"{doubt} If each folder like {top} is one person, pass {settle}.")
     return photos
 
 
-def _doubt(photos: pa.Table, folder: Path) -> str | None:
-    """Why the top folders may be something other than people."""
-    tops = pc.unique(photos["identity"]).to_pylist()
+def _doubt(photos: pa.Table, strays: int, folder: Path) -> str | None:
+    """Return why the top folders may be something other than people."""
+    tops, say_who = pc.unique(photos["identity"]).to_pylist(), "Say who is who with --labels or --pattern."
+    if strays >= max(3, len(photos)):
+        return f"{strays:,} photos of {folder} lie in no folder, and only {len(photos):,} in folders. {say_who}"
     places = pc.struct_field(pc.extract_regex(photos["source"], "^(?P<place>[^/]+/[^/]+)/"), "place")
     inner = pc.unique(places.drop_null()).to_pylist() if 2 * places.null_count < len(places) else []
     names = {place.partition("/")[2] for place in inner}
@@ -90,17 +105,59 @@ def _doubt(photos: pa.Table, folder: Path) -> str | None:
     if len(inner) > len(tops) and not occasions and len(tops) <= max(_MOST_GROUPS, len(inner) / len(tops)):
         where = f"name {folder / tops[0]}" if len(tops) == 1 else "put them in one folder and name that"
         return f"The photos of {folder} lie in folders like {inner[0]}. If the inner folders are the people, {where}."
+    # img2dataset writes such a file beside the folder of each shard.
+    if _are_pieces(tops) or (folder / f"{tops[0]}_stats.json").exists():
+        return f"{folder} holds {', '.join(tops[:3])}, which look like parts of a set and not like people. {say_who}"
     if len(tops) > _MOST_GROUPS:
         return None
-    if splits := [top for top in tops if top.lower() in _SPLITS]:
-        return f"{folder / splits[0]} looks like a part of a set, and not like a person. Name the folder of the people."
+    if parts := [top for top in tops if top.lower() in _PIECES | _KINDS]:
+        return (
+            f"{folder / parts[0]} looks like a part of a set, and not like a person. Name a folder of people alone. "
+            f"{say_who}"
+        )
     lists = sorted(path.name for path in folder.iterdir() if _LISTS.fullmatch(path.name))
     if len(tops) == 1 and (lists or len(photos) > _MOST_PHOTOS_OF_ONE):
         listed = f" {lists[0]} may say who is who, and --labels reads such a list." if lists else ""
         return f"All photos of {folder} lie in {tops[0]}.{listed} Put each person's photos in a folder."
     if listed_identities := [name for name in lists if "identit" in name.lower()]:
         return f"{folder / listed_identities[0]} may say who is who. If so, pass it with --labels."
+    series = [_numbered_names(photos.filter(pc.equal(photos["identity"], top)), top) for top in tops]
+    # Names that every person has, such as smile and frown, are in several folders.
+    uses = Counter(words for names in series for words in names)
+    own = [sum(uses[words] == 1 for words in names) for names in series]
+    if 2 * sum(count >= _MANY_OWN_NAMES for count in own) > len(tops) or min(map(len, series)) >= _MANY_NAMES:
+        examples = ", ".join(islice(max(series, key=len).values(), 3))
+        return f"The files in one folder of {folder} seem to be named after several people: {examples}. {say_who}"
     return None
+
+
+def _are_pieces(names: list[str]) -> bool:
+    """Return whether folders are named like part1 and part2, images and aligned images, or left and right."""
+
+    def words(name: str) -> set[str]:
+        return {word.lower() for word in re.findall(r"[A-Z]?[^\W\dA-Z_]+|[A-Z]+(?![a-z])", name)}
+
+    # Numbered kinds, such as male_01, are people.
+    pieces = _PIECES if re.search(r"\d", names[0]) else _PIECES | _KINDS
+    has_piece = not pieces.isdisjoint(words(names[0]) | words(names[-1]))
+    differ_in_pieces = has_piece and all(words(name) - pieces == words(names[0]) - pieces for name in names)
+    return len(names) > 1 and (differ_in_pieces or all(map(_OCCASION.fullmatch, names)))
+
+
+def _numbered_names(photos: pa.Table, top: str) -> dict[frozenset[str], str]:
+    """Return the names under which most of a folder's files are numbered, as Ann_Lee_0001 is under Ann_Lee.
+
+    Each is keyed by the words that tell it from the rest. Occasions, dates and the folder's own name do not count.
+    """
+    sample = photos["source"][:2000].to_pylist()
+    counts = Counter(re.sub(r"[\W_]*\d+\D{0,2}$", "", source.rpartition("/")[2]) for source in sample)
+    of_one = re.compile(rf"(?i)(19|20)\d\d\W?[01]\d|^{re.escape(top)}|^$")
+    words = {name: frozenset(re.findall(r"[^\W_]+", name)) for name, count in counts.items() if count > 1}
+    names = [name for name in words if not of_one.search(name) and not any(map(_OCCASION.fullmatch, words[name]))]
+    if 2 * sum(counts[name] for name in names) <= len(sample):
+        return {}
+    common = frozenset.intersection(*words.values())
+    return {words[name] - common: name for name in names}
 
 
 def read(request: Request) -> Catalog:

@@ -9,7 +9,8 @@ from ocularshards.sources import webdataset
 from ocularshards.sources.aligned import image_sizes, sample_sizes, with_template
 from ocularshards.sources.catalog import Catalog, Face, Request
 from ocularshards.sources.folders import identity_folders, own_table
-from ocularshards.sources.readers.photos import subfolders, walk
+from ocularshards.sources.readers.archives import tars_in
+from ocularshards.sources.readers.photos import kind_of, refuse_unreadable, subfolders, walk
 from ocularshards.sources.readers.record_index import list_records
 
 
@@ -24,16 +25,17 @@ def recognises(path: Path) -> bool:
 
 
 def is_plain_folder(path: Path) -> bool:
-    return _record_file(path) is None
+    return _record_file(path) is None and not webdataset.recognises(path)
 
 
 def read(request: Request) -> Catalog:
     if records := _record_file(request.path):
-        catalog = Catalog("", records.parent, list_records(records, request.workers))
+        refuse_unreadable(records)
+        catalog, containers = Catalog("", records.parent, list_records(records, request.workers)), [records]
     elif webdataset.recognises(request.path):
-        catalog = webdataset.list_samples(request)
+        catalog, containers = webdataset.list_samples(request), tars_in(request.path)
     else:
-        catalog = Catalog("", request.path, identity_folders(request, "ms1m"))
+        catalog, containers = Catalog("", request.path, identity_folders(request, "ms1m")), []
     sizes = sample_sizes(catalog)
     other_sizes = sizes - {(TEMPLATE_SIDE, TEMPLATE_SIDE)}
     if other_sizes and request.options.detect != "always":
@@ -42,11 +44,11 @@ def read(request: Request) -> Catalog:
             f"{request.path} is not MS1M: it has photos of {width}×{height}, and MS1M's template fits 112×112 only. "
             "If they are faces, pass --detect always."
         )
-    return with_template(catalog, request, sizes)
+    return with_template(catalog, request, sizes, containers)
 
 
 def _record_file(path: Path) -> Path | None:
     if path.is_file():
-        return path.with_suffix(".rec") if path.suffix in (".rec", ".idx") else None
+        return path.with_suffix(".rec") if path.suffix == ".idx" else path if kind_of(path) == "records" else None
     files = sorted(path.glob("*.rec"))
     return path / "train.rec" if path / "train.rec" in files else files[0] if len(files) == 1 else None

@@ -18,13 +18,14 @@ from ocularshards.sources.folders import own_table, shows_eyes
 from ocularshards.sources.labelled import is_labelled, photo_folder, with_labels
 from ocularshards.sources.readers import names
 from ocularshards.sources.readers.landmarks import attach, read_landmarks
-from ocularshards.sources.readers.photos import is_photo, list_photos, name_column, named
+from ocularshards.sources.readers.photos import is_photo, list_photos, name_column, named, refuse_unreadable
 
 
 def read(path: Path, options: LandmarkOptions) -> Catalog:
     """Without --landmarks, a landmarks.csv beside the photos or one folder up is used for those that it names."""
     if not path.exists():
         raise OcularshardsError(f"{path} does not exist.")
+    refuse_unreadable(path)
     path = photo_folder(path, options) if path.is_dir() else path
     folder = path.absolute() if path.is_dir() else path.absolute().parent
     if path.is_dir():
@@ -61,6 +62,8 @@ def read(path: Path, options: LandmarkOptions) -> Catalog:
 
 def of_one_image(path: Path | None, landmarks: ArrayLike | None, options: LandmarkOptions) -> Catalog:
     """An image that a program hands over, with x and y of two to five of its landmarks. No table applies to it."""
+    if path:
+        refuse_unreadable(path)
     name, folder = (path.name, path.absolute().parent) if path else ("", Path())
     faces = pa.table({"source": [""], "file": name_column([name], folder), "identity": [""]})
     if shows_eyes(faces, options):

@@ -15,7 +15,7 @@ from ocularshards.sources.filters import PAPER_FILTERS, Filters
 from ocularshards.sources.folders import own_table
 from ocularshards.sources.readers import archives
 from ocularshards.sources.readers.landmarks import attach, read_boxes, read_landmarks
-from ocularshards.sources.readers.photos import list_photos, subfolders
+from ocularshards.sources.readers.photos import kind_of, list_photos, subfolders
 
 _IDENTITY = re.compile(r"n\d{6}")
 _PART = re.compile(r"(?:vgg-?face2?[_-])?(train|test|val)(?:\.tar\.gz|\.tgz|\.tar)?", re.IGNORECASE)
@@ -25,7 +25,7 @@ _CONTAINER = re.compile(r"data|meta|dev|vgg-?face2?.*", re.IGNORECASE)
 def recognises(path: Path) -> bool:
     if path.is_file():
         return _is_download(path)
-    return _holds_identities(path) or any(_parts(path))
+    return path.is_dir() and (_holds_identities(path) or any(_parts(path)))
 
 
 def read(request: Request) -> Catalog:
@@ -71,7 +71,11 @@ def _holds_identities(folder: Path) -> bool:
 
 
 def _is_download(path: Path) -> bool:
-    return path.name.lower().startswith("vgg") and path.name.lower().endswith(archives.SUFFIXES)
+    """Return whether a tar is named as VGGFace2's are, and its first photos lie in folders like n000001."""
+    if not path.name.lower().startswith("vgg") or kind_of(path) not in ("tar", "web page", "pointer"):
+        return False
+    photos = [Path(name) for name in archives.first_names([path]) if archives.is_photo_member(name)]
+    return 2 * sum(bool(_IDENTITY.fullmatch(photo.parent.name)) for photo in photos) >= len(photos)
 
 
 def _part_of(path: Path) -> str | None:
@@ -86,8 +90,8 @@ def _parts(folder: Path, depth: int = 3) -> Iterator[tuple[str, Path]]:
             yield part, path
         elif depth and (part or _CONTAINER.fullmatch(path.name)):
             yield from _parts(path, depth - 1)
-    for path in sorted(filter(_is_download, folder.iterdir())):
-        if part := _part_of(path):
+    for path in sorted(folder.glob("vgg*", case_sensitive=False)):
+        if (part := _part_of(path)) and _is_download(path):
             yield part, path
 
 

@@ -1,10 +1,14 @@
-"""Finding the photos in a folder."""
+"""Finding the photos in a folder, and telling what kind of file may hold them instead."""
 
 import os
+import re
+import shlex
+import tarfile
 import time
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -14,16 +18,61 @@ import pyarrow.compute as pc
 
 from ocularshards.errors import OcularshardsError
 from ocularshards.progress import log
+from ocularshards.sources.readers.recordio import MAGIC
 
 _EXTENSIONS = ("jpg", "jpeg", "jpe", "jfif", "png", "bmp", "tif", "tiff", "webp", "gif", "ppm", "pgm")
 _SUFFIXES = tuple(f".{extension}" for extension in _EXTENSIONS)
 EXTENSION = rf"(?i)\.({'|'.join(_EXTENSIONS)})$"
 _UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw")
-PACKED = (".7z", ".rar")
-_CONTAINERS = (".rec", ".zip", ".tar", ".tar.gz", ".tgz")
 _LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 # A local disk's cache answers in under a tenth of that time.
 _FOLDERS_AT_ONCE, _SLOW_SECONDS = 64, 0.0003
+# How each kind of file begins. A tar comes first, because it begins with any name.
+_SIGNATURES = {
+    "tar": rb".{257}ustar",
+    "zip": rb"PK(\x03\x04|\x05\x06)",
+    "records": re.escape(MAGIC),
+    "pickle": rb"\x80[\x02-\x05]",
+    "packed": rb"7z\xbc\xaf|Rar!\x1a|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd",
+    "photo": rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(hei|avi|mif|crx)",
+    "video": rb"....(ftyp|moov|mdat)|RIFF....AVI |\x1aE\xdf\xa3|FLV\x01|\0\0\x01[\xb3\xba]|0&\xb2u|G@.{186}G",
+    "parquet": rb"PAR1",
+    "web page": rb"(?i)\s*<(!doctype html|html|\?xml[^>]*>\s*<error)",
+    "pointer": rb"version https://git-lfs",
+}
+# What a file that begins as none of those is taken for, so that its reader says what is wrong with it.
+_KINDS_BY_NAME = {".tar": "tar", ".tar.gz": "tar", ".tgz": "tar", ".zip": "zip", ".rec": "records", ".bin": "pickle"}
+_UNREADABLE = {
+    "packed": "is packed in a way that cannot be read as it is. Unpack it, and name what it holds.",
+    "video": "is a video. Save its frames as photos, as with: ffmpeg -i {file} -vf fps=1 FOLDER/%06d.png",
+    "parquet": "is a Parquet table. If it holds photos, save those as files, and name their folder.",
+    "web page": "is a web page, which a site sends where it wants a login. Download the file in a browser.",
+    "pointer": "is only a Git LFS pointer to the file. Fetch that with: git lfs pull",
+}
+GZIP = b"\x1f\x8b"
+
+
+def kind_of(path: Path) -> str | None:
+    """Return the kind of a file by its first bytes, and only where those say nothing by its name."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        start = file.read(512)
+    by_name = next((kind for end, kind in _KINDS_BY_NAME.items() if path.name.lower().endswith(end)), None)
+    if start.startswith(GZIP):
+        with suppress(EOFError, zlib.error):
+            return "tar" if by_name == "tar" or tarfile.is_tarfile(path) else "packed"
+    return next((kind for kind, pattern in _SIGNATURES.items() if re.match(pattern, start, re.DOTALL)), by_name)
+
+
+def refuse_unreadable(path: Path) -> None:
+    """Raise an error that says what a file is, if it is of a kind that no command reads."""
+    if (kind := kind_of(path)) in _UNREADABLE:
+        raise OcularshardsError(_what_it_is(path, kind))
+
+
+def _what_it_is(path: Path, kind: str) -> str:
+    return f"{path} {_UNREADABLE[kind].format(file=shlex.quote(str(path)))}"
 
 
 def is_photo(name: str) -> bool:
@@ -98,12 +147,22 @@ def list_photos(folder: Path) -> pa.Table:
     files, chunks = walk(folder, unread), []
     while names := list(islice(files, 1 << 16)):
         chunks.append(name_column(names, folder))
+    paths = pa.chunked_array(chunks, pa.string())
     if unread:
-        log.warning("Left out %d photo(s) such as %s. Convert those to JPEG or PNG.", len(unread), folder / min(unread))
+        _report_unread(folder, name_column(unread, folder), paths)
     if not chunks:
-        raise OcularshardsError(f"There are no photos in {folder}.{_where_else(folder)}")
-    files_column = pa.chunked_array(chunks)
-    return named(files_column, {"file": files_column}, folder)
+        _refuse_without_photos(folder)
+    return named(paths, {"file": paths}, folder)
+
+
+def _report_unread(folder: Path, unread: pa.Array, photos: pa.ChunkedArray) -> None:
+    """Name the photos in other formats that have no readable copy beside them, and refuse to lose most in that way."""
+    lost = unread.filter(pc.invert(pc.is_in(_stems(unread), _stems(photos).combine_chunks())))
+    if len(lost):
+        which = f"{len(lost):,} photo(s) such as {folder / pc.min(lost).as_py()}. Convert those to JPEG or PNG."
+        if not len(photos) or len(lost) > max(10, len(photos)):
+            raise OcularshardsError(f"Most photos are in a format that cannot be read: {which}")
+        log.warning("Left out %s", which)
 
 
 def name_column(names: list[str], folder: Path) -> pa.Array:
@@ -113,24 +172,38 @@ def name_column(names: list[str], folder: Path) -> pa.Array:
         raise OcularshardsError(f"The name of {error.object!r} in {folder} is not UTF-8. Rename it.") from None
 
 
-def _where_else(folder: Path) -> str:
-    """The files near the top of a folder that may hold its photos."""
-    files = sorted(path for depth in range(3) for path in islice(folder.glob("*/" * depth + "[!.]*.*"), 10_000))
-    for suffixes, advice in ((_CONTAINERS, "Name the one to read, or its folder"), (PACKED, "Unpack that first")):
-        if found := [str(path) for path in files if path.name.lower().endswith(suffixes)]:
-            return f" It has {', '.join(found[:3])}{' and more' if len(found) > 3 else ''}. {advice}."
-    return ""
+def _refuse_without_photos(folder: Path) -> None:
+    """Raise an error that names the files near the top of the folder that may hold its photos."""
+    files = sorted(path for depth in range(3) for path in islice(folder.glob("*/" * depth + "[!.]*"), 1000))
+    kinds = {str(path): kind_of(path) for path in files if os.access(path, os.R_OK)}
+    cause = f"There are no photos in {folder}."
+    for wanted, advice in (
+        (("tar", "zip", "records"), "Name the one to read, or its folder"),
+        (("pickle",), "Name one, if it is a .bin file of pairs"),
+        (("photo",), "End their names in .jpg or .png"),
+    ):
+        if found := [path for path, kind in kinds.items() if kind in wanted]:
+            raise OcularshardsError(f"{cause} It has {', '.join(found[:3])}{' and more' * (len(found) > 3)}. {advice}.")
+    others = (_what_it_is(Path(path), kind) for path, kind in kinds.items() if kind in _UNREADABLE)
+    raise OcularshardsError(f"{cause} {next(others, '')}".strip())
+
+
+def _stems(paths: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    return pc.list_element(pc.split_pattern(paths, ".", max_splits=1, reverse=True), 0)
 
 
 def named(paths: pa.ChunkedArray, places: dict[str, pa.Array], where: Path) -> pa.Table:
-    """The table of photos with these paths and `places`, sorted by source."""
-    stems = pc.list_element(pc.split_pattern(paths, ".", max_splits=1, reverse=True), 0)
-    table = pa.table({"source": stems, **places}).sort_by("source")
+    """Return the table of photos with these paths and `places`, sorted by source."""
+    table = pa.table({"source": _stems(paths), **places}).sort_by("source")
     sources = table["source"]
-    twice = sources[1:].filter(pc.equal(sources[1:], sources[:-1]))
-    if len(twice):
-        raise OcularshardsError(f"Two photos in {where} are both named {twice[0].as_py()}. Remove or rename one.")
-    return table.append_column("identity", identity_of(sources))
+    again = pc.equal(sources[1:], sources[:-1])
+    if pc.any(again).as_py():
+        # A tar may list one file twice.
+        clashes = pc.and_(again, pc.not_equal(table["size"][1:], table["size"][:-1])) if "size" in places else again
+        if len(twice := sources[1:].filter(clashes)):
+            raise OcularshardsError(f"Two photos in {where} are both named {twice[0].as_py()}. Remove or rename one.")
+        table = pa.concat_tables([table[:-1].filter(pc.invert(again)), table[-1:]])
+    return table.append_column("identity", identity_of(table["source"]))
 
 
 def identity_of(sources: pa.ChunkedArray) -> pa.ChunkedArray:
