@@ -36,7 +36,8 @@ from ocularshards.models.files import read_card
 from ocularshards.shards import store
 from ocularshards.training.checkpoints import read_checkpoint
 
-OPTIONS = TrainOptions(net="tiny:wide_net", batch_size=48, epochs=1)
+OPTIONS = TrainOptions(net="tiny:wide_net", recipe="paper", batch_size=48, epochs=1)
+ARGUMENTS = ("--net", OPTIONS.net, "--recipe", OPTIONS.recipe, "--batch-size", OPTIONS.batch_size)
 RANGES = pytest.mark.parametrize("ranges", [True, False], ids=["ranges", "whole files"])
 
 
@@ -102,17 +103,7 @@ def test_the_cache_keeps_to_its_limit_and_the_window_shrinks_to_fit(many_shards,
 def test_too_small_a_cache_is_refused_with_the_least_that_would_do(many_shards, local_run, tmp_path):
     shutil.copytree(local_run, tmp_path / "begun")
     with serving(many_shards) as server:
-        common = (
-            "train",
-            "--data",
-            server.url,
-            "--cache",
-            tmp_path / "cache",
-            "--net",
-            OPTIONS.net,
-            "--batch-size",
-            48,
-        )
+        common = ("train", "--data", server.url, "--cache", tmp_path / "cache", *ARGUMENTS)
         least = {}
         for name, purpose in (("new", "to mix the crops well"), ("begun", "for the order that this run began with")):
             command = (*common, "--out", tmp_path / name, "--max-steps", 120, "--cache-limit")
@@ -199,7 +190,7 @@ def test_a_store_that_stays_away_ends_the_run_with_a_checkpoint(many_shards, loc
 
 @pytest.mark.slow
 def test_ranks_that_lose_the_store_save_together_and_go_on_to_the_same_weights(many_shards, tmp_path):
-    command = (*torchrun(2), "-m", "ocularshards", "train", "--net", OPTIONS.net, "--batch-size", 48, "--epochs", 1)
+    command = (*torchrun(2), "-m", "ocularshards", "train", *ARGUMENTS, "--epochs", 1)
     run(*command, "--data", many_shards, "--out", tmp_path / "unbroken")
     remote = ("--out", tmp_path / "run", "--cache", tmp_path / "cache", "--timeout", 10, "--data")
     with serving(many_shards, fault=away_after(0.7, many_shards, 503)) as server:
@@ -216,7 +207,7 @@ def test_two_nodes_train_and_validate_on_little_more_than_half_the_set_each(many
     with serving(many_shards, ranges=ranges) as first, serving(many_shards, ranges=ranges) as second:
         *launcher, _, _, _, _, _, port = torchrun(1)
         common = (*launcher, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port)
-        options = ("--net", OPTIONS.net, "--batch-size", 48, "--epochs", 1, "--out", tmp_path / "run")
+        options = (*ARGUMENTS, "--epochs", 1, "--out", tmp_path / "run")
 
         def node(number, server):
             own = ("--data", server.url, "--cache", tmp_path / f"cache{number}")
@@ -230,7 +221,7 @@ def test_two_nodes_train_and_validate_on_little_more_than_half_the_set_each(many
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_signal_while_the_store_hangs_leaves_a_cache_and_a_run_that_go_on(many_shards, local_run, tmp_path, number):
-    options = ("--net", OPTIONS.net, "--batch-size", 48, "--epochs", 1, "--cache", tmp_path / "cache")
+    options = (*ARGUMENTS, "--epochs", 1, "--cache", tmp_path / "cache")
     with (
         serving(many_shards, fault=away_after(0.6, many_shards, "stall")) as server,
         started(*COMMAND, "train", "--data", server.url, "--out", tmp_path / "run", *options) as process,

@@ -25,6 +25,7 @@ from ocularshards.sources.readers.spool import Member, spool
 _MOST_STRAYS = 100
 # The most files that are held in memory as those of one sample.
 _MOST_NEIGHBOURS = 240
+_CLASS_AND_SPLIT = r"(?is)^(\d*)/((?:[^/]*/)*?(train|training|val|valid|validation|test|testing)/)?.*"
 _SAY_WHO = "Say who is who with --labels or --pattern"
 
 
@@ -75,7 +76,8 @@ def list_samples(request: Request) -> Catalog:
     faces = pa.concat_tables(parts)
     if not len(faces):
         raise OcularshardsError(f"There are no photos in the tars of {path}.")
-    if path.is_dir():
+    # A pattern says which tars belong together.
+    if path.exists():
         _refuse_several_splits(tars, parts)
     sources = faces["name"]
     if pc.count_distinct(sources).as_py() < len(sources):
@@ -97,21 +99,31 @@ def _loose_photos(path: Path) -> list[str]:
 
 
 def _refuse_several_splits(tars: list[Path], parts: list[pa.Table]) -> None:
-    """Refuse tars like train-0000.tar and val-0000.tar that share a class: each split may have numbered its own."""
-    if len({*map(series_of, tars)}) == 1:
+    """Refuse splits that share a class: each may have numbered its own people.
+
+    A split is a series of tars, such as val-0000.tar and val-0001.tar, or a folder in their keys, such as val/.
+    """
+    has_folders = any(name.count("/") > 1 for part in parts for name in part["name"][:64].to_pylist())
+    if not has_folders and len({*map(series_of, tars)}) == 1:
         return
-    owners: dict[str, tuple[str, Path]] = {}
+    owners: dict[str, tuple[str, str, Path]] = {}
     for tar, part in zip(tars, parts, strict=True):
-        series = series_of(tar)
-        for number in filter(None, pc.unique(identity_of(part["name"])).to_pylist()):
-            other_series, other = owners.setdefault(number, (series, tar))
-            if other_series != series:
+        series, names = series_of(tar), part["name"]
+        for start in pc.unique(pc.replace_substring_regex(names, _CLASS_AND_SPLIT, r"\1/\3")).to_pylist():
+            number, _, folder = start.partition("/")
+            other_series, other_folder, other = owners.setdefault(number, (series, folder, tar))
+            if not number or (other_series, other_folder) == (series, folder):
+                continue
+            if other_series == series:
+                splits, advice = f"The folders {other_folder!r} and {folder!r} in {tar}", "Pack each split by itself"
+            else:
                 one = other.with_name(SHARD_NUMBER.sub("[0-9]*", glob.escape(other.name), count=1))
-                raise OcularshardsError(
-                    f"{other} and {tar.name} both have a class {number}, which is two people if each split is "
-                    f"numbered by itself. Build one split at a time, as from {shlex.quote(str(one))}. If a number is "
-                    f"the same person in all tars, build from {shlex.quote(str(tar.parent / '*'))}."
-                )
+                splits, advice = f"{other} and {tar.name}", f"Build each by itself, as from {shlex.quote(str(one))}"
+            every = tar.parent / ("*" if len(tars) > 1 else f"{glob.escape(tar.name)}*")
+            raise OcularshardsError(
+                f"{splits} both have a class {number}, which is two people if each split has its own numbers. "
+                f"{advice}. If a number is the same person throughout, build from {shlex.quote(str(every))}."
+            )
 
 
 def _spool_tar(task: tuple[Path, Path]) -> tuple[Path, pa.Table]:

@@ -228,6 +228,13 @@ def test_splits_that_each_count_from_zero_are_refused_and_then_built_apart(tmp_p
     assert (len(albums_of(merged := read(every))), merged.dataset) == (2, "my tars")
 
 
+def test_splits_in_one_tar_are_refused_too(tmp_path, read):
+    write(tmp_path, {"all.tar": tar(samples(ALBUMS[:2], "./train/{}") + samples(ALBUMS[2:], "./val/{}"))})
+    message = refusal(read, "all.tar")
+    assert "The folders 'train' and 'val' in" in message
+    assert len(albums_of(read(shlex.split(message.rpartition("from ")[2][:-1])[0]))) == 2
+
+
 def test_splits_with_classes_of_their_own_are_one_set(tmp_path, read):
     write(tmp_path / "tars", {"train.tar": tar(samples(ALBUMS[:2])), "val.tar": tar(samples(ALBUMS[2:], first=2))})
     assert albums_of(read("tars")) == EXPECTED

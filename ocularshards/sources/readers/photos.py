@@ -44,7 +44,8 @@ _SIGNATURES = {
 _KINDS_BY_NAME = {".tar": "tar", ".tar.gz": "tar", ".tgz": "tar", ".zip": "zip", ".rec": "records", ".bin": "pickle"}
 _UNREADABLE = {
     "packed": "is packed in a way that cannot be read as it is. Unpack it, and name what it holds.",
-    "video": "is a video. Save its frames as photos, as with: ffmpeg -i {file} -vf fps=1 FOLDER/%06d.png",
+    "video": "is a video. Make a folder for its person, and save its frames there as photos, as with: "
+    "ffmpeg -i {file} -vf fps=1 FOLDER/%06d.png",
     "parquet": "is a Parquet table. If it holds photos, save those as files, and name their folder.",
     "web page": "is a web page, which a site sends where it wants a login. Download the file in a browser.",
     "pointer": "is only a Git LFS pointer to the file. Fetch that with: git lfs pull",
