@@ -160,7 +160,8 @@ def pixel_export(path, size=33, model="0" * 16):
 
     graph = onnx.parser.parse_model(f"""
         <ir_version: 8, opset_import: ["": 17]>
-        pixels (uint8[N, {size}, {size}, 3] crops) => (float[N, {3 * size * size}] descriptors) <float grey = {{128}}> {{
+        pixels (uint8[N, {size}, {size}, 3] crops) => (float[N, {3 * size * size}] descriptors)
+        <float grey = {{128}}> {{
             floats = Cast <to = 1> (crops)
             centred = Sub (floats, grey)
             descriptors = Flatten (centred)

@@ -111,7 +111,8 @@ def test_a_set_of_another_eye_spacing_is_refused_and_the_advice_works(model, pho
         ("export", model, "m.onnx", "--int8", "--data", "near"),
         ("overlap", "near", "near", "shared.csv", "--model", model, "--trust-code"),
     ):
-        assert "takes crops made with --eye-spacing 113, and near has" in (output := cli(*command, fails=True))
+        output = cli(*command, fails=True)
+        assert "takes crops made with --eye-spacing 113, and near has" in output
     advice = output.partition("Build the set with ")[2].rstrip(".\n").split()
     cli("build", photos, "far", "--split", "test", "--workers", 1, *advice)
     assert "Wrote" in cli("embed", model, "far", "d.parquet")
@@ -140,9 +141,11 @@ def test_a_model_inherits_all_that_its_start_has_seen_and_a_run_without_steps_ha
     train("first", "taught", replace(ONE_STEP, teacher="first.parquet"))
     train("second", "idle", replace(ONE_STEP, init="taught", max_steps=0))
     train("first", "blank", replace(ONE_STEP, teacher="first.parquet", max_steps=0))
-    assert "learned from a face model" in (said := notes("idle", "first")) and "18 of the 18 test photos" in said
+    said = notes("idle", "first")
+    assert "learned from a face model" in said and "18 of the 18 test photos" in said
     assert "training set" not in notes("idle", "second")
-    assert "training set" not in (said := notes("blank", "first")) and "face model" not in said
+    said = notes("blank", "first")
+    assert "training set" not in said and "face model" not in said
     assert "arcface" not in (here / "report/results.md").read_text()
 
 
