@@ -145,16 +145,16 @@ def _are_pieces(names: list[str]) -> bool:
 
 
 def _numbered_names(photos: pa.Table, top: str) -> dict[frozenset[str], str]:
-    """Return the names under which most of a folder's files are numbered, as Ann_Lee_0001 is under Ann_Lee.
+    """Return the names under which many of a folder's files are numbered, as Ann_Lee_0001 is under Ann_Lee.
 
     Each is keyed by the words that tell it from the rest. Occasions, dates and the folder's own name do not count.
     """
     sample = photos["source"][:2000].to_pylist()
     counts = Counter(re.sub(r"[\W_]*\d+\D{0,2}$", "", source.rpartition("/")[2]) for source in sample)
-    of_one = re.compile(rf"(?i)(19|20)\d\d\W?[01]\d|^{re.escape(top)}|^$")
+    of_one = re.compile(rf"(?i)(19|20)\d\d\W?[01]\d|^{re.escape(top)}(?![a-z])|^$")
     words = {name: frozenset(re.findall(r"[^\W_]+", name)) for name, count in counts.items() if count > 1}
     names = [name for name in words if not of_one.search(name) and not any(map(_OCCASION.fullmatch, words[name]))]
-    if 2 * sum(counts[name] for name in names) <= len(sample):
+    if 3 * sum(counts[name] for name in names) <= len(sample):
         return {}
     common = frozenset.intersection(*words.values())
     return {words[name] - common: name for name in names}

@@ -273,6 +273,7 @@ def numbered(folders):
         {"ann": ["ann"], "unknown": ["bob", "cy"]},
         {"Porto": [f"C{number}_S1" for number in range(5)], "Lisbon": [f"C{number}_S1" for number in range(5, 9)]},
         {copy: [f"Person_{number}" for number in range(16)] for copy in ("lfw", "funneled")},
+        {"A": ["Ann_Lee", "Al_Roy", "Amy_Wu", "Abe_Fox"], "B": ["Bo_Li", "Bea_Ng", "Ben_Ode", "Bob_Ra"]},
         {".": ["ann", "bob"], "blurred": ["bob"]},
     ],
     ids=lambda folders: next(iter(folders)),

@@ -82,7 +82,7 @@ def _add_photos(task: tuple[Path, Path]) -> None:
 
 def _untar(archive: Path, folder: Path) -> None:
     """Unpack a tar. A link to a file becomes that file, so nothing in the folder leads out of it."""
-    links = {}
+    links: dict[str, str] = {}
     for member, read in tar_members(archive):
         if member.isfile():
             with _target(archive, folder, member.name).open("wb") as file:
