@@ -177,6 +177,12 @@ def test_a_cache_that_cannot_be_made_is_named(train_set, tmp_path):
         ShardSet(server.url, tmp_path / "file")
 
 
+def test_a_url_is_no_cache(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    output = cli("prefetch", "--data", "memory://set", "--cache", f"https://me:{SECRET}@127.0.0.1/cache", fails=True)
+    assert "https://127.0.0.1/cache is a URL" in output and not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("fault", [403, 404, 500, "drop", "garble"])
 @pytest.mark.parametrize("file", ["manifest", "index", "shard"])
 def test_no_failure_shows_a_urls_secrets(train_set, tmp_path, monkeypatch, caplog, file, fault):

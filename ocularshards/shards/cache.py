@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from ocularshards.caches import node_cache
 from ocularshards.constraints import checked
-from ocularshards.files import StrPath
+from ocularshards.files import StrPath, local_path
 from ocularshards.locks import locked
 from ocularshards.options import Gigabytes
 
@@ -37,7 +37,7 @@ class Cache:
     """
 
     def __init__(self, folder: StrPath | None = None, limit: float | None = None):
-        self.folder = node_cache() / "sets" if folder is None else Path(folder).expanduser().absolute()
+        self.folder = node_cache() / "sets" if folder is None else local_path(folder).expanduser().absolute()
         self._given_limit = checked("--cache-limit", limit, Gigabytes | None)
         self._files = self.folder / "ocularshards-blocks"
         self._limit: int | None = None

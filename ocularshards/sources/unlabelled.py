@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from ocularshards.cropping.geometry import LANDMARKS
 from ocularshards.errors import OcularshardsError
+from ocularshards.files import local_path
 from ocularshards.options import LandmarkOptions
 from ocularshards.progress import log
 from ocularshards.sources import eyes
@@ -40,7 +41,9 @@ def read(path: Path, options: LandmarkOptions) -> Catalog:
     if shows_eyes(faces, options):
         return eyes.catalog_of("photos", folder, faces, options)
     faces = faces.select(["source", "file", "identity"])
-    given = [Path(options.landmarks)] if options.landmarks else filter(None, map(own_table, (folder, folder.parent)))
+    given = (
+        [local_path(options.landmarks)] if options.landmarks else filter(None, map(own_table, (folder, folder.parent)))
+    )
     for file in given:
         table = read_landmarks(file)
         # The table may name the photos with their folder in front. A row with another folder is another person's.
