@@ -11,10 +11,10 @@ import click
 from bench import build, ddp, embed, evaluate, host, load, report, start, train
 from bench.timing import Race, Settings
 from ocularshards.cli.common import command
-from ocularshards.devices import choose_device, compile_on_node
+from ocularshards.hardware.torch import choose_device, compile_on_node
 from ocularshards.models.backbones import FUSED
-from ocularshards.training.provenance import environment
 from ocularshards.training.ranks import join
+from ocularshards.training.records import environment
 
 STAGES = ("build", "load", "host", "step", "train", "ddp", "start", "evaluate", "embed")
 _EXISTING = click.Path(exists=True, path_type=Path)

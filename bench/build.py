@@ -73,7 +73,7 @@ class _Builds:
     def detecting(self, *, hinted: bool) -> dict[str, Contender]:
         if self._settings.detector is None:
             return {OURS: "no --detector was given"}
-        from ocularshards.cropping.detector.detection import SIDE
+        from ocularshards.cropping.detector.search import SIDE
 
         model = _any_size(self._settings.detector, self._outputs / "detector.onnx")
         installed = importlib.util.find_spec("insightface")

@@ -8,7 +8,7 @@ from functools import partial
 from bench import epoch, inputs
 from bench.epoch import Epoch, Job
 from bench.timing import OURS, Measure, Race, Settings, measured
-from ocularshards.machine import usable_cores
+from ocularshards.base.threads import usable_cores
 
 _CASE = "cold disk, JPEGs"
 _READERS = {

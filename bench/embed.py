@@ -11,9 +11,10 @@ from bench import inputs
 from bench.steps import untrained
 from bench.timing import OURS, Contender, Race, Settings, race
 from ocularshards import BuildOptions, ShardSet, build, embed, export, load_model
-from ocularshards.devices import choose_device
-from ocularshards.machine import keep_freed_memory, usable_cores
-from ocularshards.models.storage import save_model
+from ocularshards.base.threads import usable_cores
+from ocularshards.hardware.cpu import keep_freed_memory
+from ocularshards.hardware.torch import choose_device
+from ocularshards.models.model import save_model
 
 EAGER = "eager PyTorch"
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from bench.timing import OURS, Race, Settings, race
-from ocularshards.devices import choose_device
-from ocularshards.inference.similarity import Rows, score_pairs
-from ocularshards.inference.vectors import Floats
+from ocularshards.evaluation.trials import Rows, score_pairs
+from ocularshards.hardware.torch import choose_device
+from ocularshards.inference.descriptors import Floats
 
 _EYES, _IMAGES, _VALUES = 748, 15, 2048
 # The fastest here: a chunk's temporaries stay in the cache.

@@ -21,7 +21,7 @@ from bench.steps import RATE, paper_step, untrained
 from bench.timing import OURS, Race, Settings
 from ocularshards.loading.loader import empty_batch
 from ocularshards.models.backbones import FUSED
-from ocularshards.training.routes import Route
+from ocularshards.training.step.routes import Route
 
 _STEPS = 40
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from bench.timing import Settings
 from ocularshards import BuildOptions, ShardSet, build
 from ocularshards.cropping.geometry import box_around
-from ocularshards.shards.writing import Sample, write_shard
+from ocularshards.shards.write import Sample, write_shard
 from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
 

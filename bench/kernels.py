@@ -19,14 +19,13 @@ from torch.profiler import ProfilerActivity, profile
 
 from bench.steps import RATE, tuned_step
 from ocularshards import TrainOptions
+from ocularshards.base.files import publish
 from ocularshards.cli.common import command
-from ocularshards.evaluation.report.markdown import markdown
-from ocularshards.evaluation.report.tables import Table
 from ocularshards.evaluation.results import grouped
-from ocularshards.files import publish
 from ocularshards.kernels import launching, tiles
+from ocularshards.report.formats import Table, markdown
 from ocularshards.training.ranks import join
-from ocularshards.training.step import Step
+from ocularshards.training.step.step import Step
 
 _NAME_LENGTH = 100
 

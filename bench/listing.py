@@ -8,7 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 from bench.timing import OURS, Race, Settings, race
-from ocularshards.sources.readers.photos import walk
+from ocularshards.sources.photos import walk
 
 # As in MS1M.
 _PHOTOS_EACH = 55

@@ -7,9 +7,9 @@ from bench.baselines import loading
 from bench.steps import repeating
 from bench.timing import OURS, Race, Settings, race
 from ocularshards import Augmentation, Loader
-from ocularshards.devices import choose_device
+from ocularshards.base.threads import usable_cores
+from ocularshards.hardware.torch import choose_device
 from ocularshards.loading.loader import empty_batch
-from ocularshards.machine import usable_cores
 
 
 def races(settings: Settings) -> Iterator[Race]:

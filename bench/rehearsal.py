@@ -23,10 +23,10 @@ import numpy as np
 from bench.inputs import TABLE, drop_from_page_cache
 from bench.scale import measured
 from ocularshards import build
+from ocularshards.base.progress import Progress
 from ocularshards.loading.batches import JpegBatches
-from ocularshards.progress import Progress
-from ocularshards.sources.filters import PAPER_FILTERS
-from ocularshards.sources.readers.landmarks import read_landmarks
+from ocularshards.sources.catalog import PAPER_FILTERS
+from ocularshards.tables.landmarks import read_landmarks
 
 IDENTITIES, PHOTOS_EACH, KEPT_SHARE = 8631, 364, 953_786 / 3_141_890
 

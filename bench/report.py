@@ -11,9 +11,8 @@ from matplotlib.figure import Figure
 
 from bench.timing import OURS, Race
 from bench.train import RESIDENT
-from ocularshards.evaluation.report.markdown import markdown
-from ocularshards.evaluation.report.tables import Table
 from ocularshards.evaluation.results import grouped
+from ocularshards.report.formats import Table, markdown
 
 EPOCH = 1_907_572
 # Crops/s if each convolution's input and output crossed an H100's memory three times at 3.0 TB/s. A model.

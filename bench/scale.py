@@ -23,12 +23,12 @@ from bench import inputs
 from bench.steps import untrained
 from ocularshards import BuildOptions, ShardSet, build, export
 from ocularshards.inference.descriptors import write_descriptors
-from ocularshards.models.storage import save_model
-from ocularshards.shards.manifest import FACES, INDEX, MANIFEST, File, read_manifest
-from ocularshards.shards.writing import Sample, shard_name, write_shard
-from ocularshards.sources.readers.columns import constant
+from ocularshards.models.model import save_model
+from ocularshards.shards.format import FACES, INDEX, MANIFEST, File, read_manifest
+from ocularshards.shards.write import Sample, shard_name, write_shard
 from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for
+from ocularshards.tables.text import constant
 
 # The build is stopped where its plan is whole and its first task would start.
 _PLAN = (
@@ -40,7 +40,7 @@ _ORDER = """
 import sys
 import numpy as np
 from ocularshards.loading.order import Order
-from ocularshards.shards.layout import Groups
+from ocularshards.shards.read import Groups
 crops = int(sys.argv[1])
 first_blocks = np.arange(0, crops // 256 + 32, 32)
 blocks = np.random.default_rng(0).integers(first_blocks[-1], size=crops, dtype=np.int32)

@@ -14,9 +14,8 @@ import torch
 from bench import inputs
 from bench.steps import CPU_BATCH
 from bench.timing import OURS, Race, Settings, log_figures
-from ocularshards.training.metrics import METRICS
-from ocularshards.training.provenance import earlier_starts
-from ocularshards.training.routes import Route
+from ocularshards.training.records import METRICS, earlier_starts
+from ocularshards.training.step.routes import Route
 
 COLD = "cold caches"
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")

@@ -11,13 +11,12 @@ from ocularshards.loading.loader import empty_batch
 from ocularshards.models.card import Card, HeadSpec
 from ocularshards.models.model import Model
 from ocularshards.options import Decoder
-from ocularshards.shards.manifest import Geometry
+from ocularshards.shards.format import Geometry
 from ocularshards.training.ranks import Ranks
-from ocularshards.training.recipe_files import RecipeSource, read_recipe
-from ocularshards.training.routes import Route
-from ocularshards.training.speedups import candidate_routes, choose_decoder, speed_up
-from ocularshards.training.step import Step
-from ocularshards.training.task import Task
+from ocularshards.training.recipe import RecipeSource, read_recipe
+from ocularshards.training.step.choice import candidate_routes, choose_decoder, speed_up
+from ocularshards.training.step.routes import Route
+from ocularshards.training.step.step import Step, Task
 
 CLASSES = 8631
 RATE = 0.01

@@ -16,8 +16,8 @@ from bench.epoch import Epoch, Job
 from bench.proxy import proxy
 from bench.timing import OURS, Measure, Race, Settings, measured
 from ocularshards import ShardSet
-from ocularshards.machine import usable_cores
-from ocularshards.shards.manifest import MANIFEST
+from ocularshards.base.threads import usable_cores
+from ocularshards.shards.format import MANIFEST
 
 # The seconds that each request waits, and the bytes a second that all answers share.
 _CONDITIONS = {"plain": (0.0, None), "30 ms": (0.03, None), "30 ms and 50 MB/s": (0.03, 50e6)}

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
+from ocularshards.base.progress import log
 from ocularshards.options import TrainOptions
-from ocularshards.progress import log
 
 OURS = "ocularshards"
 # Does some work, and returns how much. A string in its place says why it cannot run here.

@@ -17,11 +17,11 @@ from bench.baselines import training
 from bench.steps import CLASSES, CPU_BATCH, RATE, fed, recipe_loader, repeating, steps_in_a_round, tuned_step
 from bench.timing import OURS, Contender, Race, Settings, race
 from ocularshards import ShardSet, TrainOptions
-from ocularshards.devices import choose_device
+from ocularshards.hardware.torch import choose_device
 from ocularshards.options import Decoder
 from ocularshards.training.ranks import Ranks, join
-from ocularshards.training.speedups import choose_decoder
-from ocularshards.training.step import Step
+from ocularshards.training.step.choice import choose_decoder
+from ocularshards.training.step.step import Step
 
 _CPU = torch.device("cpu")
 RESIDENT = "one repeated batch"

@@ -10,10 +10,9 @@ from typing import Any
 import click
 import msgspec
 
+from ocularshards.base.records import annotations_of, type_of
 from ocularshards.cli import main
-from ocularshards.constraints import annotations_of, type_of
-from ocularshards.training.recipe import Recipe
-from ocularshards.training.recipe_files import read_recipe
+from ocularshards.training.recipe import Recipe, read_recipe
 
 _MARK = "<!-- Written by `python docs/reference.py`. Change the code, and run that again. -->"
 _RECIPES = ("paper", "arcface", "face")

@@ -15,14 +15,13 @@ if TYPE_CHECKING:
     from ocularshards.demonstration import demo
     from ocularshards.diagnosis import doctor
     from ocularshards.evaluation.overlap import overlap
-    from ocularshards.evaluation.run import evaluate
-    from ocularshards.exporting.run import export
+    from ocularshards.exporting import export
     from ocularshards.inference.embed import embed
     from ocularshards.inference.gallery import Gallery
     from ocularshards.inference.matcher import Matcher, compare, search
     from ocularshards.loading.augmentation import Augmentation
     from ocularshards.loading.loader import Loader
-    from ocularshards.models.storage import load_model
+    from ocularshards.models.model import load_model
     from ocularshards.options import (
         BuildOptions,
         EvaluateOptions,
@@ -32,13 +31,13 @@ if TYPE_CHECKING:
         TrainOptions,
         TuneOptions,
     )
-    from ocularshards.shards.preview import preview
-    from ocularshards.shards.shardset import ShardSet
-    from ocularshards.shards.streaming import stream
-    from ocularshards.shards.verification import info, verify
+    from ocularshards.report.run import evaluate
+    from ocularshards.shards.inspect import info, verify
+    from ocularshards.shards.shardset import ShardSet, stream
+    from ocularshards.shards.sheets import preview
     from ocularshards.training.prefetch import prefetch
     from ocularshards.training.run import train
-    from ocularshards.training.tune import tune
+    from ocularshards.training.tuning import tune
 
 # ONNX Runtime reads this when it is imported, and otherwise reports its use to its maker.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -100,16 +99,16 @@ _HOMES = {
     "demo": ("demonstration", "train"),
     "doctor": ("diagnosis", None),
     "embed": ("inference.embed", None),
-    "evaluate": ("evaluation.run", "eval"),
-    "export": ("exporting.run", "export"),
-    "info": ("shards.verification", None),
-    "load_model": ("models.storage", "eval"),
+    "evaluate": ("report.run", "eval"),
+    "export": ("exporting", "export"),
+    "info": ("shards.inspect", None),
+    "load_model": ("models.model", "eval"),
     "prefetch": ("training.prefetch", "train"),
-    "preview": ("shards.preview", None),
-    "stream": ("shards.streaming", None),
+    "preview": ("shards.sheets", None),
+    "stream": ("shards.shardset", None),
     "train": ("training.run", "train"),
-    "tune": ("training.tune", "train"),
-    "verify": ("shards.verification", None),
+    "tune": ("training.tuning", "train"),
+    "verify": ("shards.inspect", None),
 }
 
 if not TYPE_CHECKING:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ocularshards.base.files import StrPath, guard_output, local_path
+from ocularshards.base.progress import log
 from ocularshards.building.run import build
-from ocularshards.evaluation.run import evaluate
-from ocularshards.files import StrPath, guard_output, local_path
 from ocularshards.options import BuildOptions, TrainOptions
-from ocularshards.progress import log
-from ocularshards.shards.preview import preview
+from ocularshards.report.run import evaluate
+from ocularshards.shards.sheets import preview
 from ocularshards.synthetic.vggface2 import names_for, write_split
 from ocularshards.training.run import train
 

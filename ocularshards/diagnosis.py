@@ -14,11 +14,12 @@ from typing import Literal
 import numpy as np
 
 from ocularshards import __version__
+from ocularshards.base.progress import log
+from ocularshards.base.threads import usable_cores
 from ocularshards.errors import OcularshardsError, needs, one_line
-from ocularshards.gpus import describe_gpus
-from ocularshards.machine import processor, usable_cores
+from ocularshards.hardware.cpu import processor
+from ocularshards.hardware.gpus import describe_gpus
 from ocularshards.options import TrainOptions
-from ocularshards.progress import log
 
 _PACKAGES = r"numpy|torch|torchvision|triton|onnxruntime(-gpu)?|nvidia-(dali|cudnn|nccl)-\w+"
 _REINSTALL = "Install ocularshards afresh in a new environment, with the extra that docs/gpus.md names for your driver."
@@ -93,7 +94,7 @@ def _try_torch(options: TrainOptions) -> str:
     # It fails at its import if it was built for another torch or another CUDA.
     import torchvision  # noqa: F401
 
-    from ocularshards.devices import choose_device
+    from ocularshards.hardware.torch import choose_device
 
     device = choose_device(options.device, int(os.environ.get("LOCAL_RANK", "0")))
     if device.type == "cpu":
@@ -106,7 +107,7 @@ def _try_torch(options: TrainOptions) -> str:
 def _try_onnx(options: TrainOptions) -> str:
     from onnx import parser
 
-    from ocularshards.onnx_sessions import open_session, usable_gpus
+    from ocularshards.hardware.onnx import open_session, usable_gpus
 
     # Without onnxruntime-gpu, which is optional, training on a GPU still works.
     gpus, has_idle_gpu = usable_gpus("cpu" if options.device == "cpu" else "auto")
@@ -132,7 +133,7 @@ def _with_training(checks: list[Check], options: TrainOptions) -> list[Check]:
             from ocularshards.training.rehearsal import rehearsing
 
             joined.append(stack.enter_context(rehearsing(options)))
-            return f"DALI loads, and there are {joined[0].ranks.size} rank(s)."
+            return f"It starts with DALI, on {joined[0].ranks.size} rank(s)."
 
         checks = [*checks, _check("training", "train", start, _REINSTALL)]
         for rehearsal in joined:

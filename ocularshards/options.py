@@ -6,8 +6,8 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta
 
-from ocularshards.constraints import check_fields
-from ocularshards.files import local_path
+from ocularshards.base.files import local_path
+from ocularshards.base.records import check_fields
 
 SIZE, ALIGNED_SIZE = 113, 112
 DEFAULT_RECIPE = "arcface"

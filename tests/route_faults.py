@@ -27,10 +27,13 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from bench.steps import group_of_one
 from ocularshards import OcularshardsError, TrainOptions, train
 from ocularshards.kernels import networks
-from ocularshards.training import fitting, run, speedups, step
+from ocularshards.training import run
 from ocularshards.training.loop import Loop
 from ocularshards.training.ranks import join
-from ocularshards.training.routes import allowed_routes
+from ocularshards.training.step import choice as fitting
+from ocularshards.training.step import choice as speedups
+from ocularshards.training.step import step
+from ocularshards.training.step.routes import allowed_routes
 
 DEVICE, SIZE = os.environ.get("FAULTS_DEVICE", "cpu"), int(os.environ["WORLD_SIZE"])
 FAULTY = int(os.environ["RANK"]) == SIZE - 1

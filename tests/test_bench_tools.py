@@ -14,8 +14,8 @@ from bench.kernels import Launch
 from bench.steps import RATE, paper_step, untrained
 from ocularshards.kernels import launching
 from ocularshards.loading.loader import empty_batch
-from ocularshards.models.files import read_card
-from ocularshards.training.routes import Route
+from ocularshards.models.card import read_card
+from ocularshards.training.step.routes import Route
 
 pytestmark = pytest.mark.slow
 ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

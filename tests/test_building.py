@@ -21,7 +21,7 @@ from support import COMMAND, cli, contents, descendants, free_port, run, started
 from bench import inputs
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, build
 from ocularshards.building.plan import assign_to_shards
-from ocularshards.sources import read_ahead
+from ocularshards.sources import catalog as read_ahead
 from ocularshards.sources.catalog import Face
 
 

@@ -16,10 +16,10 @@ from PIL import Image
 from support import cli, compare, embed, evaluate, run
 
 from ocularshards import EvaluateOptions, Gallery, LandmarkOptions, Matcher, OcularshardsError, export, search
-from ocularshards.exporting.int8 import carried_over
+from ocularshards.exporting import carried_over
 from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.inference.thresholds import Threshold, Thresholds
-from ocularshards.sources.readers.landmarks import read_landmarks
+from ocularshards.tables.landmarks import read_landmarks
 
 QUICK = EvaluateOptions(resamples=0)
 TABLE = "bb_landmark/loose_landmark_test.csv"

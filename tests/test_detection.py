@@ -17,11 +17,11 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from support import contents, face_model, run, started
 
 from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, build
-from ocularshards.building import detectors
+from ocularshards.building import cropper as detectors
 from ocularshards.building.workers import InProcess
 from ocularshards.cropping.detector.batching import View, run_alone, run_together
-from ocularshards.cropping.detector.detection import detect
 from ocularshards.cropping.detector.network import Network
+from ocularshards.cropping.detector.search import detect
 from ocularshards.cropping.photo import Photo
 
 

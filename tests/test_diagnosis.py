@@ -9,11 +9,13 @@ import torch
 from support import cli, run, torchrun
 
 import ocularshards
-from ocularshards import TrainOptions, onnx_sessions
+from ocularshards import TrainOptions
+from ocularshards.hardware import onnx as onnx_sessions
 from ocularshards.kernels import networks
 from ocularshards.loading.loader import Feed
-from ocularshards.training import fitting, rehearsal
-from ocularshards.training.routes import Route
+from ocularshards.training import rehearsal
+from ocularshards.training.step import choice as fitting
+from ocularshards.training.step.routes import Route
 
 TINY = ("doctor", "--net", "tiny:net", "--device", "cpu")
 
@@ -60,7 +62,7 @@ def test_a_route_that_fails_its_check_is_a_failure_that_still_gives_the_slower_r
 def test_a_gpu_provider_that_does_not_start_fails_and_one_that_is_not_installed_does_not(monkeypatch):
     monkeypatch.setattr(onnx_sessions, "count_gpus", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr("ocularshards.devices.installed_gpu", lambda: None)
+    monkeypatch.setattr("ocularshards.hardware.torch.installed_gpu", lambda: None)
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
     assert re.search(r'ok +ONNX Runtime: .*"onnxruntime-gpu\[cuda,cudnn\]"', cli("doctor", "--net", "tiny:net"))
 

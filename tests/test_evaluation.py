@@ -13,11 +13,11 @@ from sklearn.metrics import roc_auc_score
 from support import COMMAND, cli, contents, embed, evaluate, run, started, wait_for
 
 from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, TrainOptions, build, train
-from ocularshards.evaluation import output as output_module
 from ocularshards.evaluation import protocols
-from ocularshards.evaluation.report import paper
-from ocularshards.evaluation.report.rate_tables import make_tables
 from ocularshards.evaluation.results import Result
+from ocularshards.report import run as output_module
+from ocularshards.report import tables as paper
+from ocularshards.report.tables import make_tables
 from ocularshards.synthetic import ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
@@ -103,7 +103,7 @@ def test_a_failed_evaluation_leaves_the_earlier_report_and_a_damaged_cache_is_ma
 def test_evaluations_take_turns_at_a_folder_and_clear_what_a_killed_one_left(test_set, tmp_path):
     descriptors, out = descriptors_for(test_set, tmp_path / "d.parquet"), tmp_path / "report"
     script = (
-        "import pathlib, sys, time\nfrom ocularshards.evaluation.score_store import publishing, replacing_report\n"
+        "import pathlib, sys, time\nfrom ocularshards.evaluation.verification import publishing, replacing_report\n"
         "with replacing_report(pathlib.Path(sys.argv[1])) as staging:\n"
         "    with publishing(staging / 'scores/all/stale.parquet') as partial: partial.touch()\n"
         "    time.sleep(600)"

@@ -12,7 +12,7 @@ import torch
 from support import cli, load_model
 
 from ocularshards import ShardSet, TrainOptions, train, verify
-from ocularshards.training.checkpoints import read_checkpoint
+from ocularshards.training.records import read_checkpoint
 
 STORED = Path(__file__).parent / "formats" / "1"
 # Each format's set, model and checkpoint. Both runs are on the set of format 1.

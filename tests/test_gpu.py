@@ -15,17 +15,17 @@ from support import COMMAND, ROOT, run, torchrun
 import ocularshards
 from bench.steps import group_of_one, paper_step, untrained
 from ocularshards import Augmentation, Loader, OcularshardsError, ShardSet
-from ocularshards.inference.similarity import score_pairs
-from ocularshards.inference.torch_describer import TorchDescriber
+from ocularshards.evaluation.trials import score_pairs
+from ocularshards.inference.torch import TorchDescriber
 from ocularshards.kernels import networks
 from ocularshards.loading.loader import empty_batch
 from ocularshards.models.backbones import FUSED, make_backbone
 from ocularshards.training import ranks as ranks_module
-from ocularshards.training import step as step_module
 from ocularshards.training.ranks import Ranks
-from ocularshards.training.routes import Route
-from ocularshards.training.speedups import speed_up
-from ocularshards.training.step_check import StepCheck
+from ocularshards.training.step import step as step_module
+from ocularshards.training.step.check import StepCheck
+from ocularshards.training.step.choice import speed_up
+from ocularshards.training.step.routes import Route
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)

@@ -8,10 +8,10 @@ import sys
 import pytest
 from support import COMMAND, ROOT, metrics, run, torchrun
 
-from ocularshards.locks import locked
+from ocularshards.base.files import locked
 from ocularshards.models.backbones import FUSED
-from ocularshards.training.provenance import earlier_starts
-from ocularshards.training.routes import Route
+from ocularshards.training.records import earlier_starts
+from ocularshards.training.step.routes import Route
 
 pytestmark = pytest.mark.gpu
 

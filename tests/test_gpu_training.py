@@ -13,8 +13,8 @@ from ocularshards import Augmentation, Loader, TrainOptions, train
 from ocularshards.models.backbones import FUSED
 from ocularshards.models.heads import HEADS
 from ocularshards.training.objectives import OBJECTIVES
-from ocularshards.training.provenance import earlier_starts
-from ocularshards.training.routes import Route
+from ocularshards.training.records import earlier_starts
+from ocularshards.training.step.routes import Route
 
 pytestmark = pytest.mark.gpu
 TINY = TrainOptions(net="tiny:net", recipe="demo", epochs=8, batch_size=32, set=("validation=0.1",))

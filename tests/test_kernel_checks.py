@@ -17,7 +17,7 @@ from ocularshards.kernels.lazy import LINEAR, RELU, RELU6, LazyGradient, LazyMap
 from ocularshards.kernels.networks import FusedBackbone, fits
 from ocularshards.kernels.pooling import MaxPool
 from ocularshards.kernels.projection import Projection
-from ocularshards.kernels.tuning.search import Recording
+from ocularshards.kernels.tuning import Recording
 
 zeros = torch.zeros
 

@@ -25,8 +25,8 @@ from ocularshards import (
     build,
     train,
 )
-from ocularshards.sources.readers.labels import read_labels
 from ocularshards.synthetic import ufpr
+from ocularshards.tables.labels import read_labels
 
 PATTERN = r"(?P<identity>C\d+)S(?P<session>\d)I\d+(?P<side>[LR])"
 ONE = {"workers": 1}

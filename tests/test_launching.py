@@ -3,8 +3,10 @@
 import copy
 import itertools
 import json
+import pickle
 import random
 import sys
+from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -17,12 +19,12 @@ from support import ROOT, cli, run
 
 from bench.no_gpu import stand_in_driver
 from ocularshards import TuneOptions
-from ocularshards.kernels import elementwise, launching, networks, tiles
+from ocularshards.kernels import elementwise, launching, networks, tiles, tuning
+from ocularshards.kernels import tuning as search
+from ocularshards.kernels import tuning as timing
 from ocularshards.kernels.lazy import LazyMap
-from ocularshards.kernels.tuning import run as tuning
-from ocularshards.kernels.tuning import search, timing
 from ocularshards.models.backbones import make_backbone
-from ocularshards.training import tune
+from ocularshards.training import tuning as tune
 
 CPU = torch.device("cpu")
 
@@ -85,10 +87,10 @@ def check_tuning(home, net):
         action()
         return float(sum(launch["num_warps"] for launch in launches))
 
-    def compile_here(trials, seconds):
-        for launch, sizes in trials:
-            if sizes["BM"] <= 32:
-                launch.attempt(sizes)
+    def submit(function, *arguments):
+        """Compile in this process, which has the stand-in, from what a worker would receive."""
+        (future := Future()).set_result(function(*pickle.loads(pickle.dumps(arguments))))
+        return future
 
     def attempt(launch, sizes, real=search.Launch.attempt):
         real(launch, sizes)
@@ -107,7 +109,8 @@ def check_tuning(home, net):
         mock.patch.multiple(timing, microseconds=microseconds, captured_microseconds=microseconds),
         mock.patch.multiple(tune, choose_device=lambda _: CPU, make_backbone=lambda *_: backbone),
         # A second passes at each look at the clock.
-        mock.patch.multiple(tuning, _try_all=compile_here, time=SimpleNamespace(monotonic=itertools.count().__next__)),
+        mock.patch.object(tuning, "time", SimpleNamespace(monotonic=itertools.count().__next__)),
+        mock.patch.object(tuning, "_compilers", lambda: mock.Mock(submit=submit)),
         mock.patch.object(search.Launch, "attempt", attempt),
         card_for(32, launches, []),
     ):

@@ -8,11 +8,11 @@ import torch
 from nvidia.dali import Pipeline
 
 from ocularshards import Augmentation, BuildOptions, Loader, OcularshardsError, ShardSet, build
-from ocularshards.loading import pipeline
+from ocularshards.loading import loader as pipeline
 from ocularshards.loading.augmentation import DRAWS
 from ocularshards.loading.loader import SequentialLoader
-from ocularshards.shards.manifest import Geometry
-from ocularshards.shards.reader import StreamReader
+from ocularshards.shards.format import Geometry
+from ocularshards.shards.read import StreamReader
 
 EVERYTHING = Augmentation(10, 0.1, 0.1, 0.3, 0.3, 0.3, 10, 0.2, 0.5, 0.5, 0.5, 0.5, random_crop=True)
 

@@ -14,13 +14,15 @@ import pytest
 import torch
 from support import ROOT, cli, run, started, torchrun, wait_for
 
-from ocularshards import OcularshardsError, ShardSet, TrainOptions, caches, gpus, prefetch
-from ocularshards.devices import choose_device
-from ocularshards.loading.pipeline import check_dali
-from ocularshards.locks import locked
+from ocularshards import OcularshardsError, ShardSet, TrainOptions, prefetch
+from ocularshards.base import files as caches
+from ocularshards.base.files import locked
+from ocularshards.hardware import gpus
+from ocularshards.hardware.torch import choose_device
+from ocularshards.loading.loader import check_dali
 from ocularshards.training import ranks
-from ocularshards.training.routes import Route, allowed_routes
-from ocularshards.training.speedups import obstacles_here
+from ocularshards.training.step.choice import obstacles_here
+from ocularshards.training.step.routes import Route, allowed_routes
 
 
 @pytest.fixture
@@ -163,7 +165,7 @@ def test_compilers_cache_on_the_node_unless_the_user_has_placed_them():
 
 
 def test_workers_take_turns_at_the_gpus_and_a_dead_ones_turn_is_free(tmp_path):
-    script = "import time; from ocularshards.gpus import worker_slot; print(worker_slot(), flush=True); time.sleep(99)"
+    script = "import time, ocularshards.hardware.gpus as gpus; print(gpus.worker_slot(), flush=True); time.sleep(99)"
     with ExitStack() as stack:
 
         def worker():
@@ -288,7 +290,7 @@ def test_the_users_number_of_threads_is_left_alone(monkeypatch, request, variabl
 @pytest.mark.slow
 @pytest.mark.parametrize("users", [{}, {"OMP_NUM_THREADS": "1"}])
 def test_torchruns_own_limit_on_threads_is_told_from_the_users(users):
-    script = "from ocularshards.machine import user_set_threads; print(f'<{user_set_threads()}>')"
+    script = "from ocularshards.hardware.cpu import user_set_threads; print(f'<{user_set_threads()}>')"
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"} | users
     output = run(*torchrun(2), "--no-python", sys.executable, "-c", script, env=environment)
     assert output.count(f"<{bool(users)}>") == 2

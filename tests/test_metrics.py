@@ -4,11 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from ocularshards.evaluation.bootstrap import Bootstrap, interval
-from ocularshards.evaluation.fusion import Fusion, groups
-from ocularshards.evaluation.metrics import Roc, rates, sorted_scores, threshold_at
-from ocularshards.evaluation.trials import make_trials, places_in
-from ocularshards.inference.similarity import metrics_for, score_pairs
+from ocularshards.evaluation.analysis import Fusion, groups
+from ocularshards.evaluation.statistics import Bootstrap, Roc, interval, rates, sorted_scores, threshold_at
+from ocularshards.evaluation.trials import make_trials, metrics_for, places_in, score_pairs
 
 tied_scores = st.lists(st.integers(0, 12), min_size=1, max_size=40)
 

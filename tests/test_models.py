@@ -14,9 +14,8 @@ from ocularshards.models.backbones import BACKBONES, backbone_spec, make_backbon
 from ocularshards.models.card import HeadSpec
 from ocularshards.models.heads import make_head
 from ocularshards.training.recipe import Recipe
-from ocularshards.training.routes import Route
-from ocularshards.training.step import RoutedLoss
-from ocularshards.training.task import Task
+from ocularshards.training.step.routes import Route
+from ocularshards.training.step.step import RoutedLoss, Task
 
 DOWNLOADS = pytest.mark.skipif(
     not os.environ.get("OCULARSHARDS_DOWNLOADS"), reason="downloads weights: set OCULARSHARDS_DOWNLOADS"

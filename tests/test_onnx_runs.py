@@ -11,7 +11,7 @@ from support import cli, compare, embed, evaluate, face_model
 
 from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, ShardSet, build
 from ocularshards.cropping.geometry import TEMPLATE, aligned_view
-from ocularshards.sources.readers.landmarks import read_landmarks
+from ocularshards.tables.landmarks import read_landmarks
 
 QUICK = EvaluateOptions(resamples=0)
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ocularshards.loading.order import Order
-from ocularshards.shards import layout
-from ocularshards.shards.layout import Groups
+from ocularshards.shards import read as layout
+from ocularshards.shards.read import Groups
 
 
 def dealt(size, shards, blocks_each, seed=0):

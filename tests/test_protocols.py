@@ -13,15 +13,14 @@ from hypothesis import strategies as st
 from support import cli, evaluate
 
 from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, build
-from ocularshards.evaluation import gallery_search
+from ocularshards.evaluation import identification as gallery_search
 from ocularshards.evaluation.groups import Grouping
-from ocularshards.evaluation.metrics import fold_accuracies
 from ocularshards.evaluation.protocols import gallery
-from ocularshards.evaluation.protocols import listed as listed_pairs
+from ocularshards.evaluation.protocols import pairs as listed_pairs
+from ocularshards.evaluation.statistics import fold_accuracies
 from ocularshards.inference.descriptors import write_descriptors
-from ocularshards.sources.readers.pair_pickle import read_pair_pickle
-from ocularshards.sources.readers.pairs import read_pairs
 from ocularshards.synthetic import ms1m
+from ocularshards.tables.pairs import read_pair_pickle, read_pairs
 
 
 def described(folder, path, noise=1.0):

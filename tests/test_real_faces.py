@@ -17,9 +17,9 @@ from bench.quality import median_psnr
 from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, OcularshardsError, ShardSet, build
 from ocularshards.cropping.geometry import TEMPLATE
 from ocularshards.evaluation import protocols
-from ocularshards.sources.readers import recordio
-from ocularshards.sources.readers.landmarks import read_landmarks
+from ocularshards.sources import recordio
 from ocularshards.synthetic.vggface2 import write_split
+from ocularshards.tables.landmarks import read_landmarks
 
 EYES = ("p1x", "p1y", "p2x", "p2y")
 

@@ -12,7 +12,7 @@ from support import cli, compare
 from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, ShardSet, build
 from ocularshards.cropping import crops
 from ocularshards.cropping.geometry import LANDMARKS
-from ocularshards.sources.readers.landmarks import read_landmarks
+from ocularshards.tables.landmarks import read_landmarks
 
 pytestmark = pytest.mark.slow
 

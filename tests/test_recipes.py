@@ -15,8 +15,8 @@ import ocularshards
 from ocularshards import Augmentation, BuildOptions, OcularshardsError, TrainOptions, train
 from ocularshards.models.backbones import BACKBONES
 from ocularshards.models.heads import HEADS
-from ocularshards.training.checkpoints import read_checkpoint
-from ocularshards.training.recipe_files import BUILT_IN, RecipeSource, parse_setting, read_recipe
+from ocularshards.training.recipe import BUILT_IN, RecipeSource, parse_setting, read_recipe
+from ocularshards.training.records import read_checkpoint
 
 TINY = TrainOptions(net="tiny:net", recipe="paper", batch_size=32)
 

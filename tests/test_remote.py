@@ -21,7 +21,7 @@ from support import COMMAND, cli, contents, free_port, run
 from web_store import serving
 
 from ocularshards import OcularshardsError, ShardSet, prefetch, verify
-from ocularshards.files import without_secrets
+from ocularshards.errors import without_secrets
 from ocularshards.shards import cache, remote, store
 
 SECRET = "a-very-secret-key"

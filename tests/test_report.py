@@ -15,15 +15,10 @@ from support import cli, evaluate, run
 from test_evaluation import QUICK, compiled, descriptors_for, one
 
 from ocularshards import TrainOptions, __version__, train
-from ocularshards.evaluation import report
-from ocularshards.evaluation.notes import MODEL_NAME, Note, Severity, merged
-from ocularshards.evaluation.report.document import Document
-from ocularshards.evaluation.report.latex import latex
-from ocularshards.evaluation.report.markdown import markdown
-from ocularshards.evaluation.report.rate_tables import make_tables
-from ocularshards.evaluation.report.tables import Table
-from ocularshards.evaluation.report.terminal import print_report
-from ocularshards.evaluation.results import Difference, Result
+from ocularshards.evaluation.results import MODEL_NAME, Difference, Note, Result, Severity, merged
+from ocularshards.report import run as report
+from ocularshards.report.formats import Document, Table, latex, markdown, print_report
+from ocularshards.report.tables import make_tables
 
 QUICK = replace(QUICK, calibrate=False)
 ODD_NAMES = ["α=0.5 Δλ", "Zoë_Łódź ą", "模型 🙂" * 9, "W" * 70, "runs/" * 20, "a\tb\x07\x1b[2J\n\\end"]

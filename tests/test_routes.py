@@ -10,8 +10,8 @@ import torch
 from support import ROOT, metrics, run, torchrun
 
 from ocularshards import OcularshardsError, TrainOptions, train
-from ocularshards.training.checkpoints import read_checkpoint
-from ocularshards.training.routes import Route, allowed_routes
+from ocularshards.training.records import read_checkpoint
+from ocularshards.training.step.routes import Route, allowed_routes
 
 SURVIVABLE = (
     *("none", "no-fit", "wrong-kernel", "no-capture", "named", "no-all-reduce", "drift"),

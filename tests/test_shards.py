@@ -15,7 +15,7 @@ from support import COMMAND, cli, run
 from torch.utils.data import DataLoader
 
 from ocularshards import OcularshardsError, ShardSet, stream
-from ocularshards.shards.photo_sample import overlap, sample_of
+from ocularshards.shards.statistics import overlap, sample_of
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from support import HEADER, cli, contents, smooth_picture, statuses
 from bench import inputs
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, build, info
 from ocularshards.cropping.geometry import TEMPLATE
-from ocularshards.sources.readers.photos import walk
+from ocularshards.sources.photos import walk
 from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
@@ -390,7 +390,7 @@ def test_a_tree_lists_alike_from_fast_and_slow_storage_and_no_folder_stays_open(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "3/a/circle").symlink_to(tmp_path / "3")
-    monkeypatch.setattr("ocularshards.sources.readers.photos._SLOW_SECONDS", -1 if slow else 999)
+    monkeypatch.setattr("ocularshards.sources.photos._SLOW_SECONDS", -1 if slow else 999)
     unread, open_files = [], psutil.Process().num_fds()
     assert sorted(walk(tmp_path, unread)) == sorted(expected) and unread == ["3/raw.heic"]
     next(walk(tmp_path))

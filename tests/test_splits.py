@@ -24,8 +24,8 @@ from ocularshards import (
     train,
     verify,
 )
-from ocularshards.shards.union import SetUnion
-from ocularshards.sources.readers.identity_lists import as_csv, listed_identities
+from ocularshards.shards.shardset import SetUnion
+from ocularshards.tables.labels import as_csv, listed_identities
 
 
 def crops(folder):

@@ -32,9 +32,9 @@ from ocularshards import (
     verify,
 )
 from ocularshards.loading.batches import JpegBatches
-from ocularshards.models.files import read_card
+from ocularshards.models.card import read_card
 from ocularshards.shards import store
-from ocularshards.training.checkpoints import read_checkpoint
+from ocularshards.training.records import read_checkpoint
 
 OPTIONS = TrainOptions(net="tiny:wide_net", recipe="paper", batch_size=48, epochs=1)
 ARGUMENTS = ("--net", OPTIONS.net, "--recipe", OPTIONS.recipe, "--batch-size", OPTIONS.batch_size)

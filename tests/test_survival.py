@@ -14,10 +14,10 @@ from support import COMMAND, ROOT, TORCHRUN, descendants, free_port, metrics, ru
 
 from ocularshards import TrainOptions
 from ocularshards.loading.order import Order
-from ocularshards.shards.union import SetUnion
-from ocularshards.training.checkpoints import read_checkpoint
-from ocularshards.training.run_config import make_config
-from ocularshards.training.split import split
+from ocularshards.shards.shardset import SetUnion
+from ocularshards.training.config import make_config
+from ocularshards.training.data import split
+from ocularshards.training.records import read_checkpoint
 
 BATCH = 16
 # Several ranks first take these steps on made-up batches, to check their exchange of gradients.

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from support import HEADER
 
 from ocularshards import OcularshardsError
-from ocularshards.sources import pose
-from ocularshards.sources.readers import names, recordio
-from ocularshards.sources.readers.labels import read_labels
-from ocularshards.sources.readers.landmarks import read_landmarks
-from ocularshards.sources.readers.pairs import read_pairs
+from ocularshards.sources import recordio
+from ocularshards.sources import vggface2 as pose
 from ocularshards.synthetic.ms1m import record
+from ocularshards.tables import names
+from ocularshards.tables.labels import read_labels
+from ocularshards.tables.landmarks import read_landmarks
+from ocularshards.tables.pairs import read_pairs
 
 styles = st.fixed_dictionaries(
     {

@@ -14,11 +14,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from ocularshards import BuildOptions, EvaluateOptions, ShardSet, TrainOptions, build, train
 from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.models.model import Model
-from ocularshards.shards.union import SetUnion
-from ocularshards.training.checkpoints import read_checkpoint
-from ocularshards.training.objectives.teacher import Targets, read_targets, unpacked
+from ocularshards.shards.shardset import SetUnion
+from ocularshards.training.objectives import Targets, read_targets, unpacked
 from ocularshards.training.recipe import Recipe
-from ocularshards.training.task import Task
+from ocularshards.training.records import read_checkpoint
+from ocularshards.training.step.step import Task
 
 TINY = TrainOptions(net="tiny:net", batch_size=32, recipe="demo")
 

@@ -13,22 +13,19 @@ from support import cli, contents, evaluate, load_model, metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, TrainOptions, build, train
-from ocularshards.locks import locked
+from ocularshards.base.files import locked
 from ocularshards.models.card import HeadSpec
 from ocularshards.models.heads import HEADS, make_head
 from ocularshards.models.model import Model
-from ocularshards.shards.union import SetUnion
+from ocularshards.shards.shardset import SetUnion
 from ocularshards.synthetic import ms1m
+from ocularshards.training.config import continued, make_config, with_batch
 from ocularshards.training.curves import curves
-from ocularshards.training.objectives.classification import Classification
-from ocularshards.training.recipe import Recipe
-from ocularshards.training.recipe_files import read_recipe
-from ocularshards.training.routes import Route
-from ocularshards.training.run_config import continued, make_config, with_batch
-from ocularshards.training.schedule import Position, Schedule
-from ocularshards.training.split import held_out, split
-from ocularshards.training.step import RoutedLoss
-from ocularshards.training.task import Task
+from ocularshards.training.data import held_out, split
+from ocularshards.training.objectives import Classification
+from ocularshards.training.recipe import Position, Recipe, Schedule, read_recipe
+from ocularshards.training.step.routes import Route
+from ocularshards.training.step.step import RoutedLoss, Task
 
 TINY = TrainOptions(net="tiny:net", recipe="paper", batch_size=32)
 

@@ -8,10 +8,10 @@ import torch
 from support import cli, evaluate, load_model
 
 from ocularshards import BuildOptions, Loader, OcularshardsError, ShardSet, TrainOptions, build, train
-from ocularshards.shards.union import SetUnion
+from ocularshards.shards.shardset import SetUnion
 from ocularshards.synthetic import ufpr
-from ocularshards.training.run_config import make_config
-from ocularshards.training.split import split
+from ocularshards.training.config import make_config
+from ocularshards.training.data import split
 
 TINY = TrainOptions(net="tiny:net", recipe="paper", batch_size=16, max_steps=3)
 

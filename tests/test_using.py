@@ -18,7 +18,7 @@ from support import COMMAND, HEADER, cli, compare, contents, embed, evaluate, ru
 import ocularshards
 from bench import inputs
 from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, ShardSet, TrainOptions, build, export, train
-from ocularshards.files import guard_file
+from ocularshards.base.files import guard_file
 from ocularshards.sources import unlabelled
 
 

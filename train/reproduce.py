@@ -16,9 +16,8 @@ from typing import Any
 import click
 
 from ocularshards.cli.common import command
-from ocularshards.errors import OcularshardsError
-from ocularshards.files import without_secrets
-from ocularshards.training.routes import RouteNotes
+from ocularshards.errors import OcularshardsError, without_secrets
+from ocularshards.training.step.routes import RouteNotes
 
 NETS = ("resnet50", "mobilenetv2", "squeezenet")
 _EXISTING = click.Path(exists=True, path_type=Path)
@@ -97,7 +96,7 @@ def visible_gpus() -> list[str]:
     """Empty only where there is none: a GPU that torch cannot use is an error."""
     import torch
 
-    from ocularshards.devices import choose_device
+    from ocularshards.hardware.torch import choose_device
 
     if not torch.cuda.is_available():
         choose_device("auto")

@@ -7,7 +7,7 @@ import numpy as np
 
 from bench.epoch import Batch, Job
 from ocularshards import ShardSet
-from ocularshards.shards.manifest import read_manifest
+from ocularshards.shards.format import read_manifest
 
 
 def front_to_back(job: Job) -> Iterator[Batch]:

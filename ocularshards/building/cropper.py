@@ -2,27 +2,32 @@
 
 import os
 import secrets
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
+from ocularshards.base.files import local_path, locked
+from ocularshards.base.progress import log
 from ocularshards.cropping import crops, jpeg
 from ocularshards.cropping.detector.batching import FaceNetwork, run_together
-from ocularshards.cropping.detector.detection import Detection, detect
+from ocularshards.cropping.detector.search import Detection, check_landmarks, detect
 from ocularshards.cropping.geometry import box_around, screen
-from ocularshards.cropping.landmark_check import check_landmarks
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected, Status
-from ocularshards.errors import needs
-from ocularshards.gpus import worker_slot
-from ocularshards.onnx_files import whole_checksum
-from ocularshards.shards.manifest import SetOptions
-from ocularshards.sources.catalog import Face
-from ocularshards.sources.read_ahead import Read
+from ocularshards.errors import OcularshardsError, needs, one_line
+from ocularshards.hardware.cpu import Workers
+from ocularshards.hardware.gpus import worker_slot
+from ocularshards.hardware.onnx_files import whole_checksum
+from ocularshards.options import Device, LandmarkOptions
+from ocularshards.shards.format import SetOptions
+from ocularshards.sources.catalog import Face, Read
 
 # The photos that are searched together: at most so many on a CPU and on a GPU, with at most so many pixels.
 _CPU_GROUP, _GPU_GROUP, _GROUP_PIXELS = 64, 256, 32_000_000
@@ -152,3 +157,74 @@ def load_network(detector: Detector) -> FaceNetwork:
     # A cluster's workers may each be shown another card as their first.
     copy = f"{detector.path} {os.environ.get('CUDA_VISIBLE_DEVICES')} {gpu}".encode()
     return Network(detector.path, gpu, detector.secret + copy if sys.platform == "linux" else None)
+
+
+# Where insightface 2.1 gets its packs.
+PACKS = "https://github.com/deepinsight/insightface/releases/download/model-zoo/"
+
+
+def prepare_detector(options: LandmarkOptions, workers: Workers) -> Detector:
+    # A worker is asked, because the node that starts a cluster's build seldom has a GPU itself.
+    gpus, advice = next(workers.map(_gpus, [options.device]))
+    name = str(options.detector)
+    path = _on_disk(name) or _download(name)
+    if not Path(name).is_file():
+        log.warning("The weights of insightface's %s are for non-commercial research only.", name)
+    if advice:
+        log.warning("There is a GPU. To detect on it, %s", advice)
+    log.info("Detecting with %s on %s.", path.name, f"{gpus} GPU(s)" if gpus else "the CPU")
+    return Detector(path.resolve(), gpus)
+
+
+def detector_at_hand(options: LandmarkOptions) -> Detector | None:
+    """For checking a table: the detector, if it is on this machine and can run. Nothing is downloaded for that."""
+    path = _on_disk(str(options.detector))
+    return Detector(path.resolve(), 0) if path and find_spec("onnxruntime") and find_spec("onnx") else None
+
+
+def _gpus(device: Device) -> tuple[int, str | None]:
+    """Return how many GPUs to detect on, and what to do about any that cannot be used."""
+    with needs("infer"):
+        from ocularshards.hardware.onnx import GPU_ADVICE, usable_gpus
+
+    gpus, idle = usable_gpus(device)
+    return gpus, GPU_ADVICE if idle else None
+
+
+def _folder_of(pack: str) -> Path:
+    """The one that insightface itself uses."""
+    return Path.home() / ".insightface/models" / pack
+
+
+def _on_disk(name: str) -> Path | None:
+    if local_path(name).is_file():
+        return Path(name)
+    if not name.isidentifier():
+        raise OcularshardsError(f"There is no detector at {name}.")
+    files = sorted(_folder_of(name).rglob("*.onnx"))
+    return next((path for path in files if path.name.startswith(("det_", "scrfd"))), None)
+
+
+def _download(pack: str) -> Path:
+    from http.client import HTTPException
+    from urllib.request import urlopen
+    from zipfile import BadZipFile, ZipFile
+
+    folder, url = _folder_of(pack), f"{PACKS}{pack}.zip"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with locked(folder.parent.with_name(f"{pack}.lock")), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        if not any(folder.glob("*")):
+            log.info("Downloading %s.", url)
+            try:
+                with urlopen(url, timeout=60) as response, Path(scratch, "pack.zip").open("wb+") as archive:
+                    shutil.copyfileobj(response, archive)
+                    ZipFile(archive).extractall(Path(scratch, "pack"))
+                Path(scratch, "pack").replace(folder)
+            except (OSError, HTTPException, BadZipFile) as error:
+                raise OcularshardsError(
+                    f"Cannot download the pack {pack} from {url} ({one_line(error)}). Without a network, unpack it "
+                    f"into {folder}, or give an ONNX file with --detector, or a table with --landmarks."
+                ) from None
+    if path := _on_disk(pack):
+        return path
+    raise OcularshardsError(f"{folder} has no detector, named det_*.onnx or scrfd*.onnx. Name one with --detector.")

@@ -10,16 +10,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
-from ocularshards.building.whole_faces import refuse_whole_faces
 from ocularshards.cropping.geometry import BOX, LANDMARKS
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
-from ocularshards.identities import one_spelling
 from ocularshards.options import ALIGNED_SIZE, SIZE, BuildOptions
-from ocularshards.shards.manifest import TEST_PAIRS, SetOptions
-from ocularshards.sources.catalog import ATTRIBUTE, Catalog
-from ocularshards.sources.filters import Filters, are_rough
-from ocularshards.sources.readers.columns import has
+from ocularshards.shards.format import TEST_PAIRS, SetOptions
+from ocularshards.sources.catalog import ATTRIBUTE, Catalog, Filters, are_rough
+from ocularshards.tables.names import one_spelling
+from ocularshards.tables.text import has
 
 CHUNK = 1 << 17
 
@@ -66,7 +64,7 @@ def resolve(catalog: Catalog, options: BuildOptions, detector: str | None) -> Se
     """Return the options that the set records, with the defaults filled in."""
     filters = Filters() if catalog.content == "eyes" else catalog.filters.under(options)
     size = options.size or (ALIGNED_SIZE if options.crop == "aligned" else SIZE)
-    resolved = SetOptions(
+    return SetOptions(
         crop=options.crop,
         size=size,
         eye_spacing=options.eye_spacing or size,
@@ -80,8 +78,6 @@ def resolve(catalog: Catalog, options: BuildOptions, detector: str | None) -> Se
         shard_size=options.shard_size,
         seed=options.seed,
     )
-    refuse_whole_faces(catalog, options, resolved)
-    return resolved
 
 
 def make_plan(catalog: Catalog, options: SetOptions) -> Plan:

@@ -10,17 +10,17 @@ import pyarrow.parquet as pq
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from ocularshards.base.files import StrPath, local_path, publish, publishing, sync
+from ocularshards.base.progress import Progress, log
 from ocularshards.building.plan import shard_count
 from ocularshards.building.workspace import Fingerprint, Workspace
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath, local_path, publish, publishing, sync
-from ocularshards.identities import linked, name_key
 from ocularshards.options import SplitOptions
-from ocularshards.progress import Progress, log
-from ocularshards.shards.manifest import FACES, INDEX, MANIFEST, Counts, File, Manifest, Shard
+from ocularshards.shards.format import FACES, INDEX, MANIFEST, Counts, File, Manifest, Shard
+from ocularshards.shards.inspect import verify
 from ocularshards.shards.shardset import ShardSet
-from ocularshards.shards.verification import verify
-from ocularshards.shards.writing import Sample, shard_name, write_shard
+from ocularshards.shards.write import Sample, shard_name, write_shard
+from ocularshards.tables.names import linked, name_key
 
 
 def split(

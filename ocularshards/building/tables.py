@@ -11,17 +11,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ocularshards.background import map_ahead
+from ocularshards.base.files import publishing
+from ocularshards.base.threads import map_ahead
 from ocularshards.building.plan import CHUNK, Plan
 from ocularshards.building.workspace import OUTCOME, Fingerprint, Workspace
 from ocularshards.cropping.geometry import LANDMARKS, far_too_small
 from ocularshards.cropping.status import Status
-from ocularshards.files import publishing
-from ocularshards.shards.manifest import FACES, INDEX, Counts, File, Manifest
-from ocularshards.shards.writing import shard_name
-from ocularshards.sources.catalog import ATTRIBUTE
-from ocularshards.sources.filters import ROUGH
-from ocularshards.sources.readers.columns import has, matrix
+from ocularshards.shards.format import FACES, INDEX, Counts, File, Manifest
+from ocularshards.shards.write import shard_name
+from ocularshards.sources.catalog import ATTRIBUTE, ROUGH
+from ocularshards.tables.text import has, matrix
 
 _STATUS_NAMES = pa.array([status.name for status in Status])
 _INDEXED = ("source", "identity", "face", "pose", "position")

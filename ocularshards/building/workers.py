@@ -15,9 +15,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ocularshards.base.progress import log, silence_pillow
+from ocularshards.base.threads import usable_cores
 from ocularshards.errors import OcularshardsError, needs
-from ocularshards.machine import NO_IDLE_THREADS, keep_freed_memory, usable_cores
-from ocularshards.progress import log, silence_pillow
+from ocularshards.hardware.cpu import NO_IDLE_THREADS, keep_freed_memory
 
 _AGAIN = "Run the same command again to go on from the finished shards."
 
@@ -100,7 +101,7 @@ def _start_worker(parent: int) -> None:
     silence_pillow()
     if os.name == "posix":
         threading.Thread(target=leave_with_parent, daemon=True).start()
-    import ocularshards.building.task  # noqa: F401
+    import ocularshards.building.workspace  # noqa: F401
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import click
 
 import ocularshards
-from ocularshards.cli import evaluation, models, runs, sets
+from ocularshards.cli import models, runs, sets
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, epilog="\b\nExample:\n  ocularshards demo")
@@ -12,7 +12,7 @@ def main() -> None:
     """Build eye-crop shards from face data sets, train periocular networks on them, and evaluate those."""
 
 
-for _module in (sets, runs, evaluation, models):
+for _module in (sets, runs, models):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             main.add_command(_command)

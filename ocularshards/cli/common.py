@@ -16,10 +16,10 @@ from typing import Any
 import click
 from msgspec import inspect
 
-from ocularshards.constraints import type_of
+from ocularshards.base.progress import silence_pillow
+from ocularshards.base.records import type_of
 from ocularshards.errors import OcularshardsError, hide_secrets, needs
 from ocularshards.options import Options, flag
-from ocularshards.progress import silence_pillow
 
 _INPUTS = (
     *("data", "eval_data", "labels", "pattern", "landmarks", "pose_list", "split", "fold"),

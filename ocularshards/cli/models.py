@@ -1,4 +1,4 @@
-"""Commands that use a trained model."""
+"""Commands that evaluate a trained model, or use it."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,7 +6,26 @@ import click
 
 import ocularshards
 from ocularshards.cli.common import command, options_of
-from ocularshards.options import CACHE, CACHE_LIMIT, TRUST_CODE, LandmarkOptions
+from ocularshards.options import CACHE, CACHE_LIMIT, TRUST_CODE, EvaluateOptions, LandmarkOptions
+
+
+@command("ocularshards evaluate run other-run --data test-set --out report")
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option("--data", required=True, metavar="SET", help="The folder or URL of the set to test on.")
+@click.option("--out", required=True, metavar="DIR", help="The report's folder.")
+@options_of(EvaluateOptions)
+def evaluate(runs: tuple[str, ...], data: str, out: str, **options: Any) -> None:
+    """Measure error rates, fuse the models, and write tables, figures and report.html.
+
+    A RUN may also be a model file, an ONNX file, or a Parquet file of descriptors as `embed` writes them.
+    """
+    evaluation = ocularshards.evaluate(runs, data, out, EvaluateOptions(**options))
+
+    from ocularshards.report.formats import print_report
+
+    print_report(evaluation.document)
+    click.echo(f"Wrote {out}/report.html and results.json.")
+
 
 if TYPE_CHECKING:
     from ocularshards.inference.thresholds import Threshold

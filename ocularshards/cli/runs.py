@@ -23,7 +23,7 @@ def train(data: tuple[str, ...], out: str, **options: Any) -> None:
     """
     position = ocularshards.train(data, out, TrainOptions(**options))
     if os.environ.get("RANK", "0") == "0":
-        from ocularshards.models.files import MODEL, read_card
+        from ocularshards.models.card import MODEL, read_card
 
         kept = read_card(out).step
         best = "" if kept == position.step else f", from step {kept:,}, where the validation loss was lowest"

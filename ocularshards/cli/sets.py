@@ -11,8 +11,8 @@ import click
 import ocularshards
 from ocularshards.cli.common import command, options_of
 from ocularshards.cropping.status import MEANINGS, Status
-from ocularshards.files import without_secrets
-from ocularshards.machine import NO_IDLE_THREADS
+from ocularshards.errors import without_secrets
+from ocularshards.hardware.cpu import NO_IDLE_THREADS
 from ocularshards.options import BuildOptions, OverlapOptions, SplitOptions
 
 

@@ -1,11 +1,18 @@
-"""The cuts: two eyes from a face, a loose face, an aligned face, and an eye that is already cut out."""
+"""What is cut from a photo at its landmarks, and how much the pixels there look like a pair of eyes.
 
+Eyes and brows are darker than the cheeks and the nose's bridge, and the two halves mirror each other. One face's score
+is weak evidence: sunglasses, hair and hard light lower it. Over many faces it is strong.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import cast
 
 import cv2
+import numpy as np
+from numpy.typing import NDArray
 
-from ocularshards.cropping.geometry import aligned_view, box_view, eye_strip, face_side
+from ocularshards.cropping.geometry import Affine, aligned_view, box_view, eye_strip, face_side
 from ocularshards.cropping.jpeg import Pixels
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected, Status
@@ -53,3 +60,51 @@ def resize_eye(photo: Photo, side: str, size: int) -> dict[str, Pixels]:
     """The left one is mirrored. One of unknown side stays as it is."""
     pixels = photo.resized(size)
     return {side: mirrored(pixels) if side == "left" else pixels}
+
+
+# The patch in pixels: its size, the eye distance, and the row of the eyes. Each pixel is the mean of 3 × 3 samples.
+_WIDTH, _HEIGHT, _SPACING, _ROW, _SAMPLES = 24, 16, 12, 5.5, 3
+_INNER = np.s_[1:13, 2:22]
+# Detail that is weaker than this, as a share of the brightness, counts as none.
+_FLAT = 0.015
+
+
+def _detail(values: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Without the slow changes that uneven light makes."""
+    inner = (values - cv2.GaussianBlur(values, (0, 0), 2, borderType=cv2.BORDER_REPLICATE))[_INNER]
+    detail: NDArray[np.floating] = inner - inner.mean()
+    return detail
+
+
+def _template() -> NDArray[np.floating]:
+    x, y = np.meshgrid((np.arange(_WIDTH) - (_WIDTH - 1) / 2) / _SPACING, (np.arange(_HEIGHT) - _ROW) / _SPACING)
+
+    def spots(across: float, down: float, width: float, height: float) -> NDArray[np.floating]:
+        return np.asarray(np.exp(-(((abs(x) - across) / width) ** 2 + ((y - down) / height) ** 2) / 2))
+
+    eyes, brows = spots(0.5, 0, 0.2, 0.12), spots(0.5, -0.3, 0.25, 0.07)
+    bridge, cheeks = spots(0, 0.05, 0.12, 0.25), spots(0.5, 0.35, 0.25, 0.12)
+    detail = _detail(0.5 * bridge + 0.4 * cheeks - eyes - 0.5 * brows)
+    detail /= math.sqrt(np.vdot(detail, detail))
+    return detail
+
+
+_TEMPLATE = _template()
+
+
+def eye_pattern(photo: Photo, landmarks: Sequence[float]) -> float | None:
+    """About 0.6 on eyes, and about 0 elsewhere. None where the pixels are flat, smooth or mere noise."""
+    left, right = complex(*landmarks[:2]), complex(*landmarks[2:4])
+    step = (right - left) / (_SPACING * _SAMPLES)
+    origin = (left + right) / 2 - step * (_SAMPLES * complex(_WIDTH / 2, _ROW + 0.5) - complex(0.5, 0.5))
+    pixels = photo.warp(Affine.similarity(step, origin), _SAMPLES * _WIDTH, _SAMPLES * _HEIGHT, exact=False)
+    grey = cv2.resize(cv2.cvtColor(pixels, cv2.COLOR_RGBA2GRAY), (_WIDTH, _HEIGHT), interpolation=cv2.INTER_AREA)
+    detail = _detail(np.log(grey + np.float32(16)))
+    energy = float(np.vdot(detail, detail))
+    # Eyes and brows change quickly from row to row, and slowly along a row.
+    down, along = np.vdot(detail[1:], detail[:-1]), np.vdot(detail[:, 1:], detail[:, :-1])
+    if energy < detail.size * _FLAT**2 or down > 0.7 * energy or along < 0.1 * energy:
+        return None
+    likeness = float(np.vdot(detail, _TEMPLATE)) / math.sqrt(energy)
+    symmetry = float(np.vdot(detail, detail[:, ::-1])) / energy
+    return likeness + 0.4 * symmetry

@@ -1,21 +1,19 @@
 """From the scores of one list of trials to results, fusions, curves and the worst mistakes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import combinations, product
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ocularshards.evaluation import fusion
-from ocularshards.evaluation.bootstrap import Bootstrap
-from ocularshards.evaluation.metrics import Roc, fold_accuracies, rates, sorted_scores
+from ocularshards.base.threads import usable_cores
 from ocularshards.evaluation.results import Curves, Findings, Mistake, Result, WeightSweep
-from ocularshards.evaluation.trials import Trials
-from ocularshards.inference.similarity import Metric, as_reported
-from ocularshards.inference.vectors import Floats
-from ocularshards.machine import usable_cores
+from ocularshards.evaluation.statistics import Bootstrap, Roc, fold_accuracies, rates, sorted_scores
+from ocularshards.evaluation.trials import Metric, Trials, as_reported
+from ocularshards.inference.descriptors import Floats
 
 # Fusions of up to this many models get intervals, which take twenty times as long as the rates.
 MOST_WITH_INTERVALS = 4
@@ -41,8 +39,8 @@ class Analysis:
 
     def add_fusions(self, scores: dict[str, Floats], places: Mapping[str, int]) -> None:
         """`places` are the models' in the ranking."""
-        names, fused = list(scores), fusion.Fusion(list(scores.values()), self.trials.genuine)
-        groups = fusion.chosen_groups([places[name] for name in names])
+        names, fused = list(scores), Fusion(list(scores.values()), self.trials.genuine)
+        groups = chosen_groups([places[name] for name in names])
         pairs = [group for group in groups if len(group) == 2]
 
         def equal(members: tuple[int, ...], scaling: str) -> Result:
@@ -55,12 +53,12 @@ class Analysis:
             return replace(result, short_name=f"all {len(names)} models{suffix}") if is_of_all else result
 
         def sweep(pair: tuple[int, ...], scaling: str) -> WeightSweep:
-            eers = [100 * fused.roc({pair[0]: weight, pair[1]: 1 - weight}, scaling).eer for weight in fusion.WEIGHTS]
+            eers = [100 * fused.roc({pair[0]: weight, pair[1]: 1 - weight}, scaling).eer for weight in WEIGHTS]
             return WeightSweep(names[pair[0]], names[pair[1]], self.trials.subset, self.metric, scaling, eers)
 
         with ThreadPoolExecutor(min(16, usable_cores())) as threads:
-            self.findings.results += threads.map(lambda job: equal(*job), product(groups, fusion.SCALINGS))
-            self.findings.sweeps += threads.map(lambda job: sweep(*job), product(pairs, fusion.SCALINGS))
+            self.findings.results += threads.map(lambda job: equal(*job), product(groups, SCALINGS))
+            self.findings.sweeps += threads.map(lambda job: sweep(*job), product(pairs, SCALINGS))
 
     def _result(
         self, name: str, kind: Literal["model", "fusion"], roc: Roc, scores: Floats | None, file: str | None
@@ -106,3 +104,50 @@ class Analysis:
             for trial in among[worst[np.argsort(badness[worst])]]:
                 sides = self.trials.first[:, trial].tolist(), self.trials.second[:, trial].tolist()
                 yield Mistake(name, self.metric, genuine, float(as_reported(scores[trial], self.metric)), sides)
+
+
+SCALINGS = ("raw", "z-scored")
+WEIGHTS = tuple(step / 10 for step in range(11))
+# Past this many models there are over a thousand combinations.
+MOST_MODELS = 10
+# Of more models, so many of the best are paired. Then fusion's time does not grow with their number.
+BEST_PAIRED = 4
+
+
+def groups(count: int) -> Iterator[tuple[int, ...]]:
+    """Every combination of two or more models; of very many, the pairs and all together."""
+    for size in range(2, count + 1) if count <= MOST_MODELS else (2, count):
+        yield from combinations(range(count), size)
+
+
+def chosen_groups(places: Sequence[int]) -> list[tuple[int, ...]]:
+    """`groups` of the models that have these places in the ranking. Of very many, only the best are paired."""
+    if len(places) <= MOST_MODELS:
+        return list(groups(len(places)))
+    best = set(sorted(range(len(places)), key=places.__getitem__)[:BEST_PAIRED])
+    return [group for group in groups(len(places)) if len(group) > 2 or best.issuperset(group)]
+
+
+class Fusion:
+    """The paper adds raw scores, whose scales differ between networks. Z-scoring, which uses no labels, evens them."""
+
+    def __init__(self, scores: Sequence[Floats], genuine: NDArray[np.bool_]):
+        self._scores = scores
+        self._classes = [[each[mask] for each in scores] for mask in (genuine, ~genuine)]
+        self._spreads = [float(each.std(dtype=np.float64)) or 1.0 for each in scores]
+
+    def scores(self, weights: dict[int, float], scaling: str) -> Floats:
+        return self._sum(self._scores, weights, scaling)
+
+    def roc(self, weights: dict[int, float], scaling: str) -> Roc:
+        genuine, impostor = (self._sum(scores, weights, scaling) for scores in self._classes)
+        genuine.sort()
+        impostor.sort()
+        return Roc.of_sorted(genuine, impostor)
+
+    def _sum(self, scores: Sequence[Floats], weights: dict[int, float], scaling: str) -> Floats:
+        # The means are left in: a constant changes no error rate.
+        total = np.zeros_like(scores[0])
+        for model, weight in weights.items():
+            total += scores[model] * np.float32(weight if scaling == "raw" else weight / self._spreads[model])
+        return total

@@ -6,10 +6,15 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from ocularshards.base.files import locked, publish, sha256
+from ocularshards.base.progress import log
+from ocularshards.base.records import encode
 from ocularshards.errors import OcularshardsError
-from ocularshards.evaluation.metrics import Roc, measurable, sorted_scores, threshold_at
-from ocularshards.files import publish, sha256
-from ocularshards.inference.runtimes import open_model
+from ocularshards.evaluation.candidates import Experiment
+from ocularshards.evaluation.results import Findings
+from ocularshards.evaluation.statistics import Roc, measurable, sorted_scores, threshold_at
+from ocularshards.inference.describer import open_model
+from ocularshards.inference.provenance import has_other_spacing
 from ocularshards.inference.thresholds import (
     Threshold,
     Thresholds,
@@ -18,11 +23,7 @@ from ocularshards.inference.thresholds import (
     load_thresholds,
     thresholds_path,
 )
-from ocularshards.locks import locked
-from ocularshards.models.card import Card
-from ocularshards.models.files import fingerprint, is_onnx, read_card
-from ocularshards.progress import log
-from ocularshards.records import encode
+from ocularshards.models.card import Card, fingerprint, is_onnx, read_card
 
 
 def measure_thresholds(
@@ -46,6 +47,18 @@ def measure_thresholds(
         for name, level in levels.items()
     }
     return Thresholds(sha256(model), measured_on, points, len(other), unseen, cosines)
+
+
+def calibrate(experiment: Experiment, findings: Findings) -> None:
+    """Keep the thresholds that were measured beside each model, as far as the options allow."""
+    regardless = experiment.options.calibrate
+    for candidate in experiment.candidates if findings.results and regardless is not False else ():
+        if candidate.card and has_other_spacing(candidate.card, experiment.shards):
+            log.info("%s gets no thresholds from these crops: `compare` cuts them at its own spacing.", candidate.name)
+        elif thresholds := findings.thresholds.get(candidate.name):
+            save_thresholds(candidate.path, thresholds, regardless=bool(regardless))
+        elif candidate.card and regardless:
+            log.warning("These pairs are too few to measure a threshold for %s.", candidate.name)
 
 
 def save_thresholds(path: Path, measured: Thresholds, *, regardless: bool) -> None:

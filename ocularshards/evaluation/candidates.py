@@ -13,22 +13,19 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from ocularshards import __version__
+from ocularshards.base.files import StrPath, local_path
+from ocularshards.base.progress import Progress
 from ocularshards.errors import OcularshardsError
-from ocularshards.evaluation.notes import MODEL_NAME, Note, Severity
-from ocularshards.evaluation.results import grouped
+from ocularshards.evaluation.results import MODEL_NAME, Note, Severity, grouped, listing
 from ocularshards.evaluation.trials import Trials
-from ocularshards.evaluation.warnings import mismatches, seen_before
-from ocularshards.files import StrPath, local_path
-from ocularshards.inference.compatibility import check_geometry, mirroring
-from ocularshards.inference.describer import Describer
-from ocularshards.inference.descriptors import DescriptorFile, write_descriptors
-from ocularshards.inference.runtimes import card_of, open_model
-from ocularshards.inference.vectors import Floats
-from ocularshards.models.card import Card
-from ocularshards.models.files import MODEL, check_trust, fingerprint, model_path
-from ocularshards.options import Device
-from ocularshards.progress import Progress
+from ocularshards.inference.describer import Describer, card_of, open_model
+from ocularshards.inference.descriptors import DescriptorFile, Floats, write_descriptors
+from ocularshards.inference.provenance import check_geometry, has_other_spacing, mirroring
+from ocularshards.models.card import MODEL, Card, check_trust, fingerprint, model_path
+from ocularshards.options import Device, EvaluateOptions
 from ocularshards.shards.shardset import ShardSet
+from ocularshards.shards.statistics import overlap
+from ocularshards.tables.names import name_key
 
 
 class Warnings(NamedTuple):
@@ -120,6 +117,19 @@ class Candidate:
         return missing, values
 
 
+@dataclass(frozen=True, slots=True)
+class Experiment:
+    """The models, the set and the options of one evaluation."""
+
+    candidates: Sequence[Candidate]
+    shards: ShardSet
+    options: EvaluateOptions
+    # The crops that every candidate can describe, so that all are compared on the same pairs.
+    available: NDArray[np.bool_]
+    # The report's folder, which also keeps descriptors for the next evaluation.
+    out: Path
+
+
 def gather(runs: Sequence[StrPath], shards: ShardSet, *, trust_code: bool) -> list[Candidate]:
     """Each is named by the shortest end of its path that tells it from the others."""
     if not runs:
@@ -163,3 +173,66 @@ def fold_siblings(candidates: Sequence[Candidate]) -> dict[str, str]:
     cards = {name: card for name, card in _distinct_runs(candidates).items() if card.fold}
     groups = grouped(cards, lambda name: (cards[name].family, cards[name].seed))
     return {name: ", ".join(names) for names in groups for name in names}
+
+
+def seen_before(name: str, card: Card, shards: ShardSet, rows: NDArray[np.integer]) -> list[str]:
+    """What a model's training shares with `rows` of a set: identities by their names, and photos by their bytes."""
+    found = []
+    tested = {shards.identities[label] for label in np.unique(shards.labels[rows]).tolist()}
+    trained_on = set(map(name_key, card.seen.get(shards.manifest.people, [])))
+    if seen := {identity for identity in tested if name_key(identity) in trained_on}:
+        found.append(
+            f"{len(seen):,} of the {len(tested):,} test identities, such as {min(seen)}, "
+            f"were in the training set of {name}."
+        )
+    photos = np.unique(shards.photo_checksums()[rows])
+    if (shared := overlap(card.seen_photos, photos)).photos:
+        found.append(
+            f"{'' if shared.exact else 'About '}{shared.photos:,} of the {len(photos):,} test photos were in the "
+            f"training set of {name}, byte for byte."
+        )
+    return [" ".join([*found, "The results are not those for unseen people."])] if found else []
+
+
+def mismatches(name: str, card: Card, shards: ShardSet) -> list[str]:
+    """Between a model and any part of a set."""
+    found, options = [], shards.manifest.options
+    if card.photos is None:
+        overlap_found = "is found only by name" if card.identities else "with the test people cannot be noticed"
+        found.append(f"{name} kept no record of its photos, so overlap {overlap_found}.")
+    if card.was_taught:
+        found.append(f"{name} has learned from a face model, which may have seen the test people.")
+    if has_other_spacing(card, shards):
+        found.append(
+            f"{name} was trained with the eyes {card.geometry.eye_spacing} px apart, "
+            f"and here they are {options.eye_spacing}."
+        )
+    return found
+
+
+def data_notes(shards: ShardSet, lists: Sequence[Trials]) -> Iterator[Note]:
+    if shards.manifest.synthetic:
+        yield Note("These faces are synthetic. The results say nothing about real ones.", Severity.INVALID)
+    checksums, copies, shortfalls = shards.photo_checksums(), [], []
+    for trials in (each for each in lists if each.headline):
+        if count := np.count_nonzero(checksums[trials.first[0]] == checksums[trials.second[0]]):
+            copies.append(f"{count:,} pairs of “{trials.name}”")
+        if trials.counts != trials.expected:
+            (genuine, impostor), (all_genuine, all_impostor) = trials.counts, trials.expected
+            shortfalls.append(
+                f"“{trials.name}” has {genuine:,} of {all_genuine:,} genuine and {impostor:,} of {all_impostor:,} "
+                "impostor pairs"
+            )
+    if copies:
+        yield Note(f"In {listing(copies)}, both sides are the same photo, byte for byte.", Severity.DOUBTFUL)
+    if shortfalls:
+        yield Note(
+            f"The protocol is incomplete: {'; '.join(shortfalls)}. The rest lack a crop or a descriptor. "
+            "Lost faces are often the hard ones, so this flatters.",
+            Severity.DOUBTFUL,
+        )
+    counts = shards.manifest.counts
+    if counts.rejected and not shards.has_poses:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.rejected.items())
+        text = f"The set left out {sum(counts.rejected.values()):,} of its {counts.inputs:,} inputs: {reasons}."
+        yield Note(text, Severity.DOUBTFUL)

@@ -9,14 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.evaluation.bootstrap import Bootstrap, interval
-from ocularshards.evaluation.metrics import Roc, measurable, sorted_scores, threshold_at
-from ocularshards.evaluation.trials import Faces, Trials
-from ocularshards.identities import name_key
-from ocularshards.inference.similarity import Metric, as_reported
-from ocularshards.inference.vectors import Floats
+from ocularshards.evaluation.statistics import Bootstrap, Roc, interval, measurable, sorted_scores, threshold_at
+from ocularshards.evaluation.trials import Faces, Metric, Trials, as_reported
+from ocularshards.inference.descriptors import Floats
 from ocularshards.options import EvaluateOptions
 from ocularshards.shards.shardset import ShardSet
+from ocularshards.tables.names import name_key
 
 MOST_GROUPS = 100
 # Those of every index.

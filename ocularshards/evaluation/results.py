@@ -1,16 +1,18 @@
-"""What an evaluation finds, and the means over folds and over seeds."""
+"""What an evaluation finds: results, their means over folds and seeds, their order, and the notes on them."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from itertools import combinations
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ocularshards.evaluation.bootstrap import Resampled, interval
 from ocularshards.evaluation.groups import GroupResult
-from ocularshards.inference.similarity import Metric
+from ocularshards.evaluation.statistics import Resampled, interval
+from ocularshards.evaluation.trials import Metric
+from ocularshards.inference.thresholds import Thresholds
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +135,8 @@ class Identification:
 
 @dataclass(slots=True)
 class Findings:
+    """All that an evaluation has found, from which its report is written."""
+
     results: list[Result] = field(default_factory=list)
     sweeps: list[WeightSweep] = field(default_factory=list)
     curves: list[Curves] = field(default_factory=list)
@@ -141,6 +145,12 @@ class Findings:
     mistakes: dict[str, list[Mistake]] = field(default_factory=dict)
     # The attribute that `groups` are of.
     grouped_by: str = ""
+    protocol: str = ""
+    differences: list[Difference] = field(default_factory=list)
+    # The notes on all results, and by model those on its own and the thresholds that were measured for it.
+    notes: list[Note] = field(default_factory=list)
+    own_notes: dict[str, list[Note]] = field(default_factory=dict)
+    thresholds: dict[str, Thresholds] = field(default_factory=dict)
 
 
 def grouped[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -210,3 +220,79 @@ def sweep_means(sweeps: Sequence[WeightSweep]) -> list[WeightSweep]:
     """Over the folds."""
     groups = grouped(sweeps, lambda sweep: (sweep.first, sweep.second, sweep.group, sweep.metric, sweep.scaling))
     return [replace(folds[0], eers=np.mean([sweep.eers for sweep in folds], axis=0).tolist()) for folds in groups]
+
+
+def without_averaged_folds(results: Sequence[Result]) -> list[Result]:
+    """A single fold stays only where no mean over folds has it."""
+    averaged = {model for result in results if result.fold == "mean" for model in (result.model, *result.members)}
+    return [result for result in results if not (isinstance(result.fold, int) and result.model in averaged)]
+
+
+def ranked(results: Sequence[Result]) -> list[Result]:
+    """Each model's result by cosine on the protocol's last headline list, which is the pooled one. The best is first.
+
+    Results on single folds come after the means, fold by fold, because they are on other pairs.
+    """
+    models = [each for each in without_averaged_folds(results) if each.kind == "model" and each.headline]
+    by_cosine = [each for each in models if each.metric == "cosine"]
+    headline = [each for each in by_cosine if each.group == by_cosine[-1].group]
+    return sorted(headline, key=lambda each: (each.fold if isinstance(each.fold, int) else 0, each.rates["eer"]))
+
+
+def ranked_searches(results: Sequence[Identification]) -> list[Identification]:
+    return sorted(results, key=lambda each: -each.rates["rank1"])
+
+
+def places(findings: Findings) -> dict[str, int]:
+    """By model, best first and from 0. Runs that were each trained on one fold share the place of their mean."""
+    if findings.identifications:
+        return {each.model: place for place, each in enumerate(ranked_searches(findings.identifications))}
+    ranking = ranked(findings.results)
+    return {model: place for place, each in enumerate(ranking) for model in (each.model, *each.members)}
+
+
+# Stands for the model in a note's text. No name can hold it.
+MODEL_NAME = "\0"
+# Resamples of fewer are too much alike. With two subjects, an interval has no width at all.
+FEWEST_SUBJECTS = 10
+
+
+class Severity(IntEnum):
+    """In the order that notes are shown."""
+
+    # The results are not those for real, unseen people.
+    INVALID = 0
+    # They may be flattered, or unfair.
+    DOUBTFUL = 1
+    REMARK = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    text: str
+    severity: Severity = Severity.REMARK
+
+    def about(self, model: str) -> str:
+        return self.text.replace(MODEL_NAME, model)
+
+
+def in_order(notes: Iterable[Note]) -> list[Note]:
+    return sorted(dict.fromkeys(notes), key=lambda note: note.severity)
+
+
+def merged(common: Sequence[Note], by_model: Mapping[str, Sequence[Note]]) -> list[Note]:
+    """Each note once, with the names of the models that it is about."""
+    notes = list(common)
+    for note in dict.fromkeys(note for own in by_model.values() for note in own):
+        models = [model for model, own in by_model.items() if note in own]
+        if len(models) == 1:
+            subject = models[0]
+        else:
+            each = "Each" if note.text.startswith(MODEL_NAME) else "each"
+            subject = f"{each} of {f'the {len(models)} models' if len(models) == len(by_model) else listing(models)}"
+        notes.append(Note(note.about(subject), note.severity))
+    return in_order(notes)
+
+
+def listing(words: Sequence[str]) -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"

@@ -1,85 +1,80 @@
 """Evaluating verification: how well each model tells the genuine pairs of a protocol from its impostor pairs."""
 
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from ocularshards.background import map_ahead
+from ocularshards.base.files import publishing
+from ocularshards.base.progress import Progress
+from ocularshards.base.threads import map_ahead
 from ocularshards.errors import OcularshardsError, needs
-from ocularshards.evaluation import fusion, protocols
-from ocularshards.evaluation.analysis import Analysis
-from ocularshards.evaluation.bootstrap import Bootstrap
-from ocularshards.evaluation.calibration import measure_thresholds, save_thresholds
-from ocularshards.evaluation.candidates import Candidate, fold_siblings, seed_families
+from ocularshards.evaluation import protocols
+from ocularshards.evaluation.analysis import BEST_PAIRED, MOST_MODELS, Analysis
+from ocularshards.evaluation.calibration import measure_thresholds
+from ocularshards.evaluation.candidates import Candidate, Experiment, data_notes, fold_siblings, seed_families
 from ocularshards.evaluation.groups import Grouping
-from ocularshards.evaluation.notes import MODEL_NAME, Note, Severity
-from ocularshards.evaluation.output import Evaluation, data_notes, write_results
-from ocularshards.evaluation.ranking import places
-from ocularshards.evaluation.report.rate_tables import group_table, make_tables
-from ocularshards.evaluation.report.tables import Table
-from ocularshards.evaluation.results import Findings, paired_differences, seed_means, sweep_means, with_fold_means
-from ocularshards.evaluation.score_store import ScoreStore, replacing_report
-from ocularshards.evaluation.trials import Trials, places_in, rows_needed, scorable, score_trials
-from ocularshards.files import publish
-from ocularshards.inference.compatibility import has_other_spacing
-from ocularshards.inference.similarity import METRICS, Metric, metrics_for
-from ocularshards.inference.thresholds import Thresholds
-from ocularshards.inference.vectors import Floats
-from ocularshards.models.files import is_onnx
+from ocularshards.evaluation.results import (
+    MODEL_NAME,
+    Findings,
+    Note,
+    Severity,
+    paired_differences,
+    places,
+    seed_means,
+    sweep_means,
+    with_fold_means,
+)
+from ocularshards.evaluation.statistics import Bootstrap
+from ocularshards.evaluation.trials import (
+    METRICS,
+    Metric,
+    Trials,
+    as_reported,
+    metrics_for,
+    places_in,
+    rows_needed,
+    scorable,
+    score_trials,
+)
+from ocularshards.inference.descriptors import Floats
+from ocularshards.models.card import is_onnx
 from ocularshards.options import Device, EvaluateOptions
-from ocularshards.progress import Progress, log
-from ocularshards.records import encode
 from ocularshards.shards.shardset import ShardSet
 
 
-def evaluate_verification(
-    candidates: Sequence[Candidate],
-    shards: ShardSet,
-    available: NDArray[np.bool_],
-    out: Path,
-    options: EvaluateOptions,
-) -> Evaluation:
+def evaluate_verification(experiment: Experiment, staging: Path) -> Findings:
+    """Measure and fuse the models on the protocol's pairs. Their scores are written into `staging`."""
+    candidates, shards, options = experiment.candidates, experiment.shards, experiment.options
     protocol = protocols.choose(shards, options)
     grouping = None if options.by is None else Grouping(shards, options)
     wanted = [part for part in protocol.trials if any(candidate.takes(part) for candidate in candidates)]
-    lists = [scorable(part, available, shards) for part in wanted]
-    notes, findings = [*data_notes(shards, lists), *map(Note, protocol.notes)], Findings(grouped_by=options.by or "")
-    notes += map(Note, grouping.notes if grouping else [])
+    lists = [scorable(part, experiment.available, shards) for part in wanted]
+    notes = [*data_notes(shards, lists), *map(Note, [*protocol.notes, *(grouping.notes if grouping else [])])]
+    findings = Findings(protocol=protocol.name, grouped_by=options.by or "", notes=notes)
+    saved = [ScoreStore(staging, trials) for trials in lists]
     scoring_on = _scoring_device(candidates, options.device)
-    with replacing_report(out) as staging:
-        saved = [ScoreStore(staging, trials) for trials in lists]
-        scored = [
-            _score(candidate, number, saved, shards, out / "descriptors", options.device, scoring_on)
-            for number, candidate in enumerate(candidates)
-        ]
+    for number in range(len(candidates)):
+        _score(experiment, number, saved, scoring_on, findings)
 
-        def prepare(each: ScoreStore) -> Bootstrap:
-            each.write_pairs(shards)
-            return Bootstrap(each.trials, shards.labels, options.resamples, options.seed)
+    def prepare(each: ScoreStore) -> Bootstrap:
+        each.write_pairs(shards)
+        return Bootstrap(each.trials, shards.labels, options.resamples, options.seed)
 
-        with Progress("Measuring", len(saved), "lists") as progress:
-            for each, bootstrap in zip(saved, map_ahead(prepare, saved, 2), strict=True):
-                _analyse(each, candidates, bootstrap, grouping, findings)
-                progress.advance(1)
-        warnings = {candidate.name: each.warnings for candidate, each in zip(candidates, scored, strict=True)}
-        if options.fusion and len(candidates) > 1:
-            notes += _fuse([each for each in saved if each.trials.headline], candidates, shards, findings, options)
-        rows, tables = _summarise(staging, protocol.name, shards, candidates, findings, options)
-        evaluation = write_results(
-            staging, protocol.name, shards, candidates, rows, tables, findings, notes, warnings, options
-        )
-    for candidate, (_, thresholds) in zip(candidates, scored, strict=True):
-        if candidate.card and has_other_spacing(candidate.card, shards):
-            log.info("%s gets no thresholds from these crops: `compare` cuts them at its own spacing.", candidate.name)
-        elif thresholds and options.calibrate is not False:
-            save_thresholds(candidate.path, thresholds, regardless=bool(options.calibrate))
-        elif candidate.card and options.calibrate:
-            log.warning("These pairs are too few to measure a threshold for %s.", candidate.name)
-    return evaluation
+    with Progress("Measuring", len(saved), "lists") as progress:
+        for each, bootstrap in zip(saved, map_ahead(prepare, saved, 2), strict=True):
+            _analyse(each, candidates, bootstrap, grouping, findings)
+            progress.advance(1)
+    if options.fusion and len(candidates) > 1:
+        notes += _fuse([each for each in saved if each.trials.headline], candidates, shards, findings, options)
+    results = with_fold_means(findings.results, fold_siblings(candidates))
+    findings.results = [*results, *seed_means(results, seed_families(candidates))]
+    findings.sweeps, findings.differences = sweep_means(findings.sweeps), list(paired_differences(results))
+    return findings
 
 
 def _scoring_device(candidates: Sequence[Candidate], device: Device) -> str:
@@ -87,55 +82,25 @@ def _scoring_device(candidates: Sequence[Candidate], device: Device) -> str:
     if device != "cuda" and all(each.card is None or is_onnx(each.path) for each in candidates):
         return "cpu"
     with needs("eval"):
-        from ocularshards.devices import choose_device
+        from ocularshards.hardware.torch import choose_device
     return str(choose_device(device))
 
 
-def _summarise(
-    out: Path,
-    protocol: str,
-    shards: ShardSet,
-    candidates: Sequence[Candidate],
-    findings: Findings,
-    options: EvaluateOptions,
-) -> tuple[list[dict[str, Any]], list[Table]]:
-    """Add the means over folds and seeds, and write the comparisons. Returns results.json's rows, and the tables."""
-    results = with_fold_means(findings.results, fold_siblings(candidates))
-    findings.results = [*results, *seed_means(results, seed_families(candidates))]
-    findings.sweeps = sweep_means(findings.sweeps)
-    paired = list(paired_differences(results))
-    comparisons = {"differences": paired, "weights": fusion.WEIGHTS, "sweeps": findings.sweeps}
-    publish(out / "comparisons.json", encode(comparisons))
-    synthetic = shards.manifest.synthetic or any(each.card and each.card.is_synthetic for each in candidates)
-    tables = make_tables(findings.results, paired, None if synthetic else protocol)
-    if options.by is not None:
-        tables.insert(1, group_table(options.by, findings.groups, places(findings)))
-    return [*(result.as_row() for result in findings.results), *map(asdict, findings.groups)], tables
-
-
-class _Scored(NamedTuple):
-    # What a candidate's results must be read with.
-    warnings: list[Note]
-    thresholds: Thresholds | None
-
-
 def _score(
-    candidate: Candidate,
+    experiment: Experiment,
     number: int,
     saved: Sequence[ScoreStore],
-    shards: ShardSet,
-    cache: Path,
-    device: Device,
     scoring_on: str,
-) -> _Scored:
-    """Save a candidate's scores."""
+    findings: Findings,
+) -> None:
+    """Save a candidate's scores, and add its notes and thresholds to the findings."""
+    candidate, shards, cache = experiment.candidates[number], experiment.shards, experiment.out / "descriptors"
     mine = [each for each in saved if candidate.takes(each.trials)]
     if not mine:
         raise OcularshardsError(f"{shards.name} has no pairs for the fold that {candidate.name} was trained on.")
     needed = rows_needed([each.trials for each in mine], len(shards))
     warnings, is_unseen, mirrored = candidate.warnings(shards, needed)
-    thresholds = None
-    rows, descriptors = candidate.descriptors(shards, needed, cache, device, mirrored=mirrored)
+    rows, descriptors = candidate.descriptors(shards, needed, cache, experiment.options.device, mirrored=mirrored)
     metrics = metrics_for(descriptors)
     # `compare` averages both eyes, so its thresholds come from a list that does.
     calibrating = max(reversed(mine), key=lambda each: len(each.trials.first))
@@ -160,9 +125,10 @@ def _score(
                 unseen=is_unseen,
                 cosines=len(each.trials.first),
             )
+            findings.thresholds |= {candidate.name: thresholds} if thresholds else {}
     if "chi2" not in metrics:
         warnings.append(Note(f"{MODEL_NAME} has signed descriptors, on which χ² means nothing."))
-    return _Scored(warnings, thresholds)
+    findings.own_notes[candidate.name] = warnings
 
 
 def _score_files(saved: ScoreStore, candidates: Sequence[Candidate]) -> dict[str, str]:
@@ -214,7 +180,38 @@ def _fuse(
                 if len(scores) > 1:
                     Analysis(each.trials, metric, bootstrap, findings).add_fusions(scores, ranking)
             progress.advance(1)
-    if most <= fusion.MOST_MODELS:
+    if most <= MOST_MODELS:
         return []
-    fused = f"the pairs among the best {fusion.BEST_PAIRED}, and all of them together"
-    return [Note(f"Of over {fusion.MOST_MODELS} models, only {fused}, are fused.")]
+    fused = f"the pairs among the best {BEST_PAIRED}, and all of them together"
+    return [Note(f"Of over {MOST_MODELS} models, only {fused}, are fused.")]
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:60]
+
+
+@dataclass(frozen=True, slots=True)
+class ScoreStore:
+    folder: Path
+    trials: Trials
+
+    def name(self, number: int, model: str) -> str:
+        return f"scores/{slug(self.trials.name)}/{number + 1}-{slug(model)}.parquet"
+
+    def write_pairs(self, shards: ShardSet) -> None:
+        sources = shards.index("source")["source"].combine_chunks().dictionary_encode()
+        columns = {"first": sources.take(self.trials.first[0]), "second": sources.take(self.trials.second[0])}
+        self._write(
+            f"scores/{slug(self.trials.name)}/pairs.parquet", pa.table(columns | {"genuine": self.trials.genuine})
+        )
+
+    def write(self, name: str, scores: dict[Metric, Floats]) -> None:
+        self._write(name, pa.table({metric: as_reported(values, metric) for metric, values in scores.items()}))
+
+    def read(self, name: str, metric: Metric) -> Floats | None:
+        file = pq.ParquetFile(self.folder / name)
+        return as_reported(np.asarray(file.read([metric])[0]), metric) if metric in file.schema.names else None
+
+    def _write(self, name: str, table: pa.Table) -> None:
+        with publishing(self.folder / name) as partial:
+            pq.write_table(table, partial, use_dictionary=["first", "second"], write_statistics=False)

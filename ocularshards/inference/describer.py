@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ocularshards.background import map_ahead
+from ocularshards.base.files import StrPath
+from ocularshards.base.threads import map_ahead
 from ocularshards.cropping.jpeg import Pixels
+from ocularshards.errors import OcularshardsError, needs
+from ocularshards.inference.descriptors import Floats, check_descriptors
 from ocularshards.inference.thresholds import Thresholds
-from ocularshards.inference.vectors import Floats, check_descriptors
-from ocularshards.models.card import Card
-from ocularshards.shards.pixels import decode_crop
+from ocularshards.models.card import Card, is_onnx, model_path, read_card
+from ocularshards.options import Device
+from ocularshards.shards.format import decode_crop
 
 if TYPE_CHECKING:
     from ocularshards.shards.shardset import ShardSet
@@ -84,3 +87,27 @@ class Describer(ABC):
             advance(len(batch))
         assert found is not None
         return found
+
+
+def open_model(run: StrPath, device: Device, *, trust_code: bool = False, as_faces: bool = False) -> Describer:
+    """With `as_faces`, it gives what the model's teacher would for each whole face."""
+    path = model_path(run)
+    if as_faces and (is_onnx(path) or not read_card(path).teacher_length):
+        cause = "is an ONNX file" if is_onnx(path) else "was trained without --teacher"
+        raise OcularshardsError(f"{run} {cause}, so it cannot be matched with faces.")
+    model: Describer
+    if is_onnx(path):
+        with needs("infer"):
+            from ocularshards.inference.onnx import OnnxDescriber
+        model = OnnxDescriber(path, device)
+    else:
+        with needs("eval"):
+            from ocularshards.inference.torch import TorchDescriber
+        model = TorchDescriber.load(path, device, trust_code=trust_code, as_faces=as_faces)
+    model.name = str(run)
+    return model
+
+
+def card_of(run: StrPath) -> Card:
+    """That of a run, a model file or an ONNX file."""
+    return open_model(run, "cpu").card if is_onnx(model_path(run)) else read_card(run)

@@ -1,8 +1,10 @@
-"""The Parquet file that holds descriptors."""
+"""Descriptors as arrays with a row for each, in their Parquet file, and in a spool on the disk."""
 
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -11,13 +13,36 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from ocularshards.base.files import SIGNATURE, StrPath, local_path, publishing
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import SIGNATURE, StrPath, local_path, publishing
-from ocularshards.inference.compatibility import Provenance
-from ocularshards.inference.vectors import Floats, check_descriptors
-from ocularshards.shards.manifest import Geometry
+from ocularshards.inference.provenance import Provenance
+from ocularshards.shards.format import Geometry
 from ocularshards.shards.shardset import ShardSet
-from ocularshards.sources.readers import names
+from ocularshards.tables import names
+
+Floats = NDArray[np.float32]
+_LONGEST = 1e15
+
+
+def lengths(descriptors: Floats) -> Floats:
+    """To divide by: that of a row of zeros is just above 0."""
+    return np.asarray(np.maximum(np.sqrt(np.einsum("ij,ij->i", descriptors, descriptors)), np.float32(1e-30)))
+
+
+def check_descriptors(descriptors: Floats, source: object) -> Floats:
+    """Return descriptors whose products float32 can hold, and refuse any others."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        norms = lengths(descriptors)
+    if not np.isfinite(norms).all() and not np.isfinite(descriptors).all():
+        raise OcularshardsError(f"{source} gives descriptors that are not finite.")
+    if (norms > _LONGEST).any() or descriptors[norms < 1 / _LONGEST].any():
+        raise OcularshardsError(f"{source} gives descriptors too large or small for float32. Scale them to length 1.")
+    return descriptors
+
+
+def unit_length(descriptors: Floats) -> Floats:
+    return np.asarray(descriptors / lengths(descriptors)[:, None])
+
 
 SIDES = ("left", "right", "face", "unknown")
 PHOTO = "photo_checksum"
@@ -161,3 +186,36 @@ class DescriptorFile:
             raise OcularshardsError(
                 f"{self.path} is not a Parquet table of source, side and descriptor: {error}"
             ) from None
+
+
+class DescriptorSpool:
+    def __init__(self, folder: Path):
+        self._folder = folder
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115 (closed by __exit__)
+        self.length = 0
+
+    def write(self, places: Iterable[int], descriptors: NDArray[np.float32]) -> None:
+        if self.length not in (0, descriptors.shape[1]):
+            raise OcularshardsError(
+                f"Descriptors of {self.length} and {descriptors.shape[1]} values cannot be matched."
+            )
+        self.length = descriptors.shape[1]
+        try:
+            for place, descriptor in zip(places, np.ascontiguousarray(descriptors, np.float32), strict=True):
+                self._file.seek(4 * self.length * place)
+                if self._file.write(descriptor.data) < descriptor.nbytes:
+                    raise OSError(0, "No space left on device")
+        except OSError as error:
+            raise OcularshardsError(f"Cannot write to {self._folder}: {error.strerror}.") from None
+
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        descriptors = np.empty((stop - start, self.length), np.float32)
+        self._file.seek(4 * self.length * start)
+        self._file.readinto(descriptors.data.cast("B"))
+        return descriptors
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()

@@ -13,27 +13,25 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ocularshards import sources
+from ocularshards.base.files import OVERWRITE, StrPath, guard_file, is_url, local_path
+from ocularshards.base.progress import Progress, log
+from ocularshards.building.checks import checked_plan, cropper_for
 from ocularshards.building.cropper import Cropper
-from ocularshards.building.in_memory import Crop, as_trained, crops_of
 from ocularshards.building.plan import Plan
-from ocularshards.building.prepare import checked_plan, cropper_for
 from ocularshards.building.workers import InProcess, workers
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import OVERWRITE, StrPath, guard_file, is_url, local_path
-from ocularshards.inference.compatibility import Provenance, check_agreement, check_geometry, mirroring
-from ocularshards.inference.describer import Describer
-from ocularshards.inference.descriptor_spool import DescriptorSpool
-from ocularshards.inference.descriptors import PHOTO, DescriptorFile, write_descriptors
-from ocularshards.inference.runtimes import open_model
-from ocularshards.inference.vectors import Floats
+from ocularshards.inference.describer import Describer, open_model
+from ocularshards.inference.descriptors import PHOTO, DescriptorFile, DescriptorSpool, Floats, write_descriptors
+from ocularshards.inference.photos import Crop, as_trained, crops_of
+from ocularshards.inference.provenance import Provenance, check_agreement, check_geometry, mirroring
 from ocularshards.options import LandmarkOptions
-from ocularshards.progress import Progress, log
-from ocularshards.shards.manifest import MANIFEST, UNFINISHED
+from ocularshards.shards.format import MANIFEST, UNFINISHED
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.sources import unlabelled
+from ocularshards.sources.archives import archive_of
 from ocularshards.sources.catalog import Request
-from ocularshards.sources.readers.packed_folders import archive_of
-from ocularshards.sources.readers.photos import is_photo, walk
+from ocularshards.sources.photos import walk
+from ocularshards.tables.names import is_photo
 
 # The rows that are written at a time.
 _PART = 4096

@@ -8,10 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ocularshards.base.files import StrPath, local_path
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath, local_path
-from ocularshards.inference.descriptors import SIDES, DescriptorFile
-from ocularshards.inference.vectors import Floats, lengths
+from ocularshards.inference.descriptors import SIDES, DescriptorFile, Floats, lengths
 
 
 class Match(NamedTuple):

@@ -6,18 +6,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ocularshards.building.in_memory import as_trained
-from ocularshards.building.one_photo import Image, Landmarks, PhotoCropper
+from ocularshards.base.files import StrPath
+from ocularshards.base.progress import log
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath
-from ocularshards.inference.compatibility import Provenance, check_agreement
+from ocularshards.inference.describer import open_model
+from ocularshards.inference.descriptors import Floats, check_descriptors, unit_length
 from ocularshards.inference.gallery import Gallery, Match
-from ocularshards.inference.runtimes import open_model
+from ocularshards.inference.photos import Image, Landmarks, PhotoCropper, as_trained
+from ocularshards.inference.provenance import Provenance, check_agreement
 from ocularshards.inference.thresholds import Threshold, as_stored, thresholds_of
-from ocularshards.inference.vectors import Floats, check_descriptors, unit_length
-from ocularshards.models.files import model_path
+from ocularshards.models.card import model_path
 from ocularshards.options import LandmarkOptions
-from ocularshards.progress import log
 
 # The descriptor of each crop of one photo, by its side.
 Template = Mapping[str, Floats]

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ocularshards.files import sha256
-from ocularshards.records import Record, decode
-from ocularshards.shards.manifest import Geometry
+from ocularshards.base.files import sha256
+from ocularshards.base.records import Record, decode
+from ocularshards.shards.format import Geometry
 
 if TYPE_CHECKING:
     from ocularshards.inference.describer import Describer

@@ -20,9 +20,8 @@ from torch.nn import functional
 from ocularshards.kernels import elementwise
 from ocularshards.kernels.checks import check_conv, check_gradient, check_tensor, require
 from ocularshards.kernels.gemm import MAX_FUSED_OUTPUTS, ImplicitGemm
-from ocularshards.kernels.launching import run_fastest
+from ocularshards.kernels.launching import overlap, run_fastest
 from ocularshards.kernels.lazy import LazyGradient, LazyMap
-from ocularshards.kernels.streams import overlap
 
 
 def output_side(conv: nn.Conv2d, source: LazyMap) -> int:

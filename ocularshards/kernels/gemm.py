@@ -258,7 +258,10 @@ class ImplicitGemm:
             check_tensor("the output", y, self.output_shape, self.weights, pitched=True)
             check_tensor("the moments", moments, (2 * self.n,), y, torch.float32)
         arguments = {**self.source.arguments(), **self._window, "y": y, "moments": moments, "PITCH": y.stride(2)}
-        self.launch(dense_forward, "", arguments, self.default_tiles(max_bn=128), split_n=True)
+        # A tile that is normalised passes through registers, where a wide product leaves less room for it.
+        crowded = self.source.affine is not None and self.n > 64
+        default = self.default_tiles(max_bn=128, max_bk=32 if crowded else 64)
+        self.launch(dense_forward, "", arguments, default, split_n=True)
 
     def input_gradient(
         self, gradient: LazyGradient, dskip: Tensor | None, projection: dict[str, Tensor] | None = None
@@ -322,7 +325,9 @@ class ImplicitGemm:
         bn, bk = tiles.block_size(self.n, max_bn), tiles.block_size(self.k, max_bk)
         # The widest tiles need fewer rows to fit 99 KiB of shared memory, and more warps to fit their registers.
         bm, warps = (64, 4) if bn <= 128 else (32, 8)
-        return {"BM": bm, "BN": bn, "BK": bk, switch: 0, "WAVES": 4, "num_warps": warps, "num_stages": 2}
+        # Without `maxnreg`, the assembler sometimes spills a few registers to make room for one more program.
+        options = {"num_warps": warps, "num_stages": 2, "maxnreg": 255}
+        return {"BM": bm, "BN": bn, "BK": bk, switch: 0, "WAVES": 4} | options
 
     def launch(
         self,

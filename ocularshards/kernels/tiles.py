@@ -4,7 +4,7 @@ A table maps a launch's key, such as "dense_forward 57x64>256 k1s1 lazy", to its
 input's side and channels, the output's channels, the kernel's size and stride, and words for the optional tensors.
 A key that begins with "algorithm" maps to one of those in `dense`.
 
-The sizes are the kernel's own constants, Triton's `num_warps` and `num_stages`, and WAVES, which only sets the grid.
+The sizes are the kernel's own constants, Triton's options such as `num_warps`, and WAVES, which only sets the grid.
 """
 
 import json
@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from ocularshards.caches import home_cache
+from ocularshards.base.files import home_cache, publish
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import publish
 
 Tiles = Mapping[str, int]
 Grid = Callable[[Tiles], tuple[int, ...]]
-# Measured on an H100. They may not fit another chip's shared memory.
+# Measured on an H100, but for those that spilled registers with Triton 3.9: they were cut down, and not measured again.
+# They may not fit another chip's shared memory.
 HOPPER_TABLE = Path(__file__).with_name("tiles.json")
 # The words of tables that earlier versions wrote, and what they are now.
 _RENAMED = {

@@ -6,9 +6,8 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from ocularshards.constraints import check_fields
+from ocularshards.base.records import Record, check_fields
 from ocularshards.options import Fraction
-from ocularshards.records import Record
 
 Floats = NDArray[np.float64]
 

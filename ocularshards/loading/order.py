@@ -17,7 +17,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from ocularshards.shards.layout import Groups
+from ocularshards.shards.read import Groups
 
 # The batches that are worked out together.
 _TABLE_STEPS = 32

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ocularshards.errors import OcularshardsError
+from ocularshards.models.backbones.spec import call_factory
 from ocularshards.models.card import HeadSpec
-from ocularshards.models.factories import call_factory
 
 
 def has_margin(spec: HeadSpec) -> bool:

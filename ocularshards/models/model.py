@@ -1,15 +1,21 @@
-"""A backbone with its head, and the card that says how to rebuild them and what they have seen."""
+"""A backbone with its head: how it is built from its card, stored, loaded, and started from an earlier one."""
 
 import copy
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 
+import msgspec
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
 
+from ocularshards.base.files import StrPath, publish
+from ocularshards.base.progress import log
 from ocularshards.errors import OcularshardsError, one_line
 from ocularshards.models.backbones import backbone_spec, make_backbone
-from ocularshards.models.card import Card
+from ocularshards.models.card import CARD_KEY, Card, check_trust, is_onnx, model_path, read_card
 from ocularshards.models.heads import make_head
 from ocularshards.shards.shardset import MEAN, STD
 
@@ -78,3 +84,65 @@ def _sized_backbone(card: Card) -> tuple[nn.Module, int]:
     else:
         advice = "No usual size works either, so see to its code and its arguments."
     raise OcularshardsError(f"{failure} {advice}")
+
+
+def save_model(path: Path, card: Card, state: Mapping[str, Tensor]) -> None:
+    tensors = {name: tensor.contiguous() for name, tensor in state.items()}
+    publish(path, safetensors.torch.save(tensors, {CARD_KEY: msgspec.json.encode(card).decode()}))
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    return safetensors.torch.load_file(path)
+
+
+def load_model(run: StrPath, device: torch.device | str = "cpu", *, trust_code: bool = False) -> Model:
+    """A model in evaluation mode. Calling it takes uint8 RGB crops, N × size × size × 3, to their descriptors.
+
+    Args:
+        run: A run's folder, or a model file.
+        device: Where to put it.
+        trust_code: Let a model of your own network or head import and call the `module:factory` that its file names.
+    """
+    path = model_path(run)
+    if is_onnx(path):
+        raise OcularshardsError(f"{path} is an ONNX file, and no PyTorch model. `Matcher` runs it.")
+    card = read_card(path)
+    check_trust(card, path, trust_code=trust_code)
+    model = Model(card)
+    try:
+        model.load_state_dict(read_weights(path))
+    except RuntimeError as error:
+        raise OcularshardsError(f"The weights in {path} do not fit {model.card.net}: {error}") from None
+    return model.to(device).eval()
+
+
+def start_from(model: Model, path: Path) -> None:
+    """Take the backbone, and the head too where it is of the same kind and already knows every identity.
+
+    The earlier model is not built, so no code that its file names is run.
+    """
+    weights, now, before = read_weights(path), model.card, read_card(path)
+
+    def load(part: str, choose: Callable[[str, Tensor], Tensor]) -> None:
+        state = {name.removeprefix(f"{part}."): value for name, value in weights.items() if name.startswith(f"{part}.")}
+        try:
+            model.get_submodule(part).load_state_dict({name: choose(name, value) for name, value in state.items()})
+        except RuntimeError as error:
+            raise OcularshardsError(f"The weights in {path} do not fit this run's {part}: {error}") from None
+
+    load("backbone", lambda _, value: value)
+    if now.teacher_length and now.teacher_length == before.teacher_length:
+        load("to_teacher", lambda _, value: value)
+    places = {identity: place for place, identity in enumerate(before.classes)}
+    if now.head.is_factory:
+        # Only in the built-in heads do we know which tensors have a row for each identity.
+        shapes = {f"head.{name}": tensor.shape for name, tensor in model.head.state_dict().items()}
+        stored = {name: tensor.shape for name, tensor in weights.items() if name.startswith("head.")}
+        fits = now.classes == before.classes and shapes == stored
+    else:
+        fits = now.head.embedding == before.head.embedding and all(each in places for each in now.classes)
+    keeps_head = fits and now.head.kind == before.head.kind
+    if keeps_head:
+        rows = [places[identity] for identity in now.classes]
+        load("head", lambda name, value: value[rows] if name.startswith("classes.") else value)
+    log.info("The head is %s.", "kept: the identities are the same" if keeps_head else "new")

@@ -10,10 +10,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ocularshards.caches import node_cache
-from ocularshards.constraints import checked
-from ocularshards.files import StrPath, local_path
-from ocularshards.locks import locked
+from ocularshards.base.files import StrPath, local_path, locked, node_cache
+from ocularshards.base.records import checked
 from ocularshards.options import Gigabytes
 
 # Files whose names end so are small and needed once an epoch. They outlast the others, up to a share of the limit.

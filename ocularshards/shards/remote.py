@@ -1,6 +1,7 @@
 """Sets behind an fsspec URL, whose blocks are fetched into the node's cache as they are needed."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, takewhile
@@ -10,11 +11,12 @@ from typing import Any
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
-from ocularshards.caches import home_cache
-from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath, is_url, without_secrets
+from ocularshards.base.files import StrPath, home_cache, is_url, locked, publish, publishing, remove_partials
+from ocularshards.base.progress import Progress, log
+from ocularshards.base.threads import Background
+from ocularshards.errors import OcularshardsError, without_secrets
 from ocularshards.shards.cache import KEPT, Cache
-from ocularshards.shards.manifest import MANIFEST, File, Manifest, Shard, parse_manifest, problem_with
+from ocularshards.shards.format import MANIFEST, File, Manifest, Shard, parse_manifest, problem_with
 from ocularshards.shards.store import (
     CHUNK_BYTES,
     Block,
@@ -282,3 +284,37 @@ def _is_denial(error: BaseException) -> bool:
         or type(error).__name__ == "NoCredentialsError"
         or (error.__cause__ is not None and _is_denial(error.__cause__))
     )
+
+
+def download(data: StrPath, parent: StrPath) -> Path:
+    """The set's folder in `parent`. Files that are there already, and whole, are kept, and the manifest comes last."""
+    if not is_url(data):
+        return Path(data)
+    store = RemoteStore(str(data), Cache(parent))
+    folder = folder_for(store.manifest, Path(parent).expanduser())
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+
+    def fetch(file: File) -> None:
+        with publishing(folder / file.name) as path, path.open("wb") as target:
+            store.copy(file, target)
+
+    with locked(folder / ".lock"):
+        remove_partials(folder)
+        wanted = [file for file in store.manifest.files if problem_with(folder, file, content=True)]
+        size = sum(file.size for file in wanted)
+        if size > shutil.disk_usage(folder).free:
+            raise OcularshardsError(f"{folder} has no room for the {size / 1e9:.1f} GB of {store.name}. Use --cache.")
+        if wanted:
+            log.info("Fetching %d files (%.2f GB) of %s into %s", len(wanted), size / 1e9, store.name, folder)
+        pool = Background(store.threads)
+        fetches = [pool.submit(partial(fetch, file)) for file in wanted]
+        try:
+            with Progress("Fetching", len(wanted), "files") as progress:
+                for each in fetches:
+                    each.result()
+                    progress.advance(1)
+        finally:
+            for each in fetches:
+                each.cancel()
+        publish(folder / MANIFEST, store.manifest_text)
+    return folder

@@ -1,7 +1,12 @@
-"""A built set: its tables, and its crops in any order."""
+"""Built sets as programs read them: in any order, several as one, or as a pipeline of the `webdataset` library."""
 
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+import io
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import cached_property, partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +15,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ocularshards.files import StrPath
+from ocularshards.base.files import StrPath, is_url
+from ocularshards.base.threads import Background
+from ocularshards.errors import OcularshardsError
 from ocularshards.shards.cache import DEPENDABLE_SHARE
-from ocularshards.shards.layout import Layout
-from ocularshards.shards.manifest import FACES, INDEX
-from ocularshards.shards.pixels import decode_crop
-from ocularshards.shards.reader import RandomReader, StreamReader
+from ocularshards.shards.format import FACES, INDEX, decode_crop
+from ocularshards.shards.read import Layout, RandomReader, StreamReader
 from ocularshards.shards.remote import open_store
+from ocularshards.tables.names import name_key
 
 # Networks take (pixel − MEAN) / STD.
 MEAN, STD = 127.5, 128.0
@@ -120,3 +126,130 @@ class ShardSet:
 
     def _open(self, table: str) -> pa.NativeFile:
         return self.store.open_table(self.manifest.table(table))
+
+
+Data = ShardSet | StrPath | Sequence[ShardSet | StrPath]
+
+
+class SetUnion:
+    """The rows of one or more sets, one after another. Sets of one name share their identities, and no others do."""
+
+    def __init__(self, sets: Sequence[ShardSet]):
+        if not sets:
+            raise OcularshardsError("Name at least one set.")
+        self.sets = list(sets)
+        self.name = " and ".join(each.name for each in sets)
+        # A set of single eyes has no eye spacing of its own.
+        self.geometry = min(sets, key=lambda each: each.manifest.has_single_eyes).manifest.options.geometry
+        for at, each in enumerate(sets):
+            self._check(each, sets[:at])
+
+    @classmethod
+    def of(cls, data: Data | SetUnion, cache: StrPath | None = None, cache_limit: float | None = None) -> SetUnion:
+        if isinstance(data, SetUnion):
+            return data
+        parts = [data] if isinstance(data, ShardSet | str | os.PathLike) else data
+        return cls([part if isinstance(part, ShardSet) else ShardSet(part, cache, cache_limit) for part in parts])
+
+    def __len__(self) -> int:
+        return sum(map(len, self.sets))
+
+    @property
+    def checksum(self) -> str:
+        return "+".join(each.manifest.checksum for each in self.sets)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.sets[0].layout if len(self.sets) == 1 else Layout([each.store for each in self.sets])
+
+    @cached_property
+    def _numbering(self) -> tuple[dict[int, tuple[str, str]], list[dict[int, int]]]:
+        """Return the identity of each label, and for each set the label that each of its own becomes."""
+        first, *others = self.sets
+        identities = {label: (first.manifest.people, name) for label, name in first.identities.items()}
+        renumbered, unused = [{label: label for label in identities}], count(first.manifest.counts.classes)
+        for each in others:
+            # An earlier set may spell a name otherwise. The same spelling comes first.
+            earlier = {name: label for label, (people, name) in identities.items() if people == each.manifest.people}
+            by_key = {name_key(name): label for name, label in earlier.items()}
+            renumbered.append({})
+            for own, name in each.identities.items():
+                label = earlier.get(name, by_key.get(name_key(name)))
+                renumbered[-1][own] = label = next(unused) if label is None else label
+                identities.setdefault(label, (each.manifest.people, name))
+        return identities, renumbered
+
+    @property
+    def identities(self) -> dict[int, tuple[str, str]]:
+        """Return the data set and the name of each label that has crops."""
+        return self._numbering[0]
+
+    @cached_property
+    def labels(self) -> NDArray[np.int32]:
+        if len(self.sets) == 1:
+            return self.sets[0].labels
+        parts = []
+        for each, labels in zip(self.sets, self._numbering[1], strict=True):
+            renumbered = np.zeros(each.manifest.counts.classes, np.int32)
+            renumbered[list(labels)] = list(labels.values())
+            parts.append(renumbered[each.column("label")])
+        return np.concatenate(parts)
+
+    def photo_checksums(self) -> NDArray[np.uint64]:
+        return np.concatenate([each.photo_checksums() for each in self.sets])
+
+    def _check(self, shards: ShardSet, earlier: Sequence[ShardSet]) -> None:
+        for other in earlier:
+            if other.manifest.checksum == shards.manifest.checksum:
+                raise OcularshardsError(f"{other.name} and {shards.name} are the same set. Name it once.")
+        for key in ("crop", "size") if shards.manifest.has_single_eyes else ("crop", "size", "eye_spacing"):
+            own, common = getattr(shards.manifest.options, key), getattr(self.geometry, key)
+            if own != common:
+                raise OcularshardsError(
+                    f"{self.name} must be cut alike to train together, but {shards.name} was built with "
+                    f"--{key.replace('_', '-')} {own}, and another with {common}."
+                )
+
+
+def stream(folder: StrPath, *, shuffle: int = 0, seed: int = 0) -> Any:
+    """One pass over a set, front to back, as a webdataset pipeline of (pixels, label).
+
+    Ranks and DataLoader workers each get their own shards, and so unequal numbers of crops. `Loader` gives equal ones.
+
+    Args:
+        folder: The set's folder or URL.
+        shuffle: The size of the shuffle buffer. 0 keeps the stored order, which is already mixed.
+        seed: Seeds the shuffling.
+    """
+    import webdataset
+    from webdataset.tariterators import group_by_keys, tar_file_expander
+
+    store = open_store(folder)
+    store.check_sizes()
+    tars = webdataset.SimpleShardList([shard.name for shard in store.manifest.shards], seed=seed if shuffle else None)
+    opened = partial(_opened, folder if is_url(folder) else Path(folder).absolute())
+    stages = [webdataset.split_by_node, webdataset.split_by_worker, opened, tar_file_expander, group_by_keys]
+    if shuffle:
+        stages.append(webdataset.detshuffle(shuffle, initial=shuffle, seed=seed))
+    samples = webdataset.FluidWrapper(webdataset.DataPipeline(tars, *stages))
+    return samples.to_tuple("jpg", "cls").map_tuple(partial(decode_crop, size=store.manifest.options.size), int)
+
+
+def _opened(data: StrPath, tars: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Each shard from memory, once it has been checked. The next is read meanwhile."""
+    store, pool, reading = open_store(data), Background(1), deque[tuple[str, Future[io.BytesIO]]]()
+    shards = {shard.name: shard for shard in store.manifest.shards}
+
+    def read(name: str) -> io.BytesIO:
+        content = io.BytesIO()
+        store.copy(shards[name], content, threads=min(4, store.threads))
+        content.seek(0)
+        return content
+
+    for tar in tars:
+        reading.append((tar["url"], pool.submit(partial(read, tar["url"]))))
+        if len(reading) > 1:
+            name, content = reading.popleft()
+            yield {"url": name, "stream": content.result()}
+    for name, content in reading:
+        yield {"url": name, "stream": content.result()}

@@ -1,12 +1,17 @@
-"""A set's mean crop, and which way its crops face."""
+"""What a model remembers of its training set: which way the crops face, and a sample of the photos' checksums.
+
+It keeps the least of them. So it is whole up to its size, and beyond that it is a uniform sample in which any photo
+below its greatest checksum can still be looked up exactly.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from ocularshards.shards.pixels import decode_crop
+from ocularshards.shards.format import decode_crop
 from ocularshards.shards.shardset import ShardSet
 
 OPPOSITE = -0.3
@@ -37,3 +42,31 @@ def asymmetry(shards: ShardSet) -> list[float]:
 def facing_correlation(first: Sequence[float], second: Sequence[float]) -> float:
     """Of two sets' `asymmetry`. Below `OPPOSITE`, their crops face opposite ways."""
     return float(np.dot(first, second) / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-9))
+
+
+# 1 MiB. Of 5M photos it holds one in 38, and so notices 175 shared ones 99 times in 100.
+SIZE = 1 << 17
+
+
+class Overlap(NamedTuple):
+    photos: int
+    # Whether that is a count, rather than an estimate from the sample.
+    exact: bool
+
+
+def sample_of(checksums: NDArray[np.uint64], earlier: bytes = b"") -> bytes:
+    """Of these photos together with those of an `earlier` sample."""
+    if len(checksums) > 8 * SIZE:
+        # Sorting them all would take seconds. Each photo is there at most twice, but for copies.
+        least = checksums[checksums < np.uint64(2**64 * 8 * SIZE // len(checksums))]
+        checksums = least if len(np.unique(least)) >= SIZE else checksums
+    return np.union1d(checksums, np.frombuffer(earlier, "<u8"))[:SIZE].astype("<u8").tobytes()
+
+
+def overlap(sample: bytes, checksums: NDArray[np.uint64]) -> Overlap:
+    """How many of these distinct photos are among those that were sampled."""
+    known = np.frombuffer(sample, "<u8")
+    found = int(np.isin(checksums, known).sum())
+    if len(known) < SIZE:
+        return Overlap(found, exact=True)
+    return Overlap(min(len(checksums), round(found * 2**64 / int(known[-1]))), exact=False)

@@ -16,9 +16,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ocularshards.background import Background
+from ocularshards.base.threads import Background
 from ocularshards.errors import OcularshardsError
-from ocularshards.shards.manifest import MANIFEST, File, Manifest, Shard, problem_with, read_manifest
+from ocularshards.shards.format import MANIFEST, File, Manifest, Shard, problem_with, read_manifest
 
 # Records with an `offset` and a `size` in a shard.
 Crops = NDArray[np.void]

@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ocularshards.base.files import local_path
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import local_path
 from ocularshards.options import BuildOptions, LandmarkOptions, flag
-from ocularshards.shards.manifest import MANIFEST
-from ocularshards.sources import folders, ms1m, pair_files, ufpr, vggface2, webdataset
+from ocularshards.shards.format import MANIFEST
+from ocularshards.sources import aligned, folders, ms1m, ufpr, vggface2, webdataset
+from ocularshards.sources.archives import archive_of, tars_in, unpack
 from ocularshards.sources.catalog import Catalog, Request
-from ocularshards.sources.labelled import is_labelled
-from ocularshards.sources.readers.archives import tars_in
-from ocularshards.sources.readers.packed_folders import archive_of, unpack
-from ocularshards.sources.readers.photos import kind_of, refuse_unreadable, sole_subfolder, walk
+from ocularshards.sources.folders import is_labelled
+from ocularshards.sources.photos import kind_of, refuse_unreadable, sole_subfolder, walk
 
 ONE_EYE = "Those need --format eyes."
 
@@ -39,7 +38,7 @@ FORMATS = {
     "ufpr": Source(ufpr.recognises, ufpr.read),
     "vggface2": Source(vggface2.recognises, vggface2.read, options=("split", "pose_list")),
     "ms1m": Source(ms1m.recognises, ms1m.read, is_plain_folder=ms1m.is_plain_folder),
-    "bin": Source(lambda path: kind_of(path) == "pickle", pair_files.read),
+    "bin": Source(lambda path: kind_of(path) == "pickle", aligned.read_pair_file),
     "webdataset": Source(webdataset.recognises, webdataset.read),
     "folders": Source(Path.is_dir, folders.read, _LABELS, is_plain_folder=lambda path: True),
     "eyes": Source(lambda path: False, folders.read, _LABELS, is_plain_folder=lambda path: True),

@@ -1,21 +1,76 @@
-"""What every source gives: a table of its faces, and a record for each."""
+"""What every source gives: a table of its faces, the filters on that table, and each face's photo."""
 
+import errno
 import io
+import math
 import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from ocularshards.cropping.geometry import BOX, LANDMARKS
+from ocularshards.cropping.geometry import BOX, LANDMARKS, far_too_small, screen
 from ocularshards.cropping.photo import MAX_BYTES
 from ocularshards.cropping.status import Rejected, Status
-from ocularshards.machine import Workers
+from ocularshards.errors import OcularshardsError
+from ocularshards.hardware.cpu import Workers
 from ocularshards.options import BuildOptions
-from ocularshards.sources.filters import PAPER_FILTERS, Filters, are_rough
-from ocularshards.sources.readers import recordio
-from ocularshards.sources.readers.columns import has, matrix
+from ocularshards.sources import recordio
+from ocularshards.tables.text import has, matrix
+
+# The stored `origin` of landmarks that only showed a face to be far too small. No crop is cut by them.
+ROUGH = "glance"
+_CHUNK = 1 << 17
+
+
+@dataclass(frozen=True, slots=True)
+class Filters:
+    """The defaults keep every face."""
+
+    min_eye_distance: float = 0.0
+    max_nose_offset: float | None = None
+
+    def under(self, options: BuildOptions) -> Filters:
+        """With the limits that the user has set. Face crops, and --keep-all, have no others."""
+        defaults = Filters() if options.keep_all or options.crop != "eyes" else self
+        distance, offset = options.min_eye_distance, options.max_nose_offset
+        if distance is None:
+            distance = defaults.min_eye_distance
+        if offset is None:
+            offset = defaults.max_nose_offset
+        return Filters(distance, None if offset == math.inf else offset)
+
+    def statuses(self, faces: pa.Table) -> NDArray[np.uint8]:
+        """A face with rough landmarks stays wanted, to be detected again, unless it is still far too small."""
+        statuses = np.zeros(len(faces), np.uint8)
+        for at in range(0, len(faces), _CHUNK):
+            part = faces.slice(at, _CHUNK)
+            landmarks = matrix(part, LANDMARKS[:6])
+            statuses[at : at + _CHUNK] = screen(landmarks, self.min_eye_distance, self.max_nose_offset)
+            rough = np.flatnonzero(are_rough(part))
+            too_small = far_too_small(landmarks[rough], self.min_eye_distance)
+            statuses[at + rough] = np.where(too_small, Status.too_small, Status.kept)
+        return statuses
+
+
+PAPER_FILTERS = Filters(50.0, 0.4)
+
+
+def are_rough(table: pa.Table) -> NDArray[np.bool_]:
+    """Which rows have rough landmarks, and no box to be cut by instead."""
+    if "origin" not in table.column_names:
+        return np.zeros(len(table), bool)
+    return np.asarray(pc.is_in(table["origin"], pa.array([ROUGH])), np.bool_) & ~has(table, BOX[0])
+
 
 ATTRIBUTE = "attribute "
 
@@ -127,3 +182,86 @@ def faces_of(table: pa.Table) -> list[Face]:
         are_rough(table).tolist(),
     ]
     return [Face(*values) for values in zip(*columns, strict=True)]
+
+
+_AHEAD = 16
+# How much to ask for where a photo's size is not known.
+_FILE_BYTES, _RECORD_BYTES = 4 << 20, 8 << 10
+# The seconds that one run of photos waits for storage that fails, about a minute in all.
+_PAUSES = (0.1, 0.5, 1, 2, 4, 8, 15, 15, 15)
+# Waiting does not mend these, while the folder itself is there.
+_LASTING = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
+
+
+class Read(NamedTuple):
+    face: Face
+    # Where this is not `kept`, there are no bytes and the checksum is 0.
+    status: Status
+    data: bytes
+    checksum: int
+
+
+def read_photos(faces: list[Face], root: Path) -> Iterator[Read]:
+    """In order. Several are read in a row, which keeps the kernel's code and libjpeg's from evicting each other."""
+    run, held, pauses = [], 0, iter(_PAUSES)
+    for face in _announced(faces, root):
+        try:
+            data = _read_patiently(face, root, pauses)
+        except Rejected as rejection:
+            run.append(Read(face, rejection.status, b"", 0))
+        else:
+            run.append(Read(face, Status.kept, data, xxh3_64_intdigest(data)))
+            held += len(data)
+        if len(run) == _AHEAD or held > _FILE_BYTES:
+            yield from run
+            run, held = [], 0
+    yield from run
+
+
+def _read_patiently(face: Face, root: Path, pauses: Iterator[float]) -> bytes:
+    """A read that fails is tried again at once, and after pauses for as long as the fault may pass."""
+    with suppress(Rejected):
+        return face.read(root)
+    while True:
+        try:
+            return face.read(root)
+        except Rejected as rejection:
+            error = rejection.__cause__
+            if not isinstance(error, OSError):
+                raise
+            gone = not _has_files(root)
+            if gone or error.errno not in _LASTING:
+                if (pause := next(pauses, None)) is not None:
+                    time.sleep(pause)
+                    continue
+                if gone:
+                    raise OcularshardsError(
+                        f"{root} has gone away ({error.strerror}). Once it is back, run the same command again."
+                    ) from None
+            raise
+
+
+def _has_files(folder: Path) -> bool:
+    """A dropped mount leaves an empty folder, or none."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        return any(entries)
+    return False
+
+
+def _announced(faces: list[Face], root: Path) -> Iterator[Face]:
+    """The faces in order, while Linux is told which are next."""
+    if sys.platform != "linux":
+        yield from faces
+        return
+    import resource
+
+    before = None
+    for start in range(0, len(faces), _AHEAD):
+        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        # While photos come from the page cache, it would only cost time.
+        for face in faces[start + _AHEAD : start + 2 * _AHEAD] if blocks != before else ():
+            size = face.size or (_FILE_BYTES if face.offset is None else _RECORD_BYTES)
+            with suppress(OSError), face.open(root) as file:
+                os.posix_fadvise(file.fileno(), face.offset or 0, size, os.POSIX_FADV_WILLNEED)
+        before = blocks
+        yield from faces[start : start + _AHEAD]

@@ -6,18 +6,21 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ocularshards.base.files import local_path
+from ocularshards.base.progress import log
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import LandmarkOptions
-from ocularshards.progress import log
-from ocularshards.sources import eyes
 from ocularshards.sources.catalog import ATTRIBUTE, Catalog, Request
-from ocularshards.sources.labelled import is_labelled, photo_folder, with_labels
-from ocularshards.sources.readers.landmarks import attach, read_landmarks
-from ocularshards.sources.readers.photos import list_photos
+from ocularshards.sources.photos import list_photos, sole_subfolder
+from ocularshards.tables import names
+from ocularshards.tables.labels import match_pattern, read_labels
+from ocularshards.tables.landmarks import attach, read_landmarks
+from ocularshards.tables.names import one_spelling
 
 _TABLES = ("landmarks.csv", "landmarks.tsv", "landmarks.txt")
 SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation", "dev", "gallery", "probe", "query")
@@ -165,7 +168,7 @@ def read(request: Request) -> Catalog:
     folder = photo_folder(request.path, options)
     photos = with_labels(list_photos(folder), options) if is_labelled(options) else identity_folders(request, "folders")
     if shows_eyes(photos, options):
-        catalog = eyes.catalog_of(name, folder, photos, options)
+        catalog = catalog_of(name, folder, photos, options)
     else:
         # For a photo of a face, a column of that name is one more attribute.
         photos = photos.rename_columns({"face": f"{ATTRIBUTE}face"} if "face" in photos.column_names else {})
@@ -180,3 +183,106 @@ def shows_eyes(photos: pa.Table, options: LandmarkOptions) -> bool:
     if has_sides and options.format not in (None, "eyes"):
         raise OcularshardsError(f"A side is for images of one eye, and not for --format {options.format}.")
     return has_sides or options.format == "eyes"
+
+
+def is_labelled(options: LandmarkOptions) -> bool:
+    return options.labels is not None or options.pattern is not None
+
+
+def photo_folder(folder: Path, options: LandmarkOptions) -> Path:
+    """Return the folder that a table's names start from: this one, or the one inside it that has all the photos."""
+    while options.labels is not None and (inner := sole_subfolder(folder)):
+        folder = inner
+    return folder
+
+
+def with_labels(
+    photos: pa.Table, options: LandmarkOptions, paths: list[str] | None = None, *, need_identities: bool = True
+) -> pa.Table:
+    """Return `photos` with `identity`, any `side` and `face`, the attributes, and a status if they lack a label."""
+    if options.labels is not None and options.pattern is not None:
+        raise OcularshardsError("Give either --labels or --pattern.")
+    if options.labels is not None:
+        labels, origin = _rows_for(photos, local_path(options.labels)), f"{options.labels} has no column"
+    else:
+        labels, origin = (
+            match_pattern(str(options.pattern), paths or photos["file"].to_pylist()),
+            "--pattern has no group",
+        )
+    if need_identities and "identity" not in labels.column_names:
+        raise OcularshardsError(f"{origin} named identity.")
+    for name in labels.column_names:
+        if name == "identity":
+            # The plan does this for every source. Here a refusal can name the table, and the eyes are yet to be paired.
+            identities = one_spelling(labels[name], pc.unique(labels[name]), str(options.labels or "--pattern"))
+            photos = photos.drop_columns(name).append_column(name, identities)
+        elif name != "file":
+            photos = photos.append_column(name if name in ("side", "face") else ATTRIBUTE + name, labels[name])
+    if not need_identities:
+        return photos
+    unnamed = np.asarray(pc.equal(photos["identity"], ""))
+    return photos.append_column("status", pa.array(np.where(unnamed, Status.no_label, Status.kept), pa.uint8()))
+
+
+def _rows_for(photos: pa.Table, path: Path) -> pa.Table:
+    """Return the table's row for each photo, or an empty one."""
+    table = read_labels(path)
+    # A row may be there twice.
+    table = table.group_by(table.column_names, use_threads=False).aggregate([])
+    found = np.asarray(names.find(table["file"], photos["source"]).fill_null(-1))
+    matched = np.flatnonzero(found >= 0)
+    if not len(matched):
+        raise OcularshardsError(
+            f"No row of {path} names a photo of the source: its first name is {table['file'][0].as_py()!r}, "
+            f"and the first photo is {photos['file'][0].as_py()!r}."
+        )
+    twice = np.bincount(found[matched]) > 1
+    if twice.any():
+        raise OcularshardsError(f"{path} has two different rows for {photos['file'][int(twice.argmax())].as_py()}.")
+    if absent := len(table) - len(matched):
+        example = table["file"][int(np.argmin(found))].as_py()
+        log.warning("%s names %s photo(s) that the source lacks, such as %s.", path, f"{absent:,}", example)
+    rows = np.full(len(photos), -1)
+    rows[found[matched]] = matched
+    table = table.take(pa.array(rows, mask=rows < 0))
+    return pa.table({name: table[name].fill_null("") for name in table.column_names})
+
+
+def catalog_of(dataset: str, root: Path, images: pa.Table, options: LandmarkOptions) -> Catalog:
+    """`images` may have `side` as a word or a letter, and `face` as a name that the two eyes of one photo share."""
+    if options.side and "side" in images.column_names:
+        raise OcularshardsError("--side is for images whose labels give no side.")
+    written = images["side"] if "side" in images.column_names else pa.repeat(options.side or "", len(images))
+    sides = _sides(written, images, options)
+    # An image with no name for its face is a face of its own.
+    faces = images["source"]
+    if "face" in images.column_names:
+        named = pc.binary_join_element_wise(images["identity"], images["face"], "\0")
+        faces = pc.if_else(pc.equal(images["face"], ""), faces, named)
+    numbers = np.asarray(pc.rank(faces, tiebreaker="dense"), np.int32) - 1
+    images = images.drop_columns([name for name in ("side", "face") if name in images.column_names])
+    images = images.append_column("side", sides).append_column("face", pa.array(numbers))
+    # The eyes of a face are neighbours in a set's index.
+    images = images.take(np.argsort(numbers, kind="stable"))
+    _refuse_doubles(images)
+    return Catalog(dataset, root, images, content="eyes")
+
+
+def _sides(written: pa.Array, images: pa.Table, options: LandmarkOptions) -> pa.Array:
+    left, right = ("l", "r") if options.left_letter == "L" else ("r", "l")
+    meanings = {"left": "left", "right": "right", left: "left", right: "right", "": "unknown", "unknown": "unknown"}
+    places = pc.index_in(pc.utf8_lower(written), pa.array(meanings.keys(), pa.string()))
+    if places.null_count:
+        row = pc.index(places.is_null(), True).as_py()
+        raise OcularshardsError(
+            f"The side of {images['source'][row].as_py()} is {written[row].as_py()!r}, not left, right, L, R or empty."
+        )
+    return pa.array(meanings.values(), pa.string()).take(places)
+
+
+def _refuse_doubles(images: pa.Table) -> None:
+    places = 2 * np.asarray(images["face"]) + np.asarray(pc.equal(images["side"], "right"))
+    doubled = np.flatnonzero(np.bincount(places)[places] > 1)
+    if len(doubled):
+        first, second = images["source"].take(np.flatnonzero(places == places[doubled[0]])[:2]).to_pylist()
+        raise OcularshardsError(f"{first} and {second} have the same face, and are not its left eye and its right.")

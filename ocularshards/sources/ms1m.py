@@ -7,11 +7,11 @@ from ocularshards.cropping.geometry import TEMPLATE_SIDE
 from ocularshards.errors import OcularshardsError
 from ocularshards.sources import webdataset
 from ocularshards.sources.aligned import image_sizes, sample_sizes, with_template
+from ocularshards.sources.archives import tars_in
 from ocularshards.sources.catalog import Catalog, Face, Request
 from ocularshards.sources.folders import identity_folders, own_table
-from ocularshards.sources.readers.archives import tars_in
-from ocularshards.sources.readers.photos import kind_of, refuse_unreadable, subfolders, walk
-from ocularshards.sources.readers.record_index import list_records
+from ocularshards.sources.photos import kind_of, refuse_unreadable, subfolders, walk
+from ocularshards.sources.recordio import list_records
 
 
 def recognises(path: Path) -> bool:

@@ -10,16 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ocularshards.base.progress import log
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
-from ocularshards.progress import log
-from ocularshards.shards.manifest import FOLDS, PAIRS
-from ocularshards.sources import eyes
+from ocularshards.shards.format import FOLDS, PAIRS
 from ocularshards.sources.catalog import Catalog, Request
-from ocularshards.sources.readers.columns import constant
-from ocularshards.sources.readers.pairs import read_pairs
-from ocularshards.sources.readers.photos import list_photos, subfolders
-from ocularshards.sources.readers.text_tables import TextTable
+from ocularshards.sources.folders import catalog_of
+from ocularshards.sources.photos import list_photos, subfolders
+from ocularshards.tables.pairs import read_pairs
+from ocularshards.tables.text import TextTable, constant
 
 _EYE = r"(?P<name>(?P<face>(?P<identity>C\d{4})S\dI\d\d)(?P<letter>[LR]))(?:\.\w+)?$"
 _PHOTOS, _LISTS = "periocularcropped", "experimentalprotocol"
@@ -59,7 +58,7 @@ def read(request: Request) -> Catalog:
         "face": [source[:-1] for source in sources],
         "status": np.array([Status.kept if source in files else Status.missing_photo for source in sources], np.uint8),
     }
-    return replace(eyes.catalog_of("ufpr", folder, pa.table(faces), request.options), tables=tables)
+    return replace(catalog_of("ufpr", folder, pa.table(faces), request.options), tables=tables)
 
 
 def _child(folder: Path, name: str) -> Path | None:

@@ -8,18 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
+from ocularshards.base.progress import log
 from ocularshards.cropping.geometry import LANDMARKS
 from ocularshards.errors import OcularshardsError
 from ocularshards.files import local_path
 from ocularshards.options import LandmarkOptions
-from ocularshards.progress import log
-from ocularshards.sources import eyes
 from ocularshards.sources.catalog import Catalog
-from ocularshards.sources.folders import own_table, shows_eyes
-from ocularshards.sources.labelled import is_labelled, photo_folder, with_labels
-from ocularshards.sources.readers import names
-from ocularshards.sources.readers.landmarks import attach, read_landmarks
-from ocularshards.sources.readers.photos import is_photo, list_photos, name_column, named, refuse_unreadable
+from ocularshards.sources.folders import catalog_of, is_labelled, own_table, photo_folder, shows_eyes, with_labels
+from ocularshards.sources.photos import list_photos, name_column, named, refuse_unreadable
+from ocularshards.tables import names
+from ocularshards.tables.landmarks import attach, read_landmarks
+from ocularshards.tables.names import is_photo
 
 
 def read(path: Path, options: LandmarkOptions) -> Catalog:
@@ -39,7 +38,7 @@ def read(path: Path, options: LandmarkOptions) -> Catalog:
         paths = None if path.is_dir() else [path.as_posix()]
         faces = with_labels(faces, options, paths, need_identities=False)
     if shows_eyes(faces, options):
-        return eyes.catalog_of("photos", folder, faces, options)
+        return catalog_of("photos", folder, faces, options)
     faces = faces.select(["source", "file", "identity"])
     given = (
         [local_path(options.landmarks)] if options.landmarks else filter(None, map(own_table, (folder, folder.parent)))
@@ -72,7 +71,7 @@ def of_one_image(path: Path | None, landmarks: ArrayLike | None, options: Landma
     if shows_eyes(faces, options):
         if landmarks is not None:
             raise OcularshardsError("An image of one eye takes no landmarks.")
-        return eyes.catalog_of("photos", folder, faces, options)
+        return catalog_of("photos", folder, faces, options)
     if landmarks is not None:
         try:
             values = np.asarray(landmarks, np.float32).ravel()

@@ -3,19 +3,23 @@
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ocularshards.base.progress import log
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
-from ocularshards.progress import log
-from ocularshards.sources import pose
-from ocularshards.sources.catalog import Catalog, Request
-from ocularshards.sources.filters import PAPER_FILTERS, Filters
+from ocularshards.sources import archives
+from ocularshards.sources.catalog import PAPER_FILTERS, Catalog, Filters, Request
 from ocularshards.sources.folders import own_table
-from ocularshards.sources.readers import archives
-from ocularshards.sources.readers.landmarks import attach, read_boxes, read_landmarks
-from ocularshards.sources.readers.photos import kind_of, list_photos, subfolders
+from ocularshards.sources.photos import kind_of, list_photos, subfolders
+from ocularshards.tables import names
+from ocularshards.tables.landmarks import attach, read_boxes, read_landmarks
+from ocularshards.tables.text import TextTable
 
 _IDENTITY = re.compile(r"n\d{6}")
 _PART = re.compile(r"(?:vgg-?face2?[_-])?(train|test|val)(?:\.tar\.gz|\.tgz|\.tar)?", re.IGNORECASE)
@@ -42,7 +46,7 @@ def read(request: Request) -> Catalog:
     if own is None and photos_at.is_dir():
         own = own_table(photos_at)
     path = Path(options.landmarks) if options.landmarks is not None else own
-    listed = pose.read_list(_pose_list(nearby, request)) if split == "pose" else None
+    listed = read_list(_pose_list(nearby, request)) if split == "pose" else None
 
     with ThreadPoolExecutor(1) as thread:
         listing = thread.submit(list_photos, photos_at) if photos_at.is_dir() else None
@@ -60,7 +64,7 @@ def read(request: Request) -> Catalog:
     if options.crop == "face" and (boxes := _table(nearby, f"loose_bb_{part}.csv", request)):
         faces = attach(faces, read_boxes(boxes), boxes, None)
     if listed is not None:
-        faces = pose.select(faces, listed)
+        faces = select(faces, listed)
     looked_for = request.path / "bb_landmark" / f"loose_landmark_{part}.csv"
     return Catalog("vggface2", root, faces, filters=filters, split=split, landmark_file=path or looked_for)
 
@@ -136,6 +140,56 @@ def _table(nearby: list[Path], name: str, request: Request) -> Path | None:
 def _pose_list(nearby: list[Path], request: Request) -> Path:
     if request.options.pose_list is not None:
         return Path(request.options.pose_list)
-    if path := _table(nearby, pose.LIST, request):
+    if path := _table(nearby, LIST, request):
         return path
-    raise OcularshardsError(f"There is no {pose.LIST} in {request.path}. Put it there, or name it with --pose-list.")
+    raise OcularshardsError(f"There is no {LIST} in {request.path}. Put it there, or name it with --pose-list.")
+
+
+LIST = "test_posetemp_imglist.txt"
+POSES = ("frontal", "three-quarter", "profile")
+PER_POSE = 10
+THREE_QUARTER_SPACING = 80 / 113
+_NAME = r"(?i)(?P<source>n\d{6}/\d+_\d+)$"
+
+
+def read_list(path: Path) -> pa.Table:
+    """Return `source`, `identity`, `pose` and `position` within the pose, in the list's order."""
+
+    def is_name(cell: str) -> bool:
+        return bool(re.fullmatch(r"(?i)([^\t,;|]*[/\\])?n\d{6}[/\\]\d+_\d+(\.\w+)?", cell))
+
+    text = TextTable(path, lambda cells: any(map(is_name, cells)), "lines like n000009/0046_01.jpg")
+    column = next(number for number, cell in enumerate(text.first) if is_name(cell))
+    lines = names.tidy(text.read({"file": column})["file"])
+    matches = pc.extract_regex(lines, _NAME)
+    if matches.null_count:
+        raise OcularshardsError(f"{path}: {lines.filter(matches.is_null())[0].as_py()!r} is not the name of a photo.")
+    sources = pc.utf8_lower(pc.struct_field(matches, "source"))
+    identities = pc.utf8_slice_codeunits(sources, 0, 7)
+    seen = set()
+    for identity, group in groupby(identities.to_pylist()):
+        if identity in seen:
+            raise OcularshardsError(f"{path} has {identity} in two places. Use the list as published.")
+        seen.add(identity)
+        if (count := len(list(group))) != len(POSES) * PER_POSE:
+            raise OcularshardsError(
+                f"{path} has {count} lines in a row for {identity}, not 30. A line's place tells its pose, "
+                "so none may be added, removed or moved."
+            )
+    if len(sources) > 60 and len(pc.unique(pc.less(sources[:-1], sources[1:]))) == 1:
+        raise OcularshardsError(f"{path} has been sorted. A line's place tells its pose: use the list as published.")
+    pose, position = np.divmod(np.arange(len(sources)) % (len(POSES) * PER_POSE), PER_POSE)
+    columns = {"pose": pa.array(POSES).take(pose), "position": position.astype(np.int8)}
+    return pa.table({"source": sources, "identity": identities, **columns})
+
+
+def select(faces: pa.Table, listed: pa.Table) -> pa.Table:
+    """Return the listed faces, in the list's order."""
+    rows = names.find(listed["source"], faces["source"])
+    table = faces.drop_columns(["source", "identity"]).take(rows)
+    for name in listed.column_names:
+        table = table.append_column(name, listed[name])
+    pose = np.asarray(listed["pose"])
+    status = np.select([pose == "profile", np.asarray(rows.is_null())], [Status.profile, Status.missing_photo])
+    table = table.append_column("spacing", pa.array(np.where(pose == "three-quarter", THREE_QUARTER_SPACING, 1)))
+    return table.append_column("status", pa.array(status, pa.uint8()))

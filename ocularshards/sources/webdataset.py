@@ -11,15 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ocularshards.base.progress import Progress, log
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
-from ocularshards.progress import Progress, log
 from ocularshards.sources.aligned import SHARD_NUMBER, sample_sizes, series_of, with_template
+from ocularshards.sources.archives import Member, first_names, is_photo_member, spool, tar_files, tars_in
 from ocularshards.sources.catalog import Catalog, Request
 from ocularshards.sources.folders import dataset_name
-from ocularshards.sources.readers.archives import first_names, is_photo_member, tar_files, tars_in
-from ocularshards.sources.readers.photos import identity_of, walk
-from ocularshards.sources.readers.spool import Member, spool
+from ocularshards.sources.photos import walk
+from ocularshards.tables.names import identity_of
 
 # So many pictures beside the tars are no strays.
 _MOST_STRAYS = 100

@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg
 from numpy.typing import ArrayLike, NDArray
 
-from ocularshards.building.task import SYNTHETIC_MARK
+from ocularshards.building.workspace import SYNTHETIC_MARK
 
 Floats = NDArray[np.float64]
 Pixels = NDArray[np.uint8]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ocularshards.cropping.geometry import TEMPLATE, TEMPLATE_SIDE
-from ocularshards.sources.readers.recordio import MAGIC
+from ocularshards.sources.recordio import MAGIC
 from ocularshards.synthetic.faces import Person, View, as_jpeg, draw
 
 

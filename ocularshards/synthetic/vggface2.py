@@ -9,7 +9,7 @@ import numpy as np
 
 from ocularshards.building.workers import workers
 from ocularshards.cropping.geometry import LANDMARKS, box_around
-from ocularshards.sources import pose
+from ocularshards.sources.vggface2 import LIST, PER_POSE
 from ocularshards.synthetic.faces import Person, View, as_jpeg, draw
 
 _POSE_YAWS = (0.0, 0.6, 1.1)
@@ -58,7 +58,7 @@ def write_split(
         lines = [f"NAME_ID,{header}\n", *(f'"{name}",{",".join(values)}\n' for name, values in cells)]
         (root / "bb_landmark" / f"loose_{kind}_{split}.csv").write_text("".join(lines))
     if posed:
-        (root / pose.LIST).write_text("".join(f"{name}.jpg\n" for name in names))
+        (root / LIST).write_text("".join(f"{name}.jpg\n" for name in names))
 
 
 def _draw_album(album: _Album) -> list[tuple[str, list[float]]]:
@@ -68,7 +68,7 @@ def _draw_album(album: _Album) -> list[tuple[str, list[float]]]:
     person, rows = Person.of(album.seed, int(identity[1:])), []
     for place, name in enumerate(album.names):
         rng = np.random.default_rng([album.seed, int(identity[1:]), place + 1])
-        yaw = rng.choice([-1, 1]) * _POSE_YAWS[place // pose.PER_POSE] + rng.normal(0, 0.08) if album.posed else None
+        yaw = rng.choice([-1, 1]) * _POSE_YAWS[place // PER_POSE] + rng.normal(0, 0.08) if album.posed else None
         view = View.loose(rng, album.eye_distance, yaw)
         (album.folder / f"{name}.jpg").write_bytes(as_jpeg(draw(person, view, rng)))
         # As a detector's would, the landmarks miss by a little.

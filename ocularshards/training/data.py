@@ -1,20 +1,30 @@
-"""What a run trains on: its sets, which of their crops, and with which labels."""
+"""What a run trains on and starts with: its sets, which of their crops, their classes, and its first model."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ocularshards.files import StrPath
+from ocularshards.base.files import StrPath
+from ocularshards.base.progress import log
+from ocularshards.errors import OcularshardsError
+from ocularshards.models.backbones import backbone_spec
+from ocularshards.models.card import FORMAT_VERSION, Card, read_card
+from ocularshards.models.model import Model, start_from
 from ocularshards.options import TrainOptions
-from ocularshards.progress import log
-from ocularshards.shards.shardset import ShardSet
-from ocularshards.shards.union import SetUnion
-from ocularshards.training.objectives.teacher import UNLABELLED, read_targets
-from ocularshards.training.run_config import RunConfig
-from ocularshards.training.split import Part, Split, split
+from ocularshards.shards.format import FOLDS, OPEN_WORLD
+from ocularshards.shards.shardset import SetUnion, ShardSet
+from ocularshards.shards.statistics import OPPOSITE, asymmetry, facing_correlation, sample_of
+from ocularshards.training.config import RunConfig, family
+from ocularshards.training.objectives import UNLABELLED, read_targets
 
 
 class TrainingData:
@@ -58,3 +68,202 @@ class TrainingData:
             name, identity = self.sets.identities[label]
             people.get(name, []).append(identity)
         return people
+
+
+Indices = NDArray[np.int32]
+Mask = NDArray[np.bool_]
+_UNUSED, _TRAIN, _VALIDATE = range(3)
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    rows: Indices
+    classes: NDArray[np.integer]
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    # For each class, whose people it is of, and its identity's name there.
+    identities: list[tuple[str, str]]
+    train: Part
+    validation: Part
+    # The teacher's fingerprint, and by data set the people whose crops only the teacher's loss applies to.
+    teacher: str | None = None
+    unlabelled: dict[str, list[str]] = field(default_factory=dict)
+
+
+class _Lists(NamedTuple):
+    """Masks over the crops. Those of a set without folds may all be trained on, and some are held out by chance."""
+
+    has_folds: Mask
+    train: Mask
+    validation: Mask
+
+
+def split(sets: SetUnion, config: RunConfig) -> Split:
+    """The eyes of a face stay together. The identities that are left are numbered from 0."""
+    labels, starts = sets.labels, np.concatenate([_face_starts(each) for each in sets.sets])
+    face_labels, face_of_crop = labels[starts], np.cumsum(starts, dtype=np.int32) - 1
+    lists = _fold_lists(sets, config.fold)
+    eligible = np.zeros(len(face_labels), bool)
+    eligible[face_of_crop if lists is None else face_of_crop[lists.train]] = True
+    chosen, faces, quotas = _choose_faces(sets, config, face_labels, np.flatnonzero(eligible))
+    classes = np.full(max(sets.identities) + 1, -1, np.int32)
+    classes[chosen] = np.arange(len(chosen))
+    roles = np.full(len(face_labels), _UNUSED, np.int8)
+    roles[faces] = _TRAIN
+    # An identity's only face is never held out.
+    candidates = faces[np.repeat(quotas, quotas) > 1]
+    if lists is not None:
+        candidates = candidates[~lists.has_folds[starts][candidates]]
+    roles[held_out(candidates, config.recipe.validation)] = _VALIDATE
+    crop_roles = roles[face_of_crop]
+    training, validating = crop_roles == _TRAIN, crop_roles == _VALIDATE
+    if lists is not None:
+        training &= lists.train
+        validating |= lists.validation & (classes[labels] >= 0)
+    if config.recipe.validation and not validating.any():
+        raise OcularshardsError(f"{sets.name} has no face to validate on: each identity has only one.")
+    parts = [Part(np.flatnonzero(mask).astype(np.int32), classes[labels[mask]]) for mask in (training, validating)]
+    return Split([sets.identities[label] for label in chosen.tolist()], *parts)
+
+
+def _face_starts(shards: ShardSet) -> Mask:
+    """Which crops are a face's first. Those of one face are neighbours in the index."""
+    faces = shards.column("face")
+    return np.concatenate([[True], faces[1:] != faces[:-1]])
+
+
+def _choose_faces(
+    sets: SetUnion, config: RunConfig, face_labels: Indices, eligible: NDArray[np.integer]
+) -> tuple[Indices, NDArray[np.integer], NDArray[np.integer]]:
+    """The labels that are trained on, their faces by identity, and how many each has."""
+    rng = np.random.default_rng([config.seed, 0, 2])
+    # By identity, and in a random order within each.
+    sort_keys = face_labels[eligible].astype(np.int64) << 31 | rng.integers(2**31, size=len(eligible))
+    order = eligible[np.argsort(sort_keys, kind="stable")]
+    del sort_keys
+    present, firsts, counts = np.unique(face_labels[order], return_index=True, return_counts=True)
+    least = {
+        each.manifest.people: config.min_faces or config.recipe.min_faces(each.manifest.dataset) for each in sets.sets
+    }
+    identities, excluded = [sets.identities[label] for label in present.tolist()], set(config.excluded)
+    is_allowed = np.array([each not in excluded for each in identities], bool)
+    chosen = np.flatnonzero(is_allowed & (counts >= [least[people] for people, _ in identities]))
+    chosen = np.sort(rng.permutation(chosen)[: config.max_identities])
+    if len(chosen) < 2:
+        most = max(least.values())
+        limit = f" with {most} or more faces (see --min-faces)" if most > 1 else ""
+        raise OcularshardsError(f"{sets.name} has {len(chosen)} identities{limit}. Training needs two or more.")
+    quotas = np.zeros_like(counts)
+    quotas[chosen] = np.minimum(counts[chosen], config.max_faces or counts.max())
+    place_in_identity = np.arange(len(order)) - np.repeat(firsts, counts)
+    return present[chosen], order[place_in_identity < np.repeat(quotas, counts)], quotas
+
+
+def held_out(faces: NDArray[np.integer], share: float) -> NDArray[np.integer]:
+    """Evenly spaced among faces sorted by identity, so that fractions of a face carry over to the next."""
+    if not share:
+        return faces[:0]
+    picked = np.floor(np.arange(1, len(faces) + 1) * share + 1e-9)
+    return faces[np.diff(picked, prepend=0) > 0] if len(faces) * share >= 1 else faces[-1:]
+
+
+def _fold_lists(sets: SetUnion, fold: int | None) -> _Lists | None:
+    """None where no set has folds."""
+    for each in sets.sets:
+        if each.manifest.has_only_pairs:
+            raise OcularshardsError(
+                f"{each.name} knows only its test pairs, and not who is who. It cannot be trained on."
+            )
+    with_folds = [each for each in sets.sets if each.manifest.has_folds or each.manifest.has_pairs]
+    if not with_folds:
+        if fold is not None:
+            raise OcularshardsError(f"--fold is for a set that came with folds, and {sets.name} has none.")
+        return None
+    if fold is None:
+        raise OcularshardsError(
+            f"{with_folds[0].name} holds its own test subjects, in folds. Choose one, as with --fold 1."
+        )
+    parts = []
+    for each in sets.sets:
+        every = np.ones(len(each), bool)
+        parts.append(_Lists(every, *_listed(each, fold)) if each in with_folds else _Lists(~every, every, ~every))
+    return _Lists(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _listed(shards: ShardSet, fold: int) -> tuple[Mask, Mask]:
+    """The crops in the fold's training list, and in its validation list."""
+    sources, masks = shards.index("source")["source"], []
+    for part in ("train", "val"):
+        wanted = [("protocol", "=", OPEN_WORLD), ("fold", "=", fold), ("part", "=", part)]
+        listed = shards.table(FOLDS, filters=wanted) if shards.manifest.has_folds else None
+        if not listed:
+            raise OcularshardsError(f"{shards.name} was built without {OPEN_WORLD}/{part}_fold{fold}.txt.")
+        masks.append(np.asarray(pc.is_in(sources, listed["source"].cast(pa.string()))))
+    return masks[0], masks[1]
+
+
+def new_model(config: RunConfig, sets: SetUnion, parts: Split, start: Path | None, teacher_length: int | None) -> Model:
+    """The same on every rank. It inherits from the model at `start` the record of whom that one has seen.
+
+    Its card still lacks what `completed_card` adds.
+    """
+    earlier = None if start is None else read_card(start)
+    inherited = earlier.fold if earlier else None
+    if inherited and config.fold not in (None, inherited):
+        raise OcularshardsError(
+            f"{start} was trained on fold {inherited}, which holds the test subjects of fold {config.fold}."
+        )
+    people_of_classes = [people for people, _ in parts.identities]
+    names = list(dict.fromkeys(people_of_classes))
+    card = Card(
+        net=config.net,
+        head=config.recipe.head,
+        geometry=sets.geometry,
+        people=" + ".join(names),
+        identities=[identity for _, identity in parts.identities],
+        asymmetry=[],
+        earlier=earlier.seen if earlier else {},
+        fold=config.fold or inherited,
+        family=family(config, earlier.family if earlier else None),
+        seed=config.seed,
+        photos=earlier.seen_photos if earlier else None,
+        earlier_teacher=bool(earlier and earlier.was_taught),
+        teacher=parts.teacher,
+        net_arguments=config.recipe.net,
+        teacher_length=teacher_length,
+        people_of_classes=people_of_classes if len(names) > 1 else None,
+    )
+    torch.manual_seed(config.seed)
+    model = Model(card)
+    if start is not None:
+        start_from(model, start)
+    elif config.init == "imagenet":
+        backbone_spec(card.net).start_pretrained(model.backbone, card.net, card.geometry.size)
+    return model
+
+
+def resumed_model(card: Card, config: RunConfig, checkpoint: Path) -> Model:
+    """Without its weights."""
+    # Only what the user has named for this run may be imported.
+    stored = card.net, card.net_arguments or {}, card.head.kind
+    if stored != (config.net, config.recipe.net, config.recipe.head.kind):
+        raise OcularshardsError(f"{checkpoint} is damaged: its model is not the one that its run describes.")
+    return Model(replace(card, format_version=FORMAT_VERSION))
+
+
+def completed_card(card: Card, sets: SetUnion, parts: Split) -> Card:
+    """With the photos that are trained on, and the way that their crops face. Training need not wait for these."""
+    for people, names in parts.unlabelled.items():
+        card = replace(card, earlier=card.earlier | {people: sorted({*card.earlier.get(people, ()), *names})})
+    if card.photos is None or not card.asymmetry:
+        checksums = sets.photo_checksums()[np.append(parts.train.rows, parts.validation.rows)]
+        card = replace(card, photos=sample_of(checksums, card.photos or b""))
+    if not card.asymmetry:
+        largest, *others = sorted(sets.sets, key=len, reverse=True)
+        card = replace(card, asymmetry=asymmetry(largest))
+        for other in others if sets.geometry.crop == "eyes" else ():
+            if facing_correlation(card.asymmetry, asymmetry(other)) < OPPOSITE:
+                log.warning("The crops of %s face the other way from those of %s.", other.name, largest.name)
+    return card

@@ -9,16 +9,14 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from ocularshards.base.progress import Progress, log
 from ocularshards.errors import OcularshardsError
 from ocularshards.loading.loader import Loader
 from ocularshards.options import TrainOptions
-from ocularshards.progress import Progress, log
-from ocularshards.training.checkpoints import Header, Saver
-from ocularshards.training.metrics import Metrics, Row, Stopwatch
-from ocularshards.training.ranks import Ranks
-from ocularshards.training.schedule import Position, Schedule
-from ocularshards.training.step import Step
-from ocularshards.training.supervision import Stopped, Supervisor
+from ocularshards.training.ranks import Ranks, Stopped, Supervisor
+from ocularshards.training.recipe import Position, Schedule
+from ocularshards.training.records import Header, Metrics, Row, Saver, Stopwatch
+from ocularshards.training.step.step import Step
 from ocularshards.training.validation import Validation
 
 # The host meets the device and the other ranks this often, to log, to notice trouble and to hear signals.

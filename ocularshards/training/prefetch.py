@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ocularshards.caches import home_cache
+from ocularshards.base.files import StrPath, home_cache
 from ocularshards.errors import needs
-from ocularshards.files import StrPath
 from ocularshards.options import SIZE
-from ocularshards.shards.download import download
+from ocularshards.shards.remote import download
 
 
 def prefetch(data: Sequence[StrPath] = (), nets: Sequence[str] = (), cache: StrPath | None = None) -> list[Path]:

@@ -17,15 +17,13 @@ from ocularshards.loading.loader import Feed, empty_batch
 from ocularshards.models.card import Card
 from ocularshards.models.model import Model
 from ocularshards.options import SIZE, TrainOptions
-from ocularshards.shards.manifest import Geometry
+from ocularshards.shards.format import Geometry
 from ocularshards.shards.shardset import MEAN, STD
-from ocularshards.training.fitting import Fitting
-from ocularshards.training.ranks import Ranks, join
-from ocularshards.training.recipe_files import RecipeSource
-from ocularshards.training.run_config import RunConfig, with_batch
-from ocularshards.training.speedups import choose_decoder, losses
-from ocularshards.training.supervision import Watchdog
-from ocularshards.training.task import Task
+from ocularshards.training.config import RunConfig, with_batch
+from ocularshards.training.ranks import Ranks, Watchdog, join
+from ocularshards.training.recipe import RecipeSource
+from ocularshards.training.step.choice import Fitting, choose_decoder, losses
+from ocularshards.training.step.step import Task
 
 # The step is that of a large training set, whose size sets the head and the default batch.
 _CLASSES, _CROPS = 8631, 1_900_000
@@ -75,7 +73,8 @@ class Rehearsal:
             raise OcularshardsError(f"{ranks.size} ranks need a --batch-size of at least {2 * ranks.size}.")
         identities = [str(number) for number in range(_CLASSES)]
         card = Card(options.net, recipe.head, _GEOMETRY, "", identities, [], {}, None, "", 0, net_arguments=recipe.net)
-        step, choice, batch_size = Fitting(Task(Model(card), recipe), recipe.optimizer, options, ranks).fit(default)
+        fitting = Fitting(Task(Model(card), recipe), recipe.optimizer, options, ranks, validates=recipe.validation > 0)
+        step, choice, batch_size = fitting.fit(default)
         try:
             step.images.uniform_(-1, 1)
             step.labels.random_(_CLASSES)

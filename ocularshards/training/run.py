@@ -9,28 +9,16 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
+from ocularshards.base.files import StrPath, guard_output, local_path, locked, remove_partials
+from ocularshards.base.progress import log
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import StrPath, guard_output, local_path, remove_partials
-from ocularshards.inference.compatibility import check_geometry
+from ocularshards.inference.provenance import check_geometry
+from ocularshards.loading.batches import WindowSizing
 from ocularshards.loading.loader import Loader
-from ocularshards.loading.window import WindowSizing
-from ocularshards.locks import locked
-from ocularshards.models.files import MODEL
+from ocularshards.models.card import MODEL
 from ocularshards.options import TrainOptions
-from ocularshards.progress import log
-from ocularshards.shards.union import SetUnion
-from ocularshards.training.checkpoints import CHECKPOINT, Header, Saver, read_checkpoint
-from ocularshards.training.data import TrainingData
-from ocularshards.training.fitting import Fitting
-from ocularshards.training.init_model import completed_card, new_model, resumed_model
-from ocularshards.training.loop import Loop
-from ocularshards.training.metrics import CURVES, METRICS, Metrics
-from ocularshards.training.objectives import ObjectiveSpec
-from ocularshards.training.provenance import RUN, earlier_starts, record_start
-from ocularshards.training.ranks import Ranks, join
-from ocularshards.training.recipe_files import RecipeSource
-from ocularshards.training.routes import RouteNotes
-from ocularshards.training.run_config import (
+from ocularshards.shards.shardset import SetUnion
+from ocularshards.training.config import (
     RunConfig,
     continued,
     family,
@@ -39,11 +27,26 @@ from ocularshards.training.run_config import (
     starting_model,
     with_batch,
 )
-from ocularshards.training.schedule import Position, Schedule
-from ocularshards.training.speedups import choose_decoder
-from ocularshards.training.split import Split
-from ocularshards.training.supervision import Supervisor
-from ocularshards.training.task import Task
+from ocularshards.training.data import Split, TrainingData, completed_card, new_model, resumed_model
+from ocularshards.training.loop import Loop
+from ocularshards.training.objectives import ObjectiveSpec
+from ocularshards.training.ranks import Ranks, Supervisor, join
+from ocularshards.training.recipe import Position, RecipeSource, Schedule
+from ocularshards.training.records import (
+    CHECKPOINT,
+    CURVES,
+    METRICS,
+    RUN,
+    Header,
+    Metrics,
+    Saver,
+    earlier_starts,
+    read_checkpoint,
+    record_start,
+)
+from ocularshards.training.step.choice import Fitting, choose_decoder
+from ocularshards.training.step.routes import RouteNotes
+from ocularshards.training.step.step import Task
 from ocularshards.training.validation import Validation
 
 
@@ -100,7 +103,8 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
         return header.position
     _announce(header, options, crops, ranks)
 
-    fitting = Fitting(task, config.recipe.optimizer, options, ranks, RouteNotes(folder, ranks.rank))
+    validates = len(parts.validation.rows) > 0 or eval_set is not None
+    fitting = Fitting(task, config.recipe.optimizer, options, ranks, RouteNotes(folder, ranks.rank), validates)
     step, choice, batch_size = fitting.fit(config.batch_size, is_new=state is None)
     cleanup.callback(step.release)
     if batch_size != config.batch_size:

@@ -6,18 +6,25 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
+from ocularshards.base.progress import log
 from ocularshards.errors import OcularshardsError
-from ocularshards.evaluation.monitoring import eer_monitor
+from ocularshards.evaluation import protocols
+from ocularshards.evaluation.candidates import mismatches, seen_before
+from ocularshards.evaluation.statistics import Roc, sorted_scores
+from ocularshards.evaluation.trials import rows_needed, scorable, score_trials
+from ocularshards.inference.provenance import mirroring
+from ocularshards.inference.torch import TorchDescriber
+from ocularshards.loading.batches import WHOLE_SET
 from ocularshards.loading.loader import Loader, SequentialLoader
-from ocularshards.loading.window import WHOLE_SET
-from ocularshards.options import Decoder
+from ocularshards.models.model import Model
+from ocularshards.options import Decoder, EvaluateOptions
 from ocularshards.shards.shardset import ShardSet
-from ocularshards.training.ranks import Ranks
-from ocularshards.training.split import Part
-from ocularshards.training.step import Step
-from ocularshards.training.supervision import Supervisor
+from ocularshards.training.data import Part
+from ocularshards.training.ranks import Ranks, Supervisor
+from ocularshards.training.step.step import Step
 
 
 class Validation:
@@ -98,3 +105,27 @@ class Validation:
             self._ranks.device,
             self._decoder,
         )
+
+
+def eer_monitor(model: Model, shards: ShardSet, device: torch.device) -> Callable[[Callable[[], None]], float]:
+    """A function that gives the cosine EER in percent, under the set's own protocol, and calls `alive` as it goes."""
+    trials = protocols.choose(shards, EvaluateOptions(max_pairs=1_000_000)).trials
+    trials = [
+        part for part in trials if part.headline and (part.subset == "all" or part.fold == (model.card.fold or 1))
+    ]
+    part = scorable(trials[0], np.ones(len(shards), bool), shards)
+    rows = rows_needed([part], len(shards))
+    # The card is read as that of a model that has taken steps.
+    name, card = "the model", replace(model.card, step=1)
+    mirrored = mirroring(name, card, shards)
+    for warning in [*seen_before(name, card, shards, rows), *mismatches(name, card, shards), mirrored]:
+        if warning:
+            log.warning("%s", warning)
+
+    def measure(alive: Callable[[], None]) -> float:
+        describer = TorchDescriber(model, device)
+        descriptors = describer.describe_rows(shards, rows, lambda _: alive(), mirrored=mirrored is not None)
+        scores = score_trials(part, rows, descriptors, ["cosine"], str(device))["cosine"]
+        return 100 * Roc.of_sorted(*sorted_scores(scores, part.genuine)).eer
+
+    return measure

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support import cli, eye_set, pixel_export
 
 import ocularshards
+from ocularshards.base.progress import log
 from ocularshards.cli import main
 from ocularshards.errors import OcularshardsError
-from ocularshards.progress import log
 
 # No such scheme exists, so nothing can be asked for it.
 URL = "nowhere://ann:SECRET@host/file.parquet?token=SECRET"

@@ -13,8 +13,8 @@ from onnx_edits import in_front
 from support import run, smooth_picture
 
 from ocularshards import OcularshardsError
-from ocularshards.inference.onnx_describer import OnnxDescriber
-from ocularshards.models.files import fingerprint
+from ocularshards.inference.onnx import OnnxDescriber
+from ocularshards.models.card import fingerprint
 
 SIDE = 32
 CROPS = np.stack([smooth_picture(SIDE, SIDE, seed) for seed in range(5)])
@@ -173,7 +173,7 @@ def test_a_single_file_is_named_by_its_checksum_and_an_export_by_its_run(tmp_pat
 def test_a_model_that_was_used_before_starts_without_onnx(tmp_path):
     onnx.save(in_front(network(), WHOLLY), tmp_path / "face.onnx")
     script = (
-        "import sys, pathlib; from ocularshards.inference.onnx_describer import OnnxDescriber\n"
+        "import sys, pathlib; from ocularshards.inference.onnx import OnnxDescriber\n"
         "OnnxDescriber(pathlib.Path(sys.argv[1]), 'cpu'); print('onnx' in sys.modules)"
     )
     command, environment = (sys.executable, "-c", script, tmp_path / "face.onnx"), {"TMPDIR": str(tmp_path)}

@@ -14,8 +14,8 @@ from support import cli, embed, evaluate, eye_set, load_model, pixel_export
 
 from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, Matcher, ShardSet, TrainOptions, build, train
 from ocularshards.inference.descriptors import write_descriptors
-from ocularshards.shards.union import SetUnion
-from ocularshards.training.objectives.teacher import read_targets
+from ocularshards.shards.shardset import SetUnion
+from ocularshards.training.objectives import read_targets
 
 QUICK = EvaluateOptions(resamples=0, pictures=False)
 ONE_STEP = TrainOptions(net="tiny:net", batch_size=4, max_steps=1)

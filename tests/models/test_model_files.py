@@ -10,7 +10,7 @@ import torch
 from support import face_model, load_model
 
 from ocularshards import OcularshardsError, TrainOptions, train
-from ocularshards.inference.runtimes import card_of
+from ocularshards.inference.describer import card_of
 
 WEIGHTS = {"weight": torch.ones(3)}
 

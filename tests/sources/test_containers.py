@@ -21,7 +21,7 @@ from ocularshards import BuildOptions, OcularshardsError, build, sources
 from ocularshards.building.workers import InProcess
 from ocularshards.sources import unlabelled
 from ocularshards.sources.catalog import Request, faces_of
-from ocularshards.sources.readers.photos import kind_of
+from ocularshards.sources.photos import kind_of
 from ocularshards.synthetic import ms1m
 
 ALBUMS = ms1m.aligned_photos(4, 3)

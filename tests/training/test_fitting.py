@@ -10,9 +10,11 @@ from support import cli, metrics
 
 from ocularshards import OcularshardsError, TrainOptions, train
 from ocularshards.kernels import networks
-from ocularshards.training import fitting, step
-from ocularshards.training.checkpoints import read_checkpoint
-from ocularshards.training.routes import Route
+from ocularshards.training.records import read_checkpoint
+from ocularshards.training.step import choice as fitting
+from ocularshards.training.step import step
+from ocularshards.training.step.routes import Route
+from ocularshards.training.step.step import Task
 
 # The recipe's batch is 128, and its rate 0.01.
 PAPER = TrainOptions(net="tiny:net", recipe="paper", max_steps=2)
@@ -84,3 +86,20 @@ def test_a_default_batch_does_not_shrink_to_a_few_crops(card, train_set, tmp_pat
     card.room = room
     with pytest.raises(OcularshardsError, match=message):
         train(train_set, tmp_path, PAPER)
+
+
+@pytest.mark.parametrize(("validation", "failed"), [(0.1, ["captured"]), (0, [])])
+def test_a_run_goes_uncaptured_if_its_validation_does_not_fit_beside_the_graph(
+    card, monkeypatch, train_set, tmp_path, validation, failed
+):
+    def forward(task, images, labels):
+        if not task.training:
+            raise card.error()
+        return task.from_features(task.model.backbone(images), labels)
+
+    monkeypatch.setattr(Task, "forward", forward)
+    monkeypatch.setattr(step, "capture", lambda work: SimpleNamespace(replay=work, reset=lambda: None))
+    monkeypatch.setattr(fitting, "candidate_routes", lambda *_: [Route(captured=True), Route()])
+    train(train_set, tmp_path, replace(PAPER, recipe="arcface", set=(f"validation={validation}",)))
+    (start,) = json.loads((tmp_path / "run.json").read_text())["starts"]
+    assert (list(start["failed_routes"]), start["batch_shrunk_from"]) == (failed, None)

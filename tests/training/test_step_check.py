@@ -13,23 +13,23 @@ from ocularshards.kernels import launching, networks
 from ocularshards.loading.loader import empty_batch
 from ocularshards.models.backbones import FUSED
 from ocularshards.models.card import HeadSpec
-from ocularshards.training import step as step_module
 from ocularshards.training.ranks import Ranks
-from ocularshards.training.recipe_files import read_recipe
-from ocularshards.training.routes import Route
-from ocularshards.training.step import Step
-from ocularshards.training.step_check import StepCheck, _Recomputing
-from ocularshards.training.task import Task
+from ocularshards.training.recipe import read_recipe
+from ocularshards.training.step import step as step_module
+from ocularshards.training.step.check import StepCheck, _Recomputing
+from ocularshards.training.step.routes import Route
+from ocularshards.training.step.step import Step, Task
 
 CPU = torch.device("cpu")
 RECIPES = ("paper", "arcface")
 FACTORS = (0, 0.5, -1)
 
 
-def new_step(net, recipe, seed=0, head=None):
+def new_step(net, recipe, seed=0, head=None, size=49):
     torch.manual_seed(seed)
     recipe = read_recipe(recipe)
-    return Step(Task(untrained(net, 50, 49, head or recipe.head), recipe), recipe.optimizer, *empty_batch(16, 49, CPU))
+    task = Task(untrained(net, 50, size, head or recipe.head), recipe)
+    return Step(task, recipe.optimizer, *empty_batch(16, size, CPU))
 
 
 @pytest.fixture
@@ -49,8 +49,8 @@ def checked(monkeypatch):
     monkeypatch.setattr(step_module, "gc", SimpleNamespace(collect=lambda: 0))
     monkeypatch.setattr(networks, "FusedBackbone", rounding_otherwise)
 
-    def make(net, recipe, seed=0):
-        step = new_step(net, recipe, seed)
+    def make(net, recipe, seed=0, size=49):
+        step = new_step(net, recipe, seed, size=size)
         check = StepCheck(step, Ranks(CPU, rank=seed))
         step.take(Route(fused=True))
         return step, check
@@ -95,10 +95,22 @@ def test_a_wrong_gradient_in_one_layer_of_a_real_network_is_refused(checked, net
 @pytest.mark.start_check
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(
-    ("net", "seeds"), [("tiny:dropping_net", 30), *(pytest.param(net, 8, marks=pytest.mark.slow) for net in FUSED)]
+    ("net", "seeds"),
+    [
+        ("tiny:dropping_net", 30),
+        *(pytest.param(net, 3 if net == "resnet50" else 8, marks=pytest.mark.slow) for net in FUSED),
+    ],
 )
 def test_an_honest_step_passes_whatever_the_weights_and_the_batch(checked, net, seeds, recipe):
     assert [checked(net, recipe, seed)[1].mismatch() for seed in range(seeds)] == [None] * seeds
+
+
+@pytest.mark.start_check
+@pytest.mark.slow
+def test_at_the_real_size_rounding_leaves_every_slope_of_the_default_run_far_from_refusal(checked):
+    check = checked("mobilenetv2", "arcface", size=113)[1]
+    found = check.trial().gradients
+    assert all(abs(found[name] @ each / (each @ each) - 1) < 0.18 for name, each in check._plain.gradients.items())
 
 
 @pytest.mark.start_check

@@ -15,7 +15,8 @@ from ocularshards.cropping.detector.batching import CLOSE_UP, COARSE, Candidates
 from ocularshards.cropping.detector.sharing import Shared
 from ocularshards.cropping.jpeg import Pixels
 from ocularshards.errors import OcularshardsError, one_line
-from ocularshards.onnx_files import (
+from ocularshards.hardware.onnx import open_session
+from ocularshards.hardware.onnx_files import (
     ImageInput,
     Normalisation,
     batches,
@@ -25,7 +26,6 @@ from ocularshards.onnx_files import (
     taking_rgbx,
     whole_checksum,
 )
-from ocularshards.onnx_sessions import open_session
 
 Floats = NDArray[np.float32]
 Points = NDArray[np.complex64]

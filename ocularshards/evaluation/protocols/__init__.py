@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ocularshards.base.files import local_path
 from ocularshards.errors import OcularshardsError
-from ocularshards.evaluation.protocols import all_pairs, listed, pose, ufpr
+from ocularshards.evaluation.protocols import pairs, pose, ufpr
 from ocularshards.evaluation.trials import Protocol
-from ocularshards.files import local_path
 from ocularshards.options import EvaluateOptions
 from ocularshards.shards.shardset import ShardSet
 
@@ -25,8 +25,8 @@ IDENTIFICATION = "identification"
 PROTOCOLS = {
     "ufpr": ProtocolSpec(ufpr.protocol, lambda shards: shards.manifest.has_pairs, ufpr.NEEDS),
     "pose": ProtocolSpec(pose.protocol, lambda shards: shards.has_poses, pose.NEEDS),
-    "own-pairs": ProtocolSpec(listed.own_pairs, lambda shards: shards.manifest.has_only_pairs, listed.NEEDS),
-    "all-pairs": ProtocolSpec(all_pairs.protocol, lambda shards: not shards.manifest.has_only_pairs, "labelled images"),
+    "own-pairs": ProtocolSpec(pairs.own_pairs, lambda shards: shards.manifest.has_only_pairs, pairs.NEEDS),
+    "all-pairs": ProtocolSpec(pairs.all_pairs, lambda shards: not shards.manifest.has_only_pairs, "labelled images"),
 }
 
 
@@ -42,4 +42,4 @@ def choose(shards: ShardSet, options: EvaluateOptions) -> Protocol:
     if not (path := local_path(name)).is_file():
         names = ", ".join(sorted([*PROTOCOLS, IDENTIFICATION]))
         raise OcularshardsError(f"--protocol must be {names}, or a file of pairs, not {name!r}.")
-    return listed.protocol(shards, path)
+    return pairs.listed_pairs(shards, path)

@@ -1,5 +1,6 @@
 """Which faces are enrolled for identification. All the others are probes."""
 
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -8,16 +9,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ocularshards.base.files import StrPath, local_path
 from ocularshards.errors import OcularshardsError
-from ocularshards.evaluation.gallery_search import Search
-from ocularshards.evaluation.protocols.listed import dropped_photos, find_listed
+from ocularshards.evaluation.protocols.pairs import dropped_photos, find_listed
 from ocularshards.evaluation.trials import Faces
-from ocularshards.files import StrPath, local_path
-from ocularshards.shards.manifest import FACES
+from ocularshards.shards.format import FACES
 from ocularshards.shards.shardset import ShardSet
-from ocularshards.sources.readers import names
-from ocularshards.sources.readers.photos import is_photo
-from ocularshards.sources.readers.text_tables import FILE_HEADINGS, TextTable
+from ocularshards.tables import names
+from ocularshards.tables.names import is_photo
+from ocularshards.tables.text import FILE_HEADINGS, TextTable
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """Probes against one gallery. Each array of crops is eyes × faces, and the faces of both are sorted by label."""
+
+    gallery: NDArray[np.integer]
+    gallery_labels: NDArray[np.integer]
+    probes: NDArray[np.integer]
+    probe_labels: NDArray[np.integer]
 
 
 def searches(shards: ShardSet, gallery: StrPath | None, available: NDArray[np.bool_]) -> tuple[list[Search], list[str]]:

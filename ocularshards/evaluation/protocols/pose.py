@@ -5,9 +5,9 @@ import pyarrow.compute as pc
 
 from ocularshards.evaluation.trials import Faces, Protocol
 from ocularshards.options import EvaluateOptions
-from ocularshards.shards.manifest import FACES
+from ocularshards.shards.format import FACES
 from ocularshards.shards.shardset import ShardSet
-from ocularshards.sources.pose import PER_POSE, POSES
+from ocularshards.sources.vggface2 import PER_POSE, POSES
 
 NEEDS = "VGGFace2 with --split pose"
 

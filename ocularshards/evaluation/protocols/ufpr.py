@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ocularshards.background import map_ahead
+from ocularshards.base.threads import map_ahead
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.trials import Protocol, Trials, make_trials
 from ocularshards.options import EvaluateOptions
-from ocularshards.shards.manifest import FACES, OPEN_WORLD, PAIRS
+from ocularshards.shards.format import FACES, OPEN_WORLD, PAIRS
 from ocularshards.shards.shardset import ShardSet
 
 NEEDS = "UFPR with its experimentalProtocol folder"

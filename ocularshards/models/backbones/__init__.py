@@ -10,9 +10,8 @@ from torch import nn
 
 from ocularshards.errors import OcularshardsError, needs
 from ocularshards.models.backbones import face, paper
-from ocularshards.models.backbones.spec import BackboneSpec
+from ocularshards.models.backbones.spec import BackboneSpec, call_factory, checked_arguments, import_factory, refusal_of
 from ocularshards.models.card import TIMM, is_factory
-from ocularshards.models.factories import call_factory, checked_arguments, import_factory, refusal_of
 
 # By the name that --net takes.
 BACKBONES = {

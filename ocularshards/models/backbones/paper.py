@@ -12,8 +12,8 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
+from ocularshards.base.files import locked
 from ocularshards.errors import needs
-from ocularshards.locks import locked
 
 # For MobileNetV2: torchvision's block at which each of timm's stages begins, and its names for timm's layers.
 _STAGES = (1, 2, 4, 7, 11, 14, 17)

@@ -1,0 +1,1 @@
+"""What every package builds on: files, records, threads and progress."""

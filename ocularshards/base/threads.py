@@ -1,0 +1,66 @@
+"""Work in threads."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+
+@cache
+def usable_cores() -> int:
+    """Return the cores that affinity and a container's quota left to this process when it first asked."""
+    import loky
+
+    return int(loky.cpu_count())
+
+
+def map_ahead[T, R](function: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[R]:
+    """As `map`, with the next few results made meanwhile. Default: a thread for each core, and at most eight."""
+    threads = threads or min(8, usable_cores())
+    if threads == 1:
+        yield from map(function, items)
+        return
+    running: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > threads + 1:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+class Background:
+    """Runs jobs in the order given, on up to `threads` threads. Those end when there is nothing to do.
+
+    They never keep the process alive: storage that hangs must not hold up its end.
+    """
+
+    def __init__(self, threads: int):
+        self._unused_threads = threads
+        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._lock = threading.Lock()
+
+    def submit[T](self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            self._jobs.append((future, job))
+            if self._unused_threads:
+                self._unused_threads -= 1
+                threading.Thread(target=self._work, daemon=True).start()
+        return future
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._jobs:
+                    self._unused_threads += 1
+                    return
+                future, job = self._jobs.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)

@@ -1,1 +1,0 @@
-"""A model as an ONNX file, in float32 or in int8."""

@@ -1,0 +1,1 @@
+"""The processor, the GPUs, and the two libraries that run networks on them."""

@@ -1,1 +1,0 @@
-"""Measuring the fused kernels' tile sizes and algorithms on the card at hand."""

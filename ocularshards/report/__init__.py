@@ -1,0 +1,1 @@
+"""What an evaluation writes for people to read."""

@@ -1,0 +1,149 @@
+"""What a run is: everything that its results depend on. A run keeps it for life."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from ocularshards.base.files import sha256
+from ocularshards.base.progress import log
+from ocularshards.base.records import Record, changed_fields
+from ocularshards.errors import OcularshardsError
+from ocularshards.loading.batches import WHOLE_SET
+from ocularshards.models.card import TIMM, is_onnx, model_path, pretraining_of, read_card
+from ocularshards.models.heads import has_margin
+from ocularshards.options import TrainOptions
+from ocularshards.shards.shardset import SetUnion, ShardSet
+from ocularshards.tables.labels import listed_identities
+from ocularshards.training.objectives import ObjectiveSpec, TeacherSpec
+from ocularshards.training.recipe import Recipe, RecipeSource
+
+
+class RunConfig(Record, frozen=True):
+    data_checksum: str
+    net: str
+    # scratch, imagenet, or the checksum of the model that the run started from.
+    init: str
+    recipe: Recipe
+    batch_size: int
+    seed: int
+    fold: int | None
+    # 0 leaves it to the recipe, where that has another for each set.
+    min_faces: int
+    max_identities: int | None
+    max_faces: int | None
+    # The blocks that the order mixes at a time. In format 1 that is always the whole set.
+    window: int = WHOLE_SET
+    # The identities that --exclude leaves out, each as its people and its name.
+    excluded: tuple[tuple[str, str], ...] = ()
+    # The checksums of the teacher's descriptors, and of the sets that only those are learned on.
+    teacher: str | None = None
+    unlabelled: tuple[str, ...] = ()
+
+
+def _init(options: TrainOptions) -> str:
+    """Return --init, where "imagenet" stands for any network's own pretrained weights."""
+    if options.init is None:
+        names_weights = options.net.startswith(TIMM) and "." in options.net
+        return "imagenet" if names_weights else "scratch"
+    name = str(options.init)
+    return {"scratch": "scratch", "imagenet": "imagenet", "pretrained": "imagenet"}.get(name.lower(), name)
+
+
+def initial_weights(options: TrainOptions) -> str:
+    """Return what a run starts from, in words."""
+    return pretraining_of(options.net) if _init(options) == "imagenet" else _init(options)
+
+
+def starting_model(options: TrainOptions) -> Path | None:
+    """The model file that --init names, if it names one."""
+    if options.init is None or _init(options) in ("scratch", "imagenet"):
+        return None
+    if not Path(options.init).exists():
+        raise OcularshardsError(f"--init must be scratch, imagenet, or a run or model file, not {str(options.init)!r}.")
+    path = model_path(options.init)
+    if is_onnx(path):
+        raise OcularshardsError(f"{path} is an ONNX file, and cannot be trained further. Name its run.")
+    net = read_card(path).net
+    if net != options.net:
+        raise OcularshardsError(f"{path} is a {net}, so it cannot start a {options.net}. Pass --net {net}.")
+    return path
+
+
+def make_config(
+    options: TrainOptions, sets: SetUnion, unlabelled: Sequence[ShardSet] = (), begun: RunConfig | None = None
+) -> RunConfig:
+    """With the recipe's own batch, until `with_batch` knows how many crops are trained on."""
+    recipe = RecipeSource.of(options, begun.recipe if begun else None).read()
+    if not options.teachers and (unlabelled or recipe.teacher != TeacherSpec()):
+        raise OcularshardsError("--unlabelled, and the recipe's [teacher] table, are for a run with --teacher.")
+    start = starting_model(options)
+    if start is not None:
+        # The network is that model's, but for what the recipe says.
+        recipe = replace(recipe, net=(read_card(start).net_arguments or {}) | recipe.net)
+    least_faces = {recipe.min_faces(each.manifest.dataset) for each in sets.sets}
+    return RunConfig(
+        data_checksum=sets.checksum,
+        net=options.net,
+        init=_init(options) if start is None else sha256(start),
+        recipe=recipe,
+        batch_size=recipe.batch_size,
+        seed=options.seed,
+        fold=options.fold,
+        min_faces=options.min_faces or (least_faces.pop() if len(least_faces) == 1 else 0),
+        max_identities=options.max_identities,
+        max_faces=options.max_faces,
+        teacher="+".join(sorted(map(sha256, options.teachers))) or None,
+        unlabelled=tuple(each.manifest.checksum for each in unlabelled),
+        excluded=()
+        if options.exclude is None
+        else _excluded(Path(options.exclude), SetUnion([*sets.sets, *unlabelled])),
+    )
+
+
+def _excluded(path: Path, sets: SetUnion) -> tuple[tuple[str, str], ...]:
+    found = listed_identities(path, sets.identities.values())
+    log.info("Leaving out %s identities that %s lists.", f"{len(found):,}", path)
+    return tuple(sorted(found))
+
+
+def with_batch(config: RunConfig, batch_size: int | None, crops: int, *, gpus: int) -> RunConfig:
+    """For a new run: the recipe's batch for so many training crops, and the user's or that times the GPUs."""
+    batch, most_steps = config.recipe.batch_size, config.recipe.max_steps_per_epoch
+    while most_steps and crops > batch * most_steps:
+        batch *= 2
+    recipe = replace(config.recipe, batch_size=batch)
+    return replace(config, recipe=recipe, batch_size=batch_size or batch * max(1, gpus))
+
+
+def continued(earlier: RunConfig, asked: RunConfig, batch_size: int | None, folder: Path) -> RunConfig:
+    """The configuration that a run goes on with. It is refused where what is `asked` for now is another run."""
+    before, recipe = earlier.recipe, asked.recipe
+    # What was chosen for the run at its start stays.
+    batch = recipe.batch_size
+    while recipe.max_steps_per_epoch and batch < before.batch_size:
+        batch *= 2
+    recipe = replace(recipe, batch_size=batch)
+    # So do the keys that have had no effect on it.
+    if before.head.kind == recipe.head.kind and not has_margin(before.head) and before.head.arguments is None:
+        recipe = replace(recipe, head=before.head)
+        if recipe.objective == ObjectiveSpec():
+            recipe = replace(recipe, margin_warmup_epochs=before.margin_warmup_epochs)
+    if recipe.schedule.kind == "plateau":
+        # There the epochs are only a cap, which may be raised.
+        earlier = replace(earlier, recipe=replace(before, epochs=recipe.epochs))
+    else:
+        recipe = replace(recipe, schedule=replace(recipe.schedule, patience=before.schedule.patience))
+    config = replace(asked, recipe=recipe, batch_size=batch_size or earlier.batch_size, window=earlier.window)
+    if changes := changed_fields(earlier, config):
+        raise OcularshardsError(f"{folder} holds another run: {'; '.join(changes)}. Choose another --out.")
+    return config
+
+
+def family(config: RunConfig, parent: str | None) -> str:
+    """The same for runs that differ only in their seed and fold, and in those of the run they started from."""
+    return hashlib.sha256(
+        msgspec.json.encode(replace(config, seed=0, fold=None, window=WHOLE_SET, init=parent or config.init))
+    ).hexdigest()[:16]

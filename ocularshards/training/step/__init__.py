@@ -1,0 +1,1 @@
+"""One training step, and the fastest route that it can take."""
