@@ -1,12 +1,17 @@
 import os
+import shutil
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import settings
+from support import embed, evaluate
 
 import ocularshards
 from bench import inputs
-from ocularshards import BuildOptions
+from ocularshards import BuildOptions, LandmarkOptions, export
+from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -101,3 +106,28 @@ def onnx_on_gpu():
 
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         pytest.skip("needs onnxruntime-gpu")
+
+
+@pytest.fixture(scope="session")
+def teacher(photos, tmp_path_factory):
+    """A perfect face model: one random vector for each person, with the photos in no order."""
+    sources = sorted(f"{path.parent.name}/{path.stem}" for path in photos.glob("t*/*/*.jpg"))
+    rng = np.random.default_rng(0)
+    sources = rng.permutation(sources).tolist()
+    values = rng.normal(size=(110, 12)).astype(np.float32)[[int(name[1:7]) for name in sources]]
+    path = tmp_path_factory.mktemp("teacher") / "faces.parquet"
+    write_descriptors(path, [(pa.table({"source": sources, "side": ["face"] * len(sources)}), values)])
+    return path, dict(zip(sources, values, strict=True))
+
+
+@pytest.fixture(scope="session")
+def shipped(model, photos, test_set, tmp_path_factory):
+    """An evaluated run; and in another folder its export, with a gallery that this has written."""
+    folder = tmp_path_factory.mktemp("shipped")
+    (folder / "run").mkdir()
+    shutil.copy(model / "model.safetensors", folder / "run")
+    evaluate(folder / "run", test_set, folder / "report", ocularshards.EvaluateOptions(resamples=0))
+    export(folder / "run", folder / "model.onnx", trust_code=True)
+    landmarks = LandmarkOptions(landmarks=photos / "bb_landmark/loose_landmark_test.csv")
+    embed(folder / "model.onnx", photos / "test", folder / "gallery.parquet", landmarks)
+    return folder

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow.parquet as pq
 from click.testing import CliRunner
 from PIL import Image
+from support import COMMAND, HEADER, cli, compare, contents, embed, evaluate, run, started, wait_for
 
 import ocularshards
 from ocularshards.cli import main
@@ -170,3 +171,7 @@ def pixel_export(path, size=33, model="0" * 16):
     onnx.helper.set_model_props(graph, {"geometry": json.dumps(geometry), "model": json.dumps(model)})
     onnx.save(graph, path)
     return path
+
+
+def described(path):
+    return {(row["source"], row["side"]): row["descriptor"] for row in pq.read_table(path).to_pylist()}

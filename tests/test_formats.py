@@ -46,7 +46,7 @@ def test_a_checkpoint_goes_on_to_the_weights_that_it_went_on_to(stored, tmp_path
     header, state = read_checkpoint(tmp_path / "run")
     bias = state["tensors"]["model.head.classes.bias"]
     np.testing.assert_allclose(bias, expected(stored)["bias_at_step_4"], rtol=1e-2)
-    assert (header.format_version, header.card.format_version) == (2, 2) and header.card.photos
+    assert (header.format_version, header.card.format_version) == (2, 3) and header.card.photos
 
 
 @pytest.mark.parametrize("name", ["set/manifest.json", "run/model.safetensors", "run/checkpoint.pt"])

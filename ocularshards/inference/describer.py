@@ -8,6 +8,7 @@ from itertools import islice
 from operator import length_hint
 from typing import TYPE_CHECKING
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,6 +24,9 @@ from ocularshards.shards.format import decode_crop
 
 if TYPE_CHECKING:
     from ocularshards.shards.shardset import ShardSet
+
+# Below this mean cosine distance, unlike pictures have one descriptor.
+_ONE_DESCRIPTOR = 1e-4
 
 
 class Describer(ABC):
@@ -89,6 +93,32 @@ class Describer(ABC):
         return found
 
 
+def unlike_pictures(size: int) -> Pixels:
+    """Return six pictures of coloured blobs, from coarse to fine."""
+    rng = np.random.default_rng(0)
+    blobs = [rng.integers(256, size=(side, side, 3), dtype=np.uint8) for side in (1, 2, 3, 5, 8, 20)]
+    return np.stack([cv2.resize(each, (size, size), interpolation=cv2.INTER_CUBIC) for each in blobs], dtype=np.uint8)
+
+
+def spread(descriptors: Floats) -> float:
+    """Return the mean cosine distance between descriptors, or 0 if any has no direction."""
+    values = descriptors.astype(np.float64)
+    with np.errstate(all="ignore"):
+        values /= np.linalg.norm(values, axis=1, keepdims=True)
+        return float(np.nan_to_num(1 - (values @ values.T)[np.triu_indices(len(values), 1)].mean()))
+
+
+def check_tells_apart(descriptors: Floats, name: object) -> None:
+    """Refuse a model that gave these descriptors for `unlike_pictures`, if its scores would mean nothing."""
+    if not np.isfinite(descriptors).all():
+        raise OcularshardsError(f"{name} gives descriptors that are not finite. Its weights are damaged, or overflow.")
+    if spread(descriptors) < _ONE_DESCRIPTOR:
+        raise OcularshardsError(
+            f"{name} cannot tell pictures apart: it gives unlike ones the same descriptor, so anyone would match "
+            "anyone. It is untrained or damaged, or it expects pixels that are normalised in an unusual way."
+        )
+
+
 def open_model(run: StrPath, device: Device, *, trust_code: bool = False, as_faces: bool = False) -> Describer:
     """With `as_faces`, it gives what the model's teacher would for each whole face."""
     path = model_path(run)
@@ -104,6 +134,7 @@ def open_model(run: StrPath, device: Device, *, trust_code: bool = False, as_fac
         with needs("eval"):
             from ocularshards.inference.torch import TorchDescriber
         model = TorchDescriber.load(path, device, trust_code=trust_code, as_faces=as_faces)
+        check_tells_apart(model.forward(unlike_pictures(model.card.geometry.size)), run)
     model.name = str(run)
     return model
 

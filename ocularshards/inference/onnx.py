@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cv2
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -24,15 +23,15 @@ from ocularshards.hardware.onnx_files import (
     image_input,
     normalisation_left,
 )
-from ocularshards.inference.describer import Describer
+from ocularshards.inference.describer import Describer, check_tells_apart, spread, unlike_pictures
 from ocularshards.inference.descriptors import Floats
 from ocularshards.inference.thresholds import Thresholds
 from ocularshards.models.card import Card, HeadSpec, fingerprint
 from ocularshards.options import ALIGNED_SIZE, Device
 from ocularshards.shards.format import Geometry
 
-# Mean cosine distances between unlike pictures. MobileFaceNet gives 0.2, and 0.01 where it is normalised twice.
-_ONE_DESCRIPTOR, _DOUBTFUL = 1e-4, 0.05
+# A mean cosine distance between unlike pictures. MobileFaceNet gives 0.2, and 0.01 where it is normalised twice.
+_DOUBTFUL = 0.05
 _DESCRIPTOR_NAME = re.compile("embed|descr", re.IGNORECASE)
 
 
@@ -73,11 +72,15 @@ class OnnxDescriber(Describer):
             family=family,
             seed=0,
             teacher_length=metadata.teacher_length,
+            earlier_teacher=bool(metadata.teacher_length) if metadata.taught is None else metadata.taught,
         )
         # The exports of one model share its fingerprint, and a checksum would slow every start.
         status = path.stat()
         key = f"{family} {status.st_ino} {status.st_size} {status.st_ctime_ns}" if metadata.model else family
         self._form = cached(key, _Form, self._examine)
+        if not self._is_ours and self._form.normalisation != CENTRED:
+            # Version 0.2.0 centred every model's pixels, so its descriptors of this one are others.
+            self.fingerprint = f"{family} uncentred"
         # A core that takes whole crops keeps them in its own cache, and waits for no other between the layers.
         self.threads, self.batch = (min(4, 1 + usable_cores()), 128) if on_gpu else (usable_cores(), 2)
         self.batch += -self.batch % (self._form.batch or 1)
@@ -137,32 +140,6 @@ class OnnxDescriber(Describer):
             shapes = ", ".join(str(list(np.shape(output))) for output in outputs.values())
             raise OcularshardsError(f"{self._refusal}: it gives {shapes}, and no vector for each picture.")
         return max(vectors, key=lambda name: (bool(_DESCRIPTOR_NAME.search(name)), lengths[name] in (128, 256, 512)))
-
-
-def unlike_pictures(size: int) -> Pixels:
-    """Return six pictures of coloured blobs, from coarse to fine."""
-    rng = np.random.default_rng(0)
-    blobs = [rng.integers(256, size=(side, side, 3), dtype=np.uint8) for side in (1, 2, 3, 5, 8, 20)]
-    return np.stack([cv2.resize(each, (size, size), interpolation=cv2.INTER_CUBIC) for each in blobs], dtype=np.uint8)
-
-
-def spread(descriptors: Floats) -> float:
-    """Return the mean cosine distance between descriptors, or 0 if any has no direction."""
-    values = descriptors.astype(np.float64)
-    with np.errstate(all="ignore"):
-        values /= np.linalg.norm(values, axis=1, keepdims=True)
-        return float(np.nan_to_num(1 - (values @ values.T)[np.triu_indices(len(values), 1)].mean()))
-
-
-def check_tells_apart(descriptors: Floats, name: object) -> None:
-    """Refuse a model that gave these descriptors for `unlike_pictures`, if its scores would mean nothing."""
-    if not np.isfinite(descriptors).all():
-        raise OcularshardsError(f"{name} gives descriptors that are not finite. Its weights are damaged, or overflow.")
-    if spread(descriptors) < _ONE_DESCRIPTOR:
-        raise OcularshardsError(
-            f"{name} cannot tell pictures apart: it gives unlike ones the same descriptor, so anyone would match "
-            "anyone. It is untrained or damaged, or it expects pixels that are normalised in an unusual way."
-        )
 
 
 class Metadata(msgspec.Struct, frozen=True):

@@ -2,28 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ocularshards.base.files import StrPath
 from ocularshards.base.progress import log
 from ocularshards.errors import OcularshardsError
-from ocularshards.models.backbones import backbone_spec
-from ocularshards.models.card import FORMAT_VERSION, Card, read_card
-from ocularshards.models.model import Model, start_from
 from ocularshards.options import TrainOptions
 from ocularshards.shards.format import FOLDS, OPEN_WORLD
 from ocularshards.shards.shardset import SetUnion, ShardSet
-from ocularshards.shards.statistics import OPPOSITE, asymmetry, facing_correlation, sample_of
-from ocularshards.training.config import RunConfig, family
+from ocularshards.training.config import RunConfig
 from ocularshards.training.objectives import UNLABELLED, read_targets
 
 
@@ -202,68 +196,3 @@ def _listed(shards: ShardSet, fold: int) -> tuple[Mask, Mask]:
             raise OcularshardsError(f"{shards.name} was built without {OPEN_WORLD}/{part}_fold{fold}.txt.")
         masks.append(np.asarray(pc.is_in(sources, listed["source"].cast(pa.string()))))
     return masks[0], masks[1]
-
-
-def new_model(config: RunConfig, sets: SetUnion, parts: Split, start: Path | None, teacher_length: int | None) -> Model:
-    """The same on every rank. It inherits from the model at `start` the record of whom that one has seen.
-
-    Its card still lacks what `completed_card` adds.
-    """
-    earlier = None if start is None else read_card(start)
-    inherited = earlier.fold if earlier else None
-    if inherited and config.fold not in (None, inherited):
-        raise OcularshardsError(
-            f"{start} was trained on fold {inherited}, which holds the test subjects of fold {config.fold}."
-        )
-    people_of_classes = [people for people, _ in parts.identities]
-    names = list(dict.fromkeys(people_of_classes))
-    card = Card(
-        net=config.net,
-        head=config.recipe.head,
-        geometry=sets.geometry,
-        people=" + ".join(names),
-        identities=[identity for _, identity in parts.identities],
-        asymmetry=[],
-        earlier=earlier.seen if earlier else {},
-        fold=config.fold or inherited,
-        family=family(config, earlier.family if earlier else None),
-        seed=config.seed,
-        photos=earlier.seen_photos if earlier else None,
-        earlier_teacher=bool(earlier and earlier.was_taught),
-        teacher=parts.teacher,
-        net_arguments=config.recipe.net,
-        teacher_length=teacher_length,
-        people_of_classes=people_of_classes if len(names) > 1 else None,
-    )
-    torch.manual_seed(config.seed)
-    model = Model(card)
-    if start is not None:
-        start_from(model, start)
-    elif config.init == "imagenet":
-        backbone_spec(card.net).start_pretrained(model.backbone, card.net, card.geometry.size)
-    return model
-
-
-def resumed_model(card: Card, config: RunConfig, checkpoint: Path) -> Model:
-    """Without its weights."""
-    # Only what the user has named for this run may be imported.
-    stored = card.net, card.net_arguments or {}, card.head.kind
-    if stored != (config.net, config.recipe.net, config.recipe.head.kind):
-        raise OcularshardsError(f"{checkpoint} is damaged: its model is not the one that its run describes.")
-    return Model(replace(card, format_version=FORMAT_VERSION))
-
-
-def completed_card(card: Card, sets: SetUnion, parts: Split) -> Card:
-    """With the photos that are trained on, and the way that their crops face. Training need not wait for these."""
-    for people, names in parts.unlabelled.items():
-        card = replace(card, earlier=card.earlier | {people: sorted({*card.earlier.get(people, ()), *names})})
-    if card.photos is None or not card.asymmetry:
-        checksums = sets.photo_checksums()[np.append(parts.train.rows, parts.validation.rows)]
-        card = replace(card, photos=sample_of(checksums, card.photos or b""))
-    if not card.asymmetry:
-        largest, *others = sorted(sets.sets, key=len, reverse=True)
-        card = replace(card, asymmetry=asymmetry(largest))
-        for other in others if sets.geometry.crop == "eyes" else ():
-            if facing_correlation(card.asymmetry, asymmetry(other)) < OPPOSITE:
-                log.warning("The crops of %s face the other way from those of %s.", other.name, largest.name)
-    return card

@@ -86,7 +86,11 @@ class Saver:
         model_card = replace(header.card, photos=None)
         try:
             model_card = self._completed_card()
-            header = replace(header, card=model_card)
+            if header.position.step:
+                header = replace(header, card=model_card)
+            else:
+                # Before its first step, a model has seen only what the one before it saw.
+                model_card = replace(header.card, asymmetry=model_card.asymmetry)
         except OcularshardsError as error:
             log.warning("%s The model lacks the record of its photos until a later save.", error)
         model_card = replace(model_card, step=header.position.step)

@@ -27,7 +27,7 @@ from ocularshards.training.config import (
     starting_model,
     with_batch,
 )
-from ocularshards.training.data import Split, TrainingData, completed_card, new_model, resumed_model
+from ocularshards.training.data import Split, TrainingData
 from ocularshards.training.loop import Loop
 from ocularshards.training.objectives import ObjectiveSpec
 from ocularshards.training.ranks import Ranks, Supervisor, join
@@ -44,6 +44,7 @@ from ocularshards.training.records import (
     read_checkpoint,
     record_start,
 )
+from ocularshards.training.start import completed_card, new_model, resumed_model
 from ocularshards.training.step.choice import Fitting, choose_decoder
 from ocularshards.training.step.routes import RouteNotes
 from ocularshards.training.step.step import Task

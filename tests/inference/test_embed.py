@@ -7,23 +7,17 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import torch
 from PIL import Image
-from support import COMMAND, HEADER, cli, compare, contents, embed, evaluate, run, started, wait_for
+from support import COMMAND, HEADER, cli, compare, contents, described, embed, evaluate, run, started, wait_for
 
 import ocularshards
 from bench import inputs
-from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, ShardSet, TrainOptions, build, export, train
-from ocularshards.base.files import guard_file
+from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, ShardSet, TrainOptions, build, train
 from ocularshards.sources import unlabelled
-
-
-def described(path):
-    return {(row["source"], row["side"]): row["descriptor"] for row in pq.read_table(path).to_pylist()}
 
 
 def test_photos_are_cropped_as_the_models_set_was(photos, tmp_path):
@@ -111,18 +105,6 @@ def test_compare_gives_the_evaluations_score_and_decides_at_its_threshold(model,
     assert "sufficed for: 0.01" in cli(
         "compare", mine, *pair, "--landmarks", options.landmarks, "--fmr", 1e-4, fails=True
     )
-
-
-def test_the_onnx_file_takes_raw_crops_in_any_number(train_set, test_set, tmp_path):
-    train(train_set, tmp_path / "run", TrainOptions(net="squeezenet", recipe="arcface", max_steps=1, batch_size=4))
-    assert export(tmp_path / "run", tmp_path / "model.onnx") < 1e-4
-    embed(tmp_path / "run", test_set, tmp_path / "d.parquet")
-    session, shards = onnxruntime.InferenceSession(tmp_path / "model.onnx"), ShardSet(test_set)
-    for count in (1, 7):
-        (found,) = session.run(["descriptors"], {"crops": np.stack([shards[row][0] for row in range(count)])})
-        np.testing.assert_allclose(found, list(described(tmp_path / "d.parquet").values())[:count], atol=1e-4)
-    guard_file(tmp_path / "model.onnx", ".onnx")
-    assert sys.prefix.encode() not in (tmp_path / "model.onnx").read_bytes()
 
 
 def test_a_model_in_use_needs_no_dali_and_a_missing_extra_gives_its_command(model, test_set, tmp_path):

@@ -24,18 +24,6 @@ TINY = TrainOptions(net="tiny:net", batch_size=32, recipe="demo")
 
 
 @pytest.fixture(scope="module")
-def teacher(photos, tmp_path_factory):
-    """A perfect face model: one random vector for each person, with the photos in no order."""
-    sources = sorted(f"{path.parent.name}/{path.stem}" for path in photos.glob("t*/*/*.jpg"))
-    rng = np.random.default_rng(0)
-    sources = rng.permutation(sources).tolist()
-    values = rng.normal(size=(110, 12)).astype(np.float32)[[int(name[1:7]) for name in sources]]
-    path = tmp_path_factory.mktemp("teacher") / "faces.parquet"
-    write_descriptors(path, [(pa.table({"source": sources, "side": ["face"] * len(sources)}), values)])
-    return path, dict(zip(sources, values, strict=True))
-
-
-@pytest.fixture(scope="module")
 def taught(train_set, teacher, tmp_path_factory):
     train(train_set, folder := tmp_path_factory.mktemp("taught"), replace(TINY, teacher=teacher[0], epochs=12))
     return folder

@@ -1,28 +1,14 @@
-"""The demo, the paper's experiments and the benchmarks, each from start to end."""
+"""The paper's experiments, from start to end."""
 
 import json
-import re
 import runpy
 import sys
 
 import pytest
-from support import COMMAND, ROOT, cli, run, torchrun
+from support import ROOT, run
 
 from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
-
-
-@pytest.mark.slow
-def test_the_demo_learns_to_tell_unseen_people_apart_and_the_python_examples_run_on_it(tmp_path):
-    output = run(*COMMAND, "demo", cwd=tmp_path)
-    before, after = map(float, re.search(r"([\d.]+)% before training, ([\d.]+)% after", output).groups())
-    assert after < 10 < 25 < before
-    assert output.endswith("ocularshards evaluate run --data test-set --out report\n") and "Warning" not in output
-    assert "faces are synthetic" in output and "ocularshards build /data/vggface2" in output
-    assert "is no output of this command" in cli("demo", tmp_path, fails=True)
-
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    assert "True Threshold(" in run(sys.executable, "-c", "\n".join(examples), cwd=tmp_path / "demo")
 
 
 @pytest.mark.slow
@@ -64,41 +50,3 @@ def test_reproducing_starts_a_training_again_after_each_route_that_hung(tmp_path
     jobs = [reproduce["Job"](tmp_path / name, ("train", tmp_path / name, name)) for name in ("hangs", "fails")]
     assert reproduce["run"](list(jobs), [""]) == jobs[1:]
     assert [(tmp_path / f"{name}.log").read_text().count("started") for name in ("hangs", "fails")] == [3, 1]
-
-
-@pytest.mark.slow
-def test_the_benchmarks_run_and_list_what_they_could_not(test_set, tmp_path):
-    small = ("--data", test_set, "--net", "squeezenet", "--batch-size", 2, "--repeats", 1, "--count", 150)
-    run(
-        sys.executable,
-        "-m",
-        "bench",
-        "build",
-        "host",
-        "evaluate",
-        "step",
-        "train",
-        "--case",
-        "UFPR",
-        "--case",
-        "folder",
-        *small,
-        "--out",
-        tmp_path,
-        cwd=ROOT,
-    )
-    races = json.loads((tmp_path / "bench.json").read_text())["races"]
-    assert [race["stage"] for race in races] == ["build", "build", "host", "evaluate", "train", "step"]
-    assert all(race["ratios"] and (tmp_path / f"{race['stage']}.png").exists() for race in races[:2] + races[3:])
-    assert "| Pillow-SIMD script | not run |" in (tmp_path / "bench.md").read_text()
-    assert races[2]["facts"]["launches"] > 100
-    scaling = run(*torchrun(2), "-m", "bench", *small, "--out", tmp_path, cwd=ROOT)
-    assert "each rank alone" in scaling and "route of each rank, ocularshards: plain plain" in scaling
-
-
-@pytest.mark.slow
-def test_the_benchmarks_of_listing_and_of_a_model_in_use_run(test_set, tmp_path):
-    small = ("--data", test_set, "--net", "squeezenet", "--repeats", 1, "--count", 150, "--case", "listing")
-    run(sys.executable, "-m", "bench", "build", "embed", *small, "--out", tmp_path, cwd=ROOT)
-    races = json.loads((tmp_path / "bench.json").read_text())["races"]
-    assert [list(race["ratios"]) for race in races] == [["os.walk"]] * 2 + [["eager PyTorch"]] * 3

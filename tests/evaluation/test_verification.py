@@ -1,6 +1,5 @@
 import json
 import shutil
-import subprocess
 import sys
 from dataclasses import replace
 from itertools import combinations
@@ -9,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from evaluations import QUICK, compiled, descriptors_for, one
 from sklearn.metrics import roc_auc_score
 from support import COMMAND, cli, contents, embed, evaluate, run, started, wait_for
 
@@ -21,32 +21,12 @@ from ocularshards.report.tables import make_tables
 from ocularshards.synthetic import ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
-QUICK = EvaluateOptions(resamples=50)
-
 
 @pytest.fixture(scope="module")
 def built_in(train_set, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "squeezenet"
     train(train_set, folder, TrainOptions(net="squeezenet", recipe="paper", max_steps=1, batch_size=4))
     return folder
-
-
-def descriptors_for(folder, path, noise=1.0, seed=0, keep=slice(None)):
-    """Made elsewhere: each identity's own values, and noise."""
-    shards, rng = ShardSet(folder), np.random.default_rng(seed)
-    values = np.abs(
-        3
-        + rng.standard_normal((shards.labels.max() + 1, 8))[shards.labels]
-        + noise * rng.standard_normal((len(shards), 8))
-    )
-    table = shards.index("source", "side").append_column("descriptor", pa.array(values.tolist()))
-    pq.write_table(table.take(rng.permutation(np.arange(len(shards))[keep])), path)
-    return path
-
-
-def one(results, **wanted):
-    (row,) = (row for row in results if wanted.items() <= row.items())
-    return row
 
 
 def test_all_pairs_averages_each_eye_against_the_same_eye(model, test_set, tmp_path):
@@ -156,11 +136,6 @@ def test_seeds_fusions_differences_and_names_that_hold_markup(train_set, test_se
     assert [path.read_bytes()[:4] for path in out.glob("figures/*")] == [b"%PDF"] * 12
     if shutil.which("pdflatex"):
         assert "Overfull" not in compiled(out)
-
-
-def compiled(folder):
-    document = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{results}\end{document}"
-    return run("pdflatex", "-halt-on-error", document, cwd=folder, stdin=subprocess.DEVNULL, errors="replace")
 
 
 def test_seen_identities_and_mirrored_crops_are_noticed(model, train_set, photos, tmp_path):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from support import metrics
-from test_teacher import teacher  # noqa: F401
 from web_store import serving
 
 from ocularshards import Augmentation, Loader, TrainOptions, train
@@ -73,7 +72,7 @@ def test_each_objective(train_set, tmp_path, objective):
 
 
 @pytest.mark.parametrize("net", ["tiny:net", "squeezenet"])
-def test_a_teacher_and_unlabelled_photos(train_set, test_set, teacher, tmp_path, net):  # noqa: F811
+def test_a_teacher_and_unlabelled_photos(train_set, test_set, teacher, tmp_path, net):
     check_fast_run(train_set, tmp_path, replace(TINY, net=net, teacher=teacher[0], unlabelled=[test_set]))
     first, *_, last = (row["val_teacher"] for row in metrics(tmp_path / "fast") if "val_teacher" in row)
     assert last < 0.9 * first

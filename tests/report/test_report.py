@@ -9,10 +9,10 @@ from dataclasses import replace
 import matplotlib
 import numpy as np
 import pytest
+from evaluations import QUICK, compiled, descriptors_for, one
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from rich.cells import cell_len
 from support import cli, evaluate, run
-from test_evaluation import QUICK, compiled, descriptors_for, one
 
 from ocularshards import TrainOptions, __version__, train
 from ocularshards.evaluation.results import MODEL_NAME, Difference, Note, Result, Severity, merged
