@@ -15,7 +15,6 @@ import numpy as np
 import pyarrow.parquet as pq
 from click.testing import CliRunner
 from PIL import Image
-from support import COMMAND, HEADER, cli, compare, contents, embed, evaluate, run, started, wait_for
 
 import ocularshards
 from ocularshards.cli import main

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from ocularshards.base.progress import log
 from ocularshards.cropping.geometry import LANDMARKS
 from ocularshards.errors import OcularshardsError
-from ocularshards.files import local_path
 from ocularshards.options import LandmarkOptions
 from ocularshards.sources.catalog import Catalog
 from ocularshards.sources.folders import catalog_of, is_labelled, own_table, photo_folder, shows_eyes, with_labels

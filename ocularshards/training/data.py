@@ -1,4 +1,4 @@
-"""What a run trains on and starts with: its sets, which of their crops, their classes, and its first model."""
+"""What a run trains on: its sets, which of their crops, and their classes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
