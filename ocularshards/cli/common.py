@@ -45,7 +45,7 @@ class Command(click.Command):
         try:
             return super().parse_args(context, args)
         except click.UsageError as error:
-            error.message = hide_secrets(error.message)
+            error.message = hide_secrets(error.message)  # type: ignore[misc]
             raise
 
     def invoke(self, context: click.Context) -> Any:

@@ -12,6 +12,7 @@ from ocularshards.base.files import local_path
 from ocularshards.base.progress import log
 from ocularshards.cropping.geometry import LANDMARKS
 from ocularshards.errors import OcularshardsError
+from ocularshards.options import LandmarkOptions
 from ocularshards.sources.catalog import Catalog
 from ocularshards.sources.folders import catalog_of, is_labelled, own_table, photo_folder, shows_eyes, with_labels
 from ocularshards.sources.photos import list_photos, name_column, named, refuse_unreadable

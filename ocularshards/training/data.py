@@ -118,8 +118,10 @@ def split(sets: SetUnion, config: RunConfig) -> Split:
         validating |= lists.validation & (classes[labels] >= 0)
     if config.recipe.validation and not validating.any():
         raise OcularshardsError(f"{sets.name} has no face to validate on: each identity has only one.")
-    parts = [Part(np.flatnonzero(mask).astype(np.int32), classes[labels[mask]]) for mask in (training, validating)]
-    return Split([sets.identities[label] for label in chosen.tolist()], *parts)
+    train, validation = (
+        Part(np.flatnonzero(mask).astype(np.int32), classes[labels[mask]]) for mask in (training, validating)
+    )
+    return Split([sets.identities[label] for label in chosen.tolist()], train, validation)
 
 
 def _face_starts(shards: ShardSet) -> Mask:

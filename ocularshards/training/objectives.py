@@ -76,7 +76,7 @@ def read_targets(paths: Sequence[Path], sets: SetUnion, device: torch.device) ->
                     )
                 photos = np.maximum(photos, own)
         places.append(np.where(photos != 0, count + np.cumsum(photos != 0), -1).astype(np.int32))
-        count += np.count_nonzero(photos)
+        count += int(np.count_nonzero(photos))
         for part, rows in zip(parts, found, strict=True):
             for crops in rows if isinstance(rows, np.ndarray) else ():
                 part[crops[crops >= 0]] = places[-1][crops >= 0]

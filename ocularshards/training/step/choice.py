@@ -76,7 +76,7 @@ def obstacles_here(options: TrainOptions, step: Step, ranks: Ranks) -> dict[str,
         obstacles["fused"] = "the fused kernels need bf16, which cards before Ampere lack"
     elif not fits(str(backbone_spec(step.model.card.net).fused_pass), step.images):
         obstacles["fused"] = f"there are no fused kernels for {step.model.card.net} at {len(step.images)} crops a GPU"
-    elif capability[0] == 9 and TorchVersion(triton.__version__) < (3, 9) and is_left_to_us:
+    elif capability[0] == 9 and TorchVersion(triton.__version__) < "3.9" and is_left_to_us:
         # Its assembler may reuse registers that a product still reads. One checked step need not show such a race.
         obstacles["fused"] = f"Triton {triton.__version__} may miscompile the fused kernels for Hopper cards"
         log.warning("%s. Install 3.9 or newer, or take them all the same with --fused.", obstacles["fused"])

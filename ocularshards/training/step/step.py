@@ -257,7 +257,8 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy in a few launches. In a list of mixed types, torch would take one for each tensor."""
     for dtype in {target.dtype for target in targets}:
         # The public torch.foreach is newer than the last torch for CUDA 12.
-        torch._foreach_copy_(*([each for each in side if each.dtype == dtype] for side in (targets, sources)))
+        into, out_of = ([each for each in side if each.dtype == dtype] for side in (targets, sources))
+        torch._foreach_copy_(into, out_of)
 
 
 def _optimizer(task: Task, spec: OptimizerSpec, rate: Tensor) -> torch.optim.Optimizer:
