@@ -12,7 +12,7 @@ from reproduce import Job, run, unfinished, visible_gpus
 
 from ocularshards.cli.common import command
 from ocularshards.errors import OcularshardsError
-from ocularshards.evaluation.verification import RESULTS
+from ocularshards.report.run import RESULTS
 
 # Each changes one thing in `arcface`.
 CHANGES = (

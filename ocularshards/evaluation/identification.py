@@ -161,7 +161,7 @@ def _summary(model: str, outcomes: _Outcomes, enrolled: Indices, resamples: int,
             # Missed: the mate is not first, or is below the threshold.
             hits[name] = ~hits["rank1"] | (outcomes.mate_scores[mated] < threshold_at(strangers, fpir))
     _, subjects = np.unique(outcomes.labels[mated], return_inverse=True)
-    by_subject = np.stack([np.bincount(subjects, each) for each in (np.ones(len(subjects)), *hits.values())], axis=1)
+    by_subject = np.stack([np.bincount(subjects), *(np.bincount(subjects, each) for each in hits.values())], axis=1)
 
     def rates_of(totals: NDArray[np.floating]) -> NDArray[np.float64]:
         return np.asarray(100 * totals[..., 1:] / totals[..., :1])

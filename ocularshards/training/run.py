@@ -83,7 +83,7 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
     training_data = TrainingData(data, options)
     sets, eval_set = training_data.sets, training_data.eval_set
     header, state = _resume_point(folder, ranks)
-    config = make_config(options, training_data.labelled, training_data.unlabelled, header and header.config)
+    config = make_config(options, training_data.labelled, training_data.unlabelled, header.config if header else None)
     if header is not None:
         config = continued(header.config, config, options.batch_size, folder)
     parts, teacher_table = training_data.parts(config, ranks.device)
