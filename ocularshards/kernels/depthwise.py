@@ -18,7 +18,13 @@ from ocularshards.kernels.checks import check_conv, check_gradient, check_tensor
 from ocularshards.kernels.dense import output_side
 from ocularshards.kernels.launching import launch
 from ocularshards.kernels.lazy import RELU6, LazyGradient, LazyMap
-from ocularshards.kernels.tile_ops import activation_backward, atomic_add_columns, atomic_add_sums, in_bounds
+from ocularshards.kernels.tile_ops import (
+    activation_backward,
+    atomic_add_columns,
+    atomic_add_sums,
+    in_bounds,
+    wait_for_inputs,
+)
 from ocularshards.kernels.tiles import Tiles, Tiling, cdiv
 
 _DEFAULT_TILES = {"BM": 16, "BC": 32, "ROWS": 32, "STAGES": 3, "num_warps": 4}
@@ -96,6 +102,7 @@ def depthwise_forward(
 
     It saves the pass that would normalise x, and the one that would read y for its statistics.
     """
+    wait_for_inputs()
     image, column, channels, channels_ok, ok = _program_tile(IMAGES, OH, C, BM, BC)
     norm = _load_three(affine + channels, C, channels_ok)
     top = _load_three(w + channels * 9, 1, channels_ok)
@@ -182,6 +189,7 @@ def depthwise_backward(
 
     One read of g, y and x gives both gradients and batch norm's reduction, and neither dy nor z is stored.
     """
+    wait_for_inputs()
     image, column, channels, channels_ok, ok = _program_tile(IMAGES, OH, C, BM, BC)
     norm = _load_three(affine + channels, C, channels_ok)
     abc = _load_three(coefficients + channels, C, channels_ok)

@@ -18,6 +18,7 @@ from ocularshards.kernels.tile_ops import (
     load_dy,
     normalize,
     store_input_grad,
+    wait_for_inputs,
     zero_sums,
 )
 from ocularshards.kernels.tiles import Tiles, Tiling, cdiv
@@ -46,6 +47,7 @@ def materialize_forward(
 
     One pass does the work of two norms, an activation, a residual sum and a reduction.
     """
+    wait_for_inputs()
     channels, channels_ok = _program_channels(C, BC)
     total = tl.zeros((BM, BC), tl.float32)
     for first in range(tl.program_id(1) * BM, M, tl.num_programs(1) * BM):
@@ -75,6 +77,7 @@ def materialize_backward(
 
     One pass does the backward work of an average, a branch, an activation and batch norm's reduction.
     """
+    wait_for_inputs()
     channels, channels_ok = _program_channels(C, BC)
     sum_g, sum_gy = zero_sums(BM, BC, True)
     for first in range(tl.program_id(1) * BM, M, tl.num_programs(1) * BM):
@@ -103,6 +106,7 @@ def materialize_dy(
 
     It lets cuDNN and cuBLAS read dy, and saves kernels that load each tile many times from loading both g and y.
     """
+    wait_for_inputs()
     channels, channels_ok = _program_channels(C, BC)
     for first in range(tl.program_id(1) * BM, M, tl.num_programs(1) * BM):
         rows = first + tl.arange(0, BM)[:, None]
@@ -123,6 +127,7 @@ def average_forward(
 
     The network's last map is never stored normalised.
     """
+    wait_for_inputs()
     channels, channels_ok = _program_channels(C, BC)
     total = tl.zeros((BM, BC), tl.float32)
     for first in range(0, PIXELS, BM):

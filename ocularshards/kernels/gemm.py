@@ -26,6 +26,7 @@ from ocularshards.kernels.tile_ops import (
     load_dy,
     normalize,
     store_input_grad,
+    wait_for_inputs,
     zero_sums,
 )
 from ocularshards.kernels.tiles import Tiles, Tiling, cdiv
@@ -97,6 +98,7 @@ def dense_forward(
 
     It saves the pass that would normalise x, and the one that would read y for its statistics.
     """
+    wait_for_inputs()
     K: tl.constexpr = KH * KROW
     ns = tl.program_id(0) * BN + tl.arange(0, BN)[None, :]
     ns_ok = in_bounds(ns, N, BN)
@@ -137,6 +139,7 @@ def dense_input_grad(
 
     It saves storing dy, and the passes over dx for the branch, the activation and batch norm's reduction.
     """
+    wait_for_inputs()
     ks = tl.program_id(0) * BK + tl.arange(0, BK)[None, :]
     ks_ok = in_bounds(ks, C, BK)
     sum_g, sum_gy = zero_sums(BM, BK, DEFER_SUM)
@@ -181,6 +184,7 @@ def dense_weight_grad(
 
     It saves storing dy and the normalised input. With `dx`, one read of g, y and x gives both gradients.
     """
+    wait_for_inputs()
     K: tl.constexpr = KH * KROW
     K_TILES: tl.constexpr = (K + BK - 1) // BK
     ks = tl.program_id(0) % K_TILES * BK + tl.arange(0, BK)[None, :]

@@ -1,8 +1,9 @@
 """Launching kernels, with the tile sizes and the algorithms that the tables give."""
 
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
@@ -24,6 +25,7 @@ class Recorder(Protocol):
 
 
 _recorders: list[Recorder] = []
+_compilers: list[Executor] = []
 
 
 def launch(kernel: Any, tiling: Tiling | tuple[int, ...], **arguments: Any) -> None:
@@ -59,9 +61,10 @@ def dispatch_fitting(kernel: Any, grid: Grid, sizes: Tiles, arguments: Mapping[s
             sizes = smaller
 
 
-def dispatch(kernel: Any, grid: tuple[int, ...], sizes: Tiles, arguments: Mapping[str, Any]) -> None:
-    """Launch `kernel` on the `grid`, with its `arguments` and exactly these `sizes`."""
-    kernel[grid](**arguments, **tiles.kernel_options(sizes))
+def dispatch(kernel: Any, grid: tuple[int, ...], sizes: Tiles, arguments: Mapping[str, Any]) -> Any:
+    """Launch `kernel` on the `grid`, with its `arguments` and exactly these `sizes`. Return it as it was compiled."""
+    run = partial(kernel.warmup, grid=grid) if _compilers else kernel[grid]
+    return run(**arguments, **tiles.kernel_options(sizes))
 
 
 def run_fastest[T](key: str, default: str, algorithms: Algorithms[T]) -> T:
@@ -90,6 +93,17 @@ def recording(recorder: Recorder) -> Iterator[None]:
         yield
     finally:
         _recorders.pop()
+
+
+@contextmanager
+def compiling(threads: int) -> Iterator[None]:
+    """Within this context no kernel runs. Each that is launched is compiled, on so many threads, by its end."""
+    _compilers.append(ThreadPoolExecutor(threads))
+    try:
+        with _compilers[-1] as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        _compilers.pop()
 
 
 @cache

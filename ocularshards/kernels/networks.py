@@ -1,5 +1,6 @@
 """The training pass of each built-in backbone, through the fused layers."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ocularshards.kernels.checks import MAX_VALUES, require
+from ocularshards.kernels.launching import compiling
 from ocularshards.kernels.layers import ConvNormAct, FusedPass, add, materialize, max_pool
 from ocularshards.kernels.lazy import LINEAR, RELU, RELU6, LazyMap
 from ocularshards.kernels.workspace import Workspace
@@ -116,6 +118,13 @@ class FusedBackbone:
         features = materialize(last, averaged=True)
         self._checked.add(signature)
         return features
+
+
+def compile_ahead(net: str, backbone: nn.Module, images: Tensor, threads: int) -> None:
+    """Compile the kernels of a pass in bf16 side by side, where a first pass would take them one after another."""
+    without_data = FusedBackbone(net, copy.deepcopy(backbone).to("meta"), torch.bfloat16)
+    with compiling(threads):
+        without_data(images.to("meta")).sum().backward()
 
 
 def _check_modules(net: str, backbone: nn.Module) -> None:

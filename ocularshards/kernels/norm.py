@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ocularshards.kernels.checks import check_tensor, require
 from ocularshards.kernels.launching import launch
+from ocularshards.kernels.tile_ops import wait_for_inputs
 from ocularshards.kernels.tiles import cdiv
 
 _BLOCK = 128
@@ -25,6 +26,7 @@ def norm_statistics(
 
     It saves reading y for its statistics, and the separate launches that update the buffers.
     """
+    wait_for_inputs()
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     ok = channels < C
     mean = tl.load(moments + channels, ok) / count
@@ -53,6 +55,7 @@ def norm_coefficients(grad_sums, affine, coefficients, dgamma, dbeta, count, C, 
 
     It saves both of the passes that batch norm's backward makes over g and y.
     """
+    wait_for_inputs()
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     ok = channels < C
     sum_g = tl.load(grad_sums + channels, ok)

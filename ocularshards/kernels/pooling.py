@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ocularshards.kernels.checks import check_map, check_tensor, require
 from ocularshards.kernels.launching import launch
 from ocularshards.kernels.lazy import LazyMap
-from ocularshards.kernels.tile_ops import in_bounds
+from ocularshards.kernels.tile_ops import in_bounds, wait_for_inputs
 from ocularshards.kernels.tiles import Tiles, Tiling, cdiv
 
 _DEFAULT_TILES = {"BM": 16, "BC": 64, "num_warps": 4}
@@ -54,6 +54,7 @@ def pool_forward(
 
     It saves normalising the large map, and keeps one byte an output for the backward pass where PyTorch keeps eight.
     """
+    wait_for_inputs()
     image, row, column, channels, ok = _program_tile(M, OH, C, BM, BC)
     sign = tl.where(tl.load(affine + channels, in_bounds(channels, C, BC)) < 0, -1.0, 1.0)
     best = tl.full((BM, BC), -float("inf"), tl.float32)
@@ -95,6 +96,7 @@ def pool_backward(
     Each of M = IMAGES·(OH + 1)² positions writes the 2×2 inputs at the start of its window, which four windows cover.
     That saves zeroing dx and adding to it atomically.
     """
+    wait_for_inputs()
     image, row, column, channels, ok = _program_tile(M, OH + 1, C, BM, BC)
     own = _load_window(g, argmax, image, row, column, channels, ok, OH, C)
     left = _load_window(g, argmax, image, row, column - 1, channels, ok, OH, C)

@@ -21,7 +21,7 @@ from ocularshards.kernels.checks import check_conv, check_skip, check_tensor, re
 from ocularshards.kernels.gemm import ImplicitGemm, add_matmul
 from ocularshards.kernels.launching import launch
 from ocularshards.kernels.lazy import LazyGradient, LazyMap
-from ocularshards.kernels.tile_ops import atomic_add_columns, in_bounds, normalize
+from ocularshards.kernels.tile_ops import atomic_add_columns, in_bounds, normalize, wait_for_inputs
 from ocularshards.kernels.tiles import cdiv, next_power_of_2
 
 _BLOCK = 32
@@ -40,6 +40,7 @@ def projection_moments(
 
     It saves computing y for its statistics. EXACT multiplies in float32 rather than in three TF32 products.
     """
+    wait_for_inputs()
     ns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     ks = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     ns_ok = in_bounds(ns, N, BLOCK)
@@ -73,6 +74,7 @@ def projection_forward(
 
     It saves storing x·Wᵀ and reading it back. PREFETCH_SKIP loads the skip branch before the product, not after it.
     """
+    wait_for_inputs()
     ns = tl.program_id(0) * BN + tl.arange(0, BN)[None, :]
     ns_ok = in_bounds(ns, N, BN)
     for first in range(tl.program_id(1) * BM, M, tl.num_programs(1) * BM):
@@ -104,6 +106,7 @@ def projection_weight_grad(
 
     It saves the Σg·y of batch norm's backward pass, which would need y. A program takes one output channel.
     """
+    wait_for_inputs()
     n = tl.program_id(0)
     ks = tl.arange(0, BLOCK)
     at = n * K + ks
@@ -132,6 +135,7 @@ def projection_bias(a_w, wt_b_w, grad_sums, x_sums, bias, count, N: tl.constexpr
 
     It saves a pass to centre dx. It uses the matrices as they are rounded, so that dx sums to zero exactly.
     """
+    wait_for_inputs()
     ns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     ks = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     ks_ok = ks < K

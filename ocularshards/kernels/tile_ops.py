@@ -6,6 +6,19 @@ A tile has a row for each pixel and a column for each channel. Indices and masks
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+
+@triton.jit
+def wait_for_inputs():
+    """Wait until the kernel before this one has finished, and let the next one be launched. Every kernel begins so.
+
+    From Hopper on, a kernel is launched while the one before it still runs, which hides the time of its launch.
+    """
+    if cuda_capability_geq(9):
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit

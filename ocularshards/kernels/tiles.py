@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import torch
@@ -22,25 +22,23 @@ from ocularshards.errors import OcularshardsError
 
 Tiles = Mapping[str, int]
 Grid = Callable[[Tiles], tuple[int, ...]]
-# Measured on an H100, but for those that spilled registers with Triton 3.9: they were cut down, and not measured again.
-# They may not fit another chip's shared memory.
+# Measured on an H100. They may not fit another chip's shared memory.
 HOPPER_TABLE = Path(__file__).with_name("tiles.json")
-# The words of tables that earlier versions wrote, and what they are now.
-_RENAMED = {
-    "dense_inputs": "dense_input_grad",
-    "dense_weights": "dense_weight_grad",
-    "gradient_forward": "materialize_dy",
-    "project_forward": "projection_forward",
-    "settle_forward": "materialize_forward",
-    "settle_backward": "materialize_backward",
-    "together": "fused",
-    "apart": "split",
-    "whole": "materialized",
-    "totals": "channel_sums",
-    "0000": "",
-    "1000": "dx",
-    "1001": "dx averaged",
-}
+_Algorithm = Literal["fused", "split", "materialized", "cublas"]
+_Size = Literal[
+    "BM",
+    "BN",
+    "BK",
+    "BC",
+    "ROWS",
+    "STAGES",
+    "DEFER_SUM",
+    "PREFETCH_SKIP",
+    "WAVES",
+    "num_warps",
+    "num_stages",
+    "maxnreg",
+]
 
 
 class Tiling(NamedTuple):
@@ -69,20 +67,11 @@ def measured() -> dict[str, Any]:
 
 
 def read_table(path: Path) -> dict[str, Any]:
-    """The table in the JSON file at `path`, in today's names."""
+    """Return the table in the JSON file at `path`."""
     try:
-        table = msgspec.json.decode(path.read_bytes(), type=dict[str, dict[str, int] | str])
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, dict[_Size, int] | _Algorithm])
     except msgspec.DecodeError as error:
         raise OcularshardsError(f"{path} is not a table of tile sizes ({error}). Move it away.") from None
-    return dict(_with_current_names(key, entry) for key, entry in table.items())
-
-
-def _with_current_names(key: str, entry: dict[str, int] | str) -> tuple[str, dict[str, int] | str]:
-    key = " ".join(_RENAMED.get(word, word) for word in key.split()).rstrip()
-    if isinstance(entry, str):
-        return key, _RENAMED.get(entry, entry)
-    switch = "PREFETCH_SKIP" if key.startswith("projection_forward") else "DEFER_SUM"
-    return key, {switch if name == "WHOLE" else name: size for name, size in entry.items()}
 
 
 def write_table(path: Path, table: Mapping[str, Any]) -> None:
@@ -127,7 +116,14 @@ def strided_grid(rows: int, column_tiles: int, sizes: Tiles) -> tuple[int, int]:
 def kernel_options(sizes: Tiles) -> dict[str, int]:
     """Return what Triton needs to compile a kernel with these `sizes`."""
     # The sizes were measured with fused multiply-adds, which Triton 3.10 no longer makes unless it is asked to.
-    return {name: size for name, size in sizes.items() if name != "WAVES"} | {"enable_fp_fusion": True}
+    switches = {"enable_fp_fusion": True, "launch_pdl": _launches_early()}
+    return {name: size for name, size in sizes.items() if name != "WAVES"} | switches
+
+
+@cache
+def _launches_early() -> bool:
+    """Return whether the card has programmatic dependent launch, for which `wait_for_inputs` stands in each kernel."""
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
 
 
 def shrink(sizes: Tiles) -> Tiles | None:

@@ -30,7 +30,7 @@ CPU = torch.device("cpu")
 
 
 def alone(check, *arguments, **options):
-    script = f"import sys, test_launching; test_launching.{check.__name__}(*sys.argv[1:])"
+    script = f"import sys; from kernels import test_launching; test_launching.{check.__name__}(*sys.argv[1:])"
     run(sys.executable, "-c", script, *arguments, cwd=ROOT, **options)
 
 

@@ -204,6 +204,13 @@ class _Attempts:
         return notes.noting_crashes(route) if notes else nullcontext()
 
     def _step_alone(self, route: Route) -> None:
+        if route.fused and self.step.images.is_cuda:
+            from ocularshards.kernels.networks import compile_ahead
+
+            model = self.step.model
+            compile_ahead(
+                str(backbone_spec(model.card.net).fused_pass), model.backbone, self.step.images, cores_of_rank()
+            )
         with self.ranks.alone() as group, self._sparing_memory():
             self.step.take(route)
             if group is not None:
