@@ -10,7 +10,7 @@ from ocularshards.base.files import local_path
 from ocularshards.base.records import check_fields
 
 SIZE, ALIGNED_SIZE = 113, 112
-DEFAULT_RECIPE = "arcface"
+DEFAULT_RECIPE, FACE_MODEL_RECIPE = "arcface", "finetune"
 Device = Literal["auto", "cpu", "cuda"]
 Decoder = Literal["hybrid", "hardware", "cpu"]
 Seed = Annotated[int, Meta(ge=0, le=2**32 - 1)]
@@ -138,18 +138,20 @@ class OverlapOptions(Options):
 class TrainOptions(Options):
     net: str = option(
         "mobilenetv2",
-        "squeezenet, mobilenetv2, resnet50, mobilefacenet, iresnet18, iresnet50, timm:NAME, or module:factory.",
+        "squeezenet, mobilenetv2, resnet50, mobilefacenet, iresnet18, 34, 50 or 100, timm:NAME, or module:factory.",
         "NAME",
     )
     init: str | Path | None = option(
         None,
-        "scratch, imagenet (or pretrained), or a run or model file to start from. "
+        "scratch, imagenet (or pretrained), a run or model file, or a face model: an ONNX file, which gives the "
+        "network too, or the weights of arcface_torch or AdaFace. "
         "Default: scratch, unless --net names weights, as timm:resnet18.a1_in1k does.",
         "NAME_OR_PATH",
     )
     recipe: str | Path | None = option(
         None,
-        f"arcface, paper, face, or a TOML file. Default: {DEFAULT_RECIPE}, or the recipe of a run that has begun.",
+        f"arcface, finetune, paper, face, or a TOML file. Default: {DEFAULT_RECIPE}; {FACE_MODEL_RECIPE} for a start "
+        "from a face model; or the recipe of a run that has begun.",
         "NAME_OR_FILE",
     )
     set: tuple[str, ...] = option(

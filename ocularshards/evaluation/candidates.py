@@ -1,12 +1,12 @@
-"""What is evaluated: runs, and files of descriptors made elsewhere."""
+"""What is evaluated: runs, baselines that need no training, and files of descriptors made elsewhere."""
 
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,17 +15,23 @@ from xxhash import xxh3_128_hexdigest
 from ocularshards import __version__
 from ocularshards.base.files import StrPath, local_path
 from ocularshards.base.progress import Progress
-from ocularshards.errors import OcularshardsError
+from ocularshards.errors import OcularshardsError, needs
 from ocularshards.evaluation.results import MODEL_NAME, Note, Severity, grouped, listing
 from ocularshards.evaluation.trials import Trials
+from ocularshards.inference.baselines import EyeBand
 from ocularshards.inference.describer import Describer, card_of, open_model
 from ocularshards.inference.descriptors import DescriptorFile, Floats, write_descriptors
 from ocularshards.inference.provenance import check_geometry, has_other_spacing, mirroring
-from ocularshards.models.card import MODEL, Card, check_trust, fingerprint, model_path
+from ocularshards.models.card import MODEL, TIMM, Card, check_trust, fingerprint, is_onnx, model_path
 from ocularshards.options import Device, EvaluateOptions
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.shards.statistics import overlap
 from ocularshards.tables.names import name_key
+
+_BAND_NOTE = Note(
+    f"{MODEL_NAME} is a face model that is shown only the band of the eyes. It may have seen the test people.",
+    Severity.DOUBTFUL,
+)
 
 
 class Warnings(NamedTuple):
@@ -40,9 +46,10 @@ class Warnings(NamedTuple):
 class Candidate:
     name: str
     path: Path
-    # A model has its card, and anything else is a file of descriptors.
+    # It has one of these three. Only a model with a card gets thresholds: `compare` uses no baseline as such.
     card: Card | None = None
     file: DescriptorFile | None = None
+    baseline: Literal["eye band", "pretrained features"] | None = None
 
     def takes(self, trials: Trials) -> bool:
         """A model trained on one of a set's folds has seen the test subjects of the others."""
@@ -72,25 +79,33 @@ class Candidate:
         if self.file:
             known = self.file.rows_in(shards)
             return self.file.batches(np.where(np.isin(known, rows), known, -1))
-        described = self._model(device, as_faces=as_faces).scan(shards, rows, mirrored=mirrored)
+        described = self._model(shards, device, as_faces=as_faces).scan(shards, rows, mirrored=mirrored)
         return ((rows[places], values) for places, values in described)
 
     def warnings(self, shards: ShardSet, rows: NDArray[np.integer]) -> Warnings:
         """What its results on these rows must be read with."""
         if self.card is None:
-            return Warnings([], is_unseen=True, mirrored=False)
+            return Warnings([_BAND_NOTE] if self.baseline == "eye band" else [], is_unseen=True, mirrored=False)
         seen, mirrored = seen_before(MODEL_NAME, self.card, shards, rows), mirroring(MODEL_NAME, self.card, shards)
         notes = [Note(text, Severity.INVALID) for text in seen]
         notes += [Note(text, Severity.DOUBTFUL) for text in mismatches(MODEL_NAME, self.card, shards)]
         notes += [Note(mirrored)] if mirrored else []
         return Warnings(notes, is_unseen=not seen, mirrored=mirrored is not None)
 
-    def _model(self, device: Device, *, as_faces: bool = False) -> Describer:
+    def _model(self, shards: ShardSet, device: Device, *, as_faces: bool = False) -> Describer:
+        geometry = shards.manifest.options.geometry
+        if self.baseline and as_faces:
+            raise OcularshardsError(f"{self.name} has had no teacher, so it cannot be matched with faces.")
+        if self.baseline == "pretrained features":
+            from ocularshards.inference.torch import PretrainedFeatures
+
+            return PretrainedFeatures(self.path.name, geometry, device)
         # `gather` has seen to it that any code that it names is trusted.
-        return open_model(self.path, device, trust_code=bool(self.card and self.card.factories), as_faces=as_faces)
+        model = open_model(self.path, device, trust_code=bool(self.card and self.card.factories), as_faces=as_faces)
+        return EyeBand(model, geometry) if self.baseline else model
 
     def _describe(self, shards: ShardSet, rows: NDArray[np.integer], device: Device, mirrored: bool) -> Floats:
-        model = self._model(device)
+        model = self._model(shards, device)
         with Progress(f"Describing with {self.name}", len(rows), "crops") as progress:
             return model.describe_rows(shards, rows, progress.advance, mirrored=mirrored)
 
@@ -98,7 +113,8 @@ class Candidate:
         self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: Device, mirrored: bool
     ) -> tuple[NDArray[np.integer], Floats]:
         # An ONNX file's family covers the weights in other files. Another version may feed a model otherwise.
-        made_from = (fingerprint(self.path), self.card and self.card.family, shards.manifest.checksum, mirrored)
+        weights = self.path.name if self.baseline == "pretrained features" else fingerprint(self.path)
+        made_from = (weights, self.card and self.card.family, shards.manifest.checksum, mirrored)
         path = cache / f"{xxh3_128_hexdigest(repr((*made_from, __version__)).encode())}.parquet"
         earlier = None
         # What is absent or damaged is computed.
@@ -134,17 +150,9 @@ def gather(runs: Sequence[StrPath], shards: ShardSet, *, trust_code: bool) -> li
     """Each is named by the shortest end of its path that tells it from the others."""
     if not runs:
         raise OcularshardsError("Name at least one run to evaluate.")
-    found = []
-    for run in runs:
-        path, card, file = local_path(run), None, None
-        if path.suffix.lower() == ".parquet" and not path.is_dir():
-            file = DescriptorFile(path)
-        else:
-            path, card = model_path(run), card_of(run)
-            check_trust(card, path, trust_code=trust_code)
-            check_geometry(card, shards, run, any_spacing=True)
-        found.append((Path(os.path.abspath(path)), card, file))  # noqa: PTH100 (a link keeps its own name)
-    places = [path.parent if path.name == MODEL else path for path, *_ in found]
+    found = [_candidate(run, shards, trust_code=trust_code) for run in runs]
+    paths = [Path(os.path.abspath(each.path)) for each in found]  # noqa: PTH100 (a link keeps its own name)
+    places = [path.parent if path.name == MODEL else path for path in paths]
     if len(set(places)) < len(places):
         raise OcularshardsError(f"{max(places, key=places.count)} is named twice.")
     depth = 1
@@ -152,10 +160,25 @@ def gather(runs: Sequence[StrPath], shards: ShardSet, *, trust_code: bool) -> li
         depth += 1
     names = ["/".join(place.parts[-depth:]) for place in places]
     plain = [name.removesuffix(".parquet").removesuffix(".safetensors").removesuffix(".onnx") for name in names]
-    return [
-        Candidate(name, *entry)
-        for name, entry in zip(plain if len({*plain}) == len(names) else names, found, strict=True)
-    ]
+    names = plain if len({*plain}) == len(names) else names
+    return [replace(each, name=name, path=path) for each, name, path in zip(found, names, paths, strict=True)]
+
+
+def _candidate(run: StrPath, shards: ShardSet, *, trust_code: bool) -> Candidate:
+    path = local_path(run)
+    if str(run).startswith(TIMM):
+        with needs("eval"):
+            from ocularshards.inference.torch import pretrained_spec
+        pretrained_spec(str(run))
+        return Candidate(str(run), path, baseline="pretrained features")
+    if path.suffix.lower() == ".parquet" and not path.is_dir():
+        return Candidate(str(run), path, file=DescriptorFile(path))
+    path, card = model_path(run), card_of(run)
+    check_trust(card, path, trust_code=trust_code)
+    if is_onnx(path) and (card.geometry.crop, shards.manifest.options.crop) == ("aligned", "eyes"):
+        return Candidate(str(run), path, baseline="eye band")
+    check_geometry(card, shards, run, any_spacing=True)
+    return Candidate(str(run), path, card)
 
 
 def _distinct_runs(candidates: Sequence[Candidate]) -> dict[str, Card]:

@@ -201,6 +201,63 @@ def _before_the_first_layer(path: Path, given: ImageInput) -> tuple[float, float
     return one - zero, zero
 
 
+class Node(NamedTuple):
+    operator: str
+    attributes: dict[str, Any]
+    # The names of the inputs that follow from the pixels, and the values of the others.
+    sources: list[str]
+    constants: list[NDArray[Any]]
+    output: str
+
+
+class Layers(NamedTuple):
+    """A graph from its first layer on."""
+
+    # The operators before that layer, the name of what they give it, and the value of that for the given pixels.
+    preparation: list[str]
+    start: str
+    prepared: NDArray[Any]
+    nodes: list[Node]
+
+
+def layers_of(path: Path, name: str, pixels: NDArray[Any], output: str) -> Layers:
+    """Return the nodes between the input `name` and `output`, but for any that scale the output to unit length.
+
+    ONNX Runtime works out their constants, in whichever way the exporter has written those.
+    """
+    from ocularshards.hardware.onnx import open_session
+
+    model, makers = _load(path), {}
+    from onnx.helper import get_attribute_value
+
+    def sources(node: NodeProto) -> list[str]:
+        return [each for each in _inputs_of(node) if each == name or each in makers]
+
+    for node in _in_order(model):
+        if sources(node) and node.op_type != "Shape":
+            makers |= dict.fromkeys(node.output, node)
+    while output in makers and makers[output].op_type in ("Div", "LpNormalization", "Identity", "Cast"):
+        output = sources(makers[output])[0]
+    needed, used = {output}, []
+    for each, node in reversed(makers.items()):
+        if each in needed:
+            used.insert(0, node)
+            needed.update(sources(node))
+    first = next((at for at, node in enumerate(used) if node.domain or _FIRST_LAYER.search(node.op_type)), 0)
+    start, preparation = sources(used[first])[0], [node.op_type for node in used[:first]]
+    nodes = []
+    for node in used[first:]:
+        attributes = {each.name: get_attribute_value(each) for each in node.attribute if not each.HasField("g")}
+        nodes.append(Node(node.op_type, attributes, sources(node), [], node.output[0]))
+    constants = [[each for each in node.input if each and each not in sources(node)] for node in used[first:]]
+    names = list({start}.union(*constants))
+    session = open_session(path, None, _serialised(model, path, names))
+    values = dict(zip(names, session.run(names, {name: pixels}), strict=True))
+    for copied, own in zip(nodes, constants, strict=True):
+        copied.constants.extend(values[each] for each in own)
+    return Layers(preparation, start, values[start], nodes)
+
+
 def taking_rgbx(
     path: Path, given: ImageInput, channels: Sequence[int], normalisation: Normalisation, outputs: Sequence[str]
 ) -> bytes:

@@ -35,7 +35,7 @@ _DOUBTFUL = 0.05
 _DESCRIPTOR_NAME = re.compile("embed|descr", re.IGNORECASE)
 
 
-class _Form(NamedTuple):
+class Form(NamedTuple):
     """How a file is run as a model."""
 
     normalisation: Normalisation
@@ -53,7 +53,7 @@ class OnnxDescriber(Describer):
             log.warning("There is a GPU. To use it for %s, %s", path.name, GPU_ADVICE)
         self._path, self._session = path, open_session(path, 0 if on_gpu else None)
         self._refusal = f"{path} is neither an export of ocularshards nor a face model"
-        self._input = image_input(self._session, self._refusal)
+        self.input = image_input(self._session, self._refusal)
         metadata = read_metadata(self._session.get_modelmeta().custom_metadata_map, path)
         self._is_ours = metadata.geometry is not None
         family = metadata.model or fingerprint(path)
@@ -77,18 +77,18 @@ class OnnxDescriber(Describer):
         # The exports of one model share its fingerprint, and a checksum would slow every start.
         status = path.stat()
         key = f"{family} {status.st_ino} {status.st_size} {status.st_ctime_ns}" if metadata.model else family
-        self._form = cached(key, _Form, self._examine)
-        if not self._is_ours and self._form.normalisation != CENTRED:
+        self.form = cached(key, Form, self._examine)
+        if not self._is_ours and self.form.normalisation != CENTRED:
             # Version 0.2.0 centred every model's pixels, so its descriptors of this one are others.
             self.fingerprint = f"{family} uncentred"
         # A core that takes whole crops keeps them in its own cache, and waits for no other between the layers.
         self.threads, self.batch = (min(4, 1 + usable_cores()), 128) if on_gpu else (usable_cores(), 2)
-        self.batch += -self.batch % (self._form.batch or 1)
+        self.batch += -self.batch % (self.form.batch or 1)
 
     def forward(self, crops: Pixels) -> Floats:
-        return self._describe(crops, self._form)
+        return self._describe(crops, self.form)
 
-    def _describe(self, crops: Pixels, form: _Form) -> Floats:
+    def _describe(self, crops: Pixels, form: Form) -> Floats:
         parts = []
         for batch, count in batches(crops, form.batch or len(crops)):
             (output,) = self._run(batch, form.normalisation, [form.output])
@@ -97,21 +97,21 @@ class OnnxDescriber(Describer):
 
     def _run(self, crops: Pixels, normalisation: Normalisation, outputs: list[str]) -> list[NDArray[Any]]:
         try:
-            return list(self._session.run(outputs, {self._input.name: self._input.tensor(crops, normalisation)}))
+            return list(self._session.run(outputs, {self.input.name: self.input.tensor(crops, normalisation)}))
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise OcularshardsError(f"{self._path} fails on these crops ({one_line(error)}).") from None
 
     def _face_geometry(self) -> Geometry:
-        height, width = self._input.height or ALIGNED_SIZE, self._input.width or ALIGNED_SIZE
+        height, width = self.input.height or ALIGNED_SIZE, self.input.width or ALIGNED_SIZE
         if height != width:
             raise OcularshardsError(f"{self._refusal} for square crops: it takes {width} × {height} px.")
         return Geometry("aligned", height, height)
 
-    def _examine(self) -> _Form:
+    def _examine(self) -> Form:
         """Find out how the model is run by showing it unlike pictures, and refuse it if it cannot tell them apart."""
         pictures = unlike_pictures(self.card.geometry.size)
-        normalisation = UNCHANGED if self._is_ours else normalisation_left(self._path, self._input) or CENTRED
-        form = _Form(normalisation, self._descriptor_output(pictures, normalisation), self._input.batch or 1)
+        normalisation = UNCHANGED if self._is_ours else normalisation_left(self._path, self.input) or CENTRED
+        form = Form(normalisation, self._descriptor_output(pictures, normalisation), self.input.batch or 1)
         descriptors = self._describe(pictures, form)
         if not self._is_ours and spread(descriptors) < _DOUBTFUL:
             # Optimisers fold a graph's normalisation into its first layer, where only its effect shows.
@@ -119,7 +119,7 @@ class OnnxDescriber(Describer):
             if spread(others := self._describe(pictures, unchanged)) > max(5 * spread(descriptors), _DOUBTFUL):
                 form, descriptors = unchanged, others
         check_tells_apart(descriptors, self._path)
-        if self._input.batch:
+        if self.input.batch:
             return form
         # A graph may declare any number of crops, and yet have one built in.
         try:
@@ -131,7 +131,7 @@ class OnnxDescriber(Describer):
 
     def _descriptor_output(self, pictures: Pixels, normalisation: Normalisation) -> str:
         """Return the name of the output that is the descriptor. Others may be its norm, a feature map, or logits."""
-        batch, _ = next(batches(pictures, self._input.batch or 1))
+        batch, _ = next(batches(pictures, self.input.batch or 1))
         names: list[str] = [output.name for output in self._session.get_outputs()]
         outputs = dict(zip(names, self._run(batch, normalisation, names), strict=True))
         lengths = {name: np.size(output) // len(batch) for name, output in outputs.items()}

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -14,6 +14,8 @@ from ocularshards.shards.format import SYNTHETIC, Geometry
 
 FORMAT_VERSION = 3
 TIMM = "timm:"
+# The `net` of a run that has started from a face model, whose layers its card holds.
+FACE_MODEL = "face-model"
 
 
 def is_factory(name: str) -> bool:
@@ -47,6 +49,29 @@ class HeadSpec(Record, frozen=True):
         return ":" in self.kind
 
 
+class Layer(Record, frozen=True, array_like=True):
+    """A layer of a face model's graph."""
+
+    kind: Literal["conv", "norm", "prelu", "relu", "sigmoid", "max", "average", "mean", "sum", "product"]
+    # The places of the layers that it reads, with -1 for the image.
+    inputs: tuple[int, ...]
+    # Those of torch's module of that kind.
+    arguments: tuple[int | tuple[int, ...], ...]
+
+
+class FaceModel(Record, frozen=True):
+    """The face model that a run, or one before it, has started from."""
+
+    file: str
+    fingerprint: str
+    # What --net may call it, where the file is PyTorch's.
+    net: str | None
+    # The side of its aligned faces.
+    size: int
+    # Those that are trained on.
+    layers: tuple[Layer, ...]
+
+
 class Card(Record, frozen=True):
     """The metadata of a model file."""
 
@@ -77,6 +102,7 @@ class Card(Record, frozen=True):
     # Formats 1 and 2 say neither.
     teacher: str | None = None
     earlier_teacher: bool = False
+    face_model: FaceModel | None = None
     format_version: int = FORMAT_VERSION
 
     @property
@@ -97,7 +123,7 @@ class Card(Record, frozen=True):
     @property
     def was_taught(self) -> bool:
         """Whether it, or a model before it, has learned from a face model."""
-        return self.earlier_teacher or bool(self.teacher_length and self.step)
+        return self.earlier_teacher or bool(self.face_model or (self.teacher_length and self.step))
 
     @property
     def seen_photos(self) -> bytes:
@@ -121,8 +147,9 @@ _FOREIGN = (
     "which do not say what network they are for. To train from them, load them in a function that builds the network, "
     "and pass --net module:function without --init. To use a face model as it is, export it to ONNX."
 )
+_PICKLED = rb"PK\x03\x04.*/data\.pkl|\x80[\x02-\x05]"
 _OTHER_FILES = {
-    rb"PK\x03\x04.*/data\.pkl|\x80[\x02-\x05]": f"holds weights that PyTorch or pickle saved, {_FOREIGN}",
+    _PICKLED: f"holds weights that PyTorch or pickle saved, {_FOREIGN} `train --init` reads those of an iresnet.",
     rb"\x89HDF|....TFL3|PK\x03\x04.*metadata\.json": "is a model of Keras or TensorFlow. Convert it to ONNX.",
     rb"PK\x03\x04|\x1f\x8b|.{257}ustar": "is an archive. Unpack it, and name the model in it.",
     rb"version https://git-lfs": "is Git LFS's pointer to a model. Run `git lfs pull` for the model itself.",
@@ -157,6 +184,12 @@ def is_onnx(path: Path) -> bool:
     if not path.is_file() or _begins_with(path, _SAFETENSORS):
         return False
     return _begins_with(path, _ONNX) or path.suffix.lower() == ".onnx"
+
+
+def is_face_model(path: Path) -> bool:
+    """Return whether a file is of a kind that face models come in: ONNX, or weights that PyTorch has saved."""
+    is_checkpoint = path.name == "checkpoint.pt" and path.with_name(MODEL).is_file()
+    return is_onnx(path) or (path.is_file() and _begins_with(path, _PICKLED) and not is_checkpoint)
 
 
 def _begins_with(path: Path, pattern: bytes) -> bool:

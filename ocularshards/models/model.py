@@ -13,8 +13,10 @@ from torch.fx.experimental.optimization import fuse
 
 from ocularshards.base.files import StrPath, publish
 from ocularshards.base.progress import log
+from ocularshards.base.records import record_from
 from ocularshards.errors import OcularshardsError, one_line
 from ocularshards.models.backbones import backbone_spec, make_backbone
+from ocularshards.models.backbones.graph import Adaptation, face_backbone
 from ocularshards.models.card import CARD_KEY, Card, check_trust, is_onnx, model_path, read_card
 from ocularshards.models.heads import make_head
 from ocularshards.shards.shardset import MEAN, STD
@@ -60,7 +62,11 @@ def _sized_backbone(card: Card) -> tuple[nn.Module, int]:
     """The backbone for the card's size of crop, and how many features it gives."""
 
     def attempt(side: int) -> tuple[nn.Module, int]:
-        backbone = make_backbone(card.net, side, card.net_arguments)
+        if card.face_model:
+            adaptation = record_from(Adaptation, card.net_arguments, "net.")
+            backbone = face_backbone(card.face_model, card.geometry, adaptation)
+        else:
+            backbone = make_backbone(card.net, side, card.net_arguments)
         with torch.no_grad():
             features = backbone.eval()(torch.zeros(1, 3, side, side))
         if not isinstance(features, Tensor) or features.ndim != 2:

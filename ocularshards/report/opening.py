@@ -207,7 +207,7 @@ def read_origins(candidates: Sequence[Candidate]) -> dict[str, Origin]:
     origins = {}
     for each in candidates:
         if each.card is None:
-            origins[each.name] = Origin("descriptors")
+            origins[each.name] = Origin(each.baseline or "descriptors")
         elif is_onnx(each.path):
             origins[each.name] = Origin("ONNX")
         elif each.name in runs:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -12,9 +13,10 @@ from ocularshards.base.progress import log
 from ocularshards.base.records import Record, changed_fields
 from ocularshards.errors import OcularshardsError
 from ocularshards.loading.batches import WHOLE_SET
-from ocularshards.models.card import TIMM, is_onnx, model_path, pretraining_of, read_card
+from ocularshards.models.backbones.graph import Adaptation
+from ocularshards.models.card import FACE_MODEL, TIMM, fingerprint, is_face_model, model_path, pretraining_of, read_card
 from ocularshards.models.heads import has_margin
-from ocularshards.options import TrainOptions
+from ocularshards.options import DEFAULT_RECIPE, FACE_MODEL_RECIPE, TrainOptions
 from ocularshards.shards.shardset import SetUnion, ShardSet
 from ocularshards.tables.labels import listed_identities
 from ocularshards.training.objectives import ObjectiveSpec, TeacherSpec
@@ -58,36 +60,57 @@ def initial_weights(options: TrainOptions) -> str:
 
 
 def starting_model(options: TrainOptions) -> Path | None:
-    """The model file that --init names, if it names one."""
+    """Return the file that --init names, if it names one."""
     if options.init is None or _init(options) in ("scratch", "imagenet"):
         return None
-    if not Path(options.init).exists():
+    path = Path(options.init)
+    if not path.exists():
         raise OcularshardsError(f"--init must be scratch, imagenet, or a run or model file, not {str(options.init)!r}.")
-    path = model_path(options.init)
-    if is_onnx(path):
-        raise OcularshardsError(f"{path} is an ONNX file, and cannot be trained further. Name its run.")
-    net = read_card(path).net
-    if net != options.net:
-        raise OcularshardsError(f"{path} is a {net}, so it cannot start a {options.net}. Pass --net {net}.")
-    return path
+    return path if is_face_model(path) else model_path(path)
+
+
+class _Start(NamedTuple):
+    """What --net and --init come to, with the network's arguments where the recipe does not change them."""
+
+    net: str
+    init: str
+    arguments: dict[str, Any]
+
+
+def _start(options: TrainOptions, begun: RunConfig | None) -> _Start:
+    init = _init(options)
+    if begun and begun.net == FACE_MODEL and init not in ("scratch", "imagenet") and not Path(init).exists():
+        log.info("%s is gone. The run's checkpoint has all that it needs of that.", init)
+        return _Start(begun.net, begun.init, begun.recipe.net)
+    path = starting_model(options)
+    if path is None:
+        return _Start(options.net, init, {})
+    if is_face_model(path):
+        return _Start(FACE_MODEL, fingerprint(path), msgspec.to_builtins(Adaptation()))
+    card = read_card(path)
+    if options.net not in (card.net, *([TrainOptions().net, card.face_model.net] if card.face_model else [])):
+        raise OcularshardsError(f"{path} is a {card.net}, so it cannot start a {options.net}. Pass --net {card.net}.")
+    return _Start(card.net, sha256(path), card.net_arguments or {})
+
+
+def default_recipe(net: str) -> str:
+    return FACE_MODEL_RECIPE if net == FACE_MODEL else DEFAULT_RECIPE
 
 
 def make_config(
     options: TrainOptions, sets: SetUnion, unlabelled: Sequence[ShardSet] = (), begun: RunConfig | None = None
 ) -> RunConfig:
     """With the recipe's own batch, until `with_batch` knows how many crops are trained on."""
-    recipe = RecipeSource.of(options, begun.recipe if begun else None).read()
+    start = _start(options, begun)
+    recipe = RecipeSource.of(options, begun.recipe if begun else None, default_recipe(start.net)).read()
     if not options.teachers and (unlabelled or recipe.teacher != TeacherSpec()):
         raise OcularshardsError("--unlabelled, and the recipe's [teacher] table, are for a run with --teacher.")
-    start = starting_model(options)
-    if start is not None:
-        # The network is that model's, but for what the recipe says.
-        recipe = replace(recipe, net=(read_card(start).net_arguments or {}) | recipe.net)
+    recipe = replace(recipe, net=start.arguments | recipe.net)
     least_faces = {recipe.min_faces(each.manifest.dataset) for each in sets.sets}
     return RunConfig(
         data_checksum=sets.checksum,
-        net=options.net,
-        init=_init(options) if start is None else sha256(start),
+        net=start.net,
+        init=start.init,
         recipe=recipe,
         batch_size=recipe.batch_size,
         seed=options.seed,

@@ -39,6 +39,10 @@ class OptimizerSpec(Record, frozen=True):
     weight_decay: Annotated[float, Meta(ge=0, le=10)] = 1e-4
     # Whether biases and the norms' weights decay too.
     decay_all: bool = True
+    # The backbone's share of the learning rate.
+    backbone_rate: Annotated[float, Meta(gt=0, le=10)] = 1.0
+    # How strongly the backbone's filters decay toward those of the start, in the units of AdamW's weight decay.
+    anchor: Annotated[float, Meta(ge=0, le=100)] = 0.0
 
 
 class ScheduleSpec(Record, frozen=True):
@@ -108,13 +112,13 @@ class RecipeSource:
     is_new: bool = True
 
     @classmethod
-    def of(cls, options: TrainOptions, begun: Recipe | None = None) -> RecipeSource:
+    def of(cls, options: TrainOptions, begun: Recipe | None = None, default: str = DEFAULT_RECIPE) -> RecipeSource:
         """Take the recipe that the options name, or else the one that the run has `begun` with, or the default."""
         overrides = dict(map(parse_setting, options.set))
         for option, key, value in (("--epochs", "epochs", options.epochs), ("--head", "head.kind", options.head)):
             if value is not None and overrides.setdefault(key, value) != value:
                 raise OcularshardsError(f"{option} {value} and --set {key}={overrides[key]} disagree. Give one.")
-        base = begun if begun and options.recipe is None else _recipe_path(options.recipe or DEFAULT_RECIPE)
+        base = begun if begun and options.recipe is None else _recipe_path(options.recipe or default)
         return cls(base, overrides, begun is None)
 
     def read(self) -> Recipe:

@@ -31,7 +31,7 @@ from ocularshards.hardware.cpu import processor
 from ocularshards.models.card import MODEL, Card
 from ocularshards.models.model import save_model
 from ocularshards.options import TrainOptions
-from ocularshards.training.config import RunConfig
+from ocularshards.training.config import RunConfig, default_recipe
 from ocularshards.training.ranks import Ranks
 from ocularshards.training.recipe import Position
 from ocularshards.training.step.choice import Choice
@@ -144,6 +144,8 @@ def record_start(
     folder: Path, header: Header, data: list[str], options: TrainOptions, ranks: Ranks, choice: Choice
 ) -> None:
     given = {"data": data[0] if len(data) == 1 else data, **dataclasses.asdict(options)}
+    if not header.position.step:
+        given["recipe"] = options.recipe or default_recipe(header.config.net)
     start = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "step": header.position.step,

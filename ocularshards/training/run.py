@@ -21,10 +21,10 @@ from ocularshards.shards.shardset import SetUnion
 from ocularshards.training.config import (
     RunConfig,
     continued,
+    default_recipe,
     family,
     initial_weights,
     make_config,
-    starting_model,
     with_batch,
 )
 from ocularshards.training.data import Split, TrainingData
@@ -196,12 +196,12 @@ def _new_task(
     options: TrainOptions, config: RunConfig, sets: SetUnion, parts: Split, teacher_table: torch.Tensor | None
 ) -> Task:
     teacher_length = None if teacher_table is None else teacher_table.shape[1]
-    task = Task(new_model(config, sets, parts, starting_model(options), teacher_length), config.recipe, teacher_table)
+    task = Task(new_model(config, options, sets, parts, teacher_length), config.recipe, teacher_table)
     if config.recipe.objective.kind != ObjectiveSpec().kind:
         task.check_head_is_trained()
     if config.recipe.margin_warmup_epochs and not task.has_margin:
         reason = f"the head {config.recipe.head.kind} has no buffer named margin_strength"
-        RecipeSource.of(options).report_unused({"margin_warmup_epochs": reason})
+        RecipeSource.of(options, default=default_recipe(config.net)).report_unused({"margin_warmup_epochs": reason})
     return task
 
 

@@ -5,24 +5,44 @@ from pathlib import Path
 import numpy as np
 import torch
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from ocularshards.base.progress import log
+from ocularshards.base.records import record_from
+from ocularshards.cropping.jpeg import Pixels
 from ocularshards.errors import OcularshardsError
 from ocularshards.models.backbones import backbone_spec
-from ocularshards.models.card import FORMAT_VERSION, Card, read_card
+from ocularshards.models.backbones.graph import Adaptation
+from ocularshards.models.card import FORMAT_VERSION, Card, is_face_model, read_card
 from ocularshards.models.model import Model, start_from
+from ocularshards.options import TrainOptions
+from ocularshards.shards.format import decode_crop
+from ocularshards.shards.read import RandomReader
 from ocularshards.shards.shardset import SetUnion
 from ocularshards.shards.statistics import OPPOSITE, asymmetry, facing_correlation, sample_of
-from ocularshards.training.config import RunConfig, family
+from ocularshards.training.config import RunConfig, family, starting_model
 from ocularshards.training.data import Split
+from ocularshards.training.face_models import start_from_face_model
+
+# The crops that give the batch norms of a face model their first statistics.
+_SAMPLE = 128
 
 
-def new_model(config: RunConfig, sets: SetUnion, parts: Split, start: Path | None, teacher_length: int | None) -> Model:
-    """The same on every rank. It inherits from the model at `start` the record of whom that one has seen.
+def new_model(
+    config: RunConfig, options: TrainOptions, sets: SetUnion, parts: Split, teacher_length: int | None
+) -> Model:
+    """Return the same model on every rank. It inherits from an earlier one the record of whom that one has seen.
 
     Its card still lacks what `completed_card` adds.
     """
-    earlier = None if start is None else read_card(start)
+    start, earlier, face_model, weights = starting_model(options), None, None, None
+    if start is not None and is_face_model(start):
+        adaptation = record_from(Adaptation, config.recipe.net, "net.")
+        crops = _some_crops(sets, parts.train.rows)
+        face_model, weights = start_from_face_model(start, options.net, sets.geometry, adaptation, crops)
+    elif start is not None:
+        earlier = read_card(start)
+        face_model = earlier.face_model
     inherited = earlier.fold if earlier else None
     if inherited and config.fold not in (None, inherited):
         raise OcularshardsError(
@@ -47,14 +67,25 @@ def new_model(config: RunConfig, sets: SetUnion, parts: Split, start: Path | Non
         net_arguments=config.recipe.net,
         teacher_length=teacher_length,
         people_of_classes=people_of_classes if len(names) > 1 else None,
+        face_model=face_model,
     )
     torch.manual_seed(config.seed)
     model = Model(card)
-    if start is not None:
+    if weights is not None:
+        model.backbone.load_state_dict(weights)
+    elif start is not None:
         start_from(model, start)
     elif config.init == "imagenet":
         backbone_spec(card.net).start_pretrained(model.backbone, card.net, card.geometry.size)
     return model
+
+
+def _some_crops(sets: SetUnion, rows: NDArray[np.int32]) -> Pixels:
+    """Return a sample of the training crops, from the blocks that hold the first few."""
+    blocks = sets.layout.places["block"][rows]
+    rows = rows[np.argsort(blocks, kind="stable")[: 16 * _SAMPLE]]
+    rows = np.random.default_rng(0).permutation(rows)[:_SAMPLE]
+    return np.stack([decode_crop(jpeg, sets.geometry.size) for jpeg in RandomReader(sets.layout).read(rows)])
 
 
 def resumed_model(card: Card, config: RunConfig, checkpoint: Path) -> Model:

@@ -11,7 +11,7 @@ from torch import nn
 from ocularshards.errors import OcularshardsError, needs
 from ocularshards.models.backbones import face, paper
 from ocularshards.models.backbones.spec import BackboneSpec, call_factory, checked_arguments, import_factory, refusal_of
-from ocularshards.models.card import TIMM, is_factory
+from ocularshards.models.card import FACE_MODEL, TIMM, is_factory
 
 # By the name that --net takes.
 BACKBONES = {
@@ -22,7 +22,9 @@ BACKBONES = {
     "resnet50": BackboneSpec(paper.resnet50, paper.load_resnet50, fused_pass="resnet50", traceable=True),
     "mobilefacenet": BackboneSpec(face.mobilefacenet, traceable=True),
     "iresnet18": BackboneSpec(partial(face.iresnet, (2, 2, 2, 2)), traceable=True),
+    "iresnet34": BackboneSpec(partial(face.iresnet, (3, 4, 6, 3)), traceable=True),
     "iresnet50": BackboneSpec(partial(face.iresnet, (3, 4, 14, 3)), traceable=True),
+    "iresnet100": BackboneSpec(partial(face.iresnet, (3, 13, 30, 3)), traceable=True),
 }
 FUSED = [name for name, spec in BACKBONES.items() if spec.fused_pass]
 
@@ -31,6 +33,8 @@ def backbone_spec(name: str) -> BackboneSpec:
     """Of a built-in name, timm:NAME or module:factory. No factory is imported before it builds."""
     if name in BACKBONES:
         return BACKBONES[name]
+    if name == FACE_MODEL:
+        return BackboneSpec(_without_layers, traceable=True)
     if is_factory(name):
         return BackboneSpec(lambda size, **arguments: call_factory(name, **arguments))
     with needs("eval"):
@@ -46,6 +50,10 @@ def backbone_spec(name: str) -> BackboneSpec:
     raise OcularshardsError(
         f"The network must be one of {', '.join(BACKBONES)}, timm:NAME or module:factory, not {name!r}. {advice}"
     )
+
+
+def _without_layers(size: int) -> nn.Module:
+    raise OcularshardsError(f"The network {FACE_MODEL} comes from a face model's file. Name that with --init.")
 
 
 def make_backbone(name: str, size: int = 113, arguments: Mapping[str, Any] | None = None) -> nn.Module:
