@@ -31,7 +31,12 @@ from ocularshards.shards.format import SYNTHETIC
 from ocularshards.shards.shardset import ShardSet
 
 _TITLE = "What was evaluated"
-_FILES = {"descriptors": "descriptors", "ONNX": "an ONNX model"}
+_FILES = {
+    "descriptors": "descriptors",
+    "ONNX": "an ONNX model",
+    "eye band": "a face model on the eye band",
+    "pretrained features": "a pretrained network",
+}
 
 
 def data_name(shards: ShardSet) -> str:
@@ -144,7 +149,7 @@ _OTHER_OPTIONS = ("batch_size", "seed", "fold", "max_identities", "max_faces", "
 class Origin:
     """What is not known is empty."""
 
-    kind: Literal["run", "model", "ONNX", "descriptors"]
+    kind: Literal["run", "model", "ONNX", "descriptors", "eye band", "pretrained features"]
     network: str = ""
     recipe: str = ""
     # Keys of the recipe and other options of `train`, as KEY=VALUE.

@@ -41,9 +41,7 @@ def test_a_face_model_gets_the_crop_and_the_input_of_insightfaces_convention(pho
     np.testing.assert_allclose(pq.read_table(tmp_path / "faces.parquet")["descriptor"][3].as_py(), expected, atol=0.02)
     rows = evaluate([model, tmp_path / "faces.parquet"], tmp_path / "set", tmp_path / "report", QUICK).results
     assert rows[0]["eer"] == pytest.approx(rows[1]["eer"]) and "kept no record" in rows[0]["notes"][-2]
-    assert "`embed` the photos with it" in cli(
-        "evaluate", model, "--data", test_set, "--out", tmp_path / "no", fails=True
-    )
+    assert "`embed` the photos with it" in cli("embed", model, test_set, tmp_path / "no.parquet", fails=True)
 
 
 @pytest.mark.slow

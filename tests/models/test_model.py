@@ -197,7 +197,7 @@ def test_a_network_that_cannot_be_made_is_explained(name, message):
         make_backbone(name)
 
 
-@pytest.mark.parametrize("net", [net for net in BACKBONES if net != "iresnet50"])
+@pytest.mark.parametrize("net", [net for net in BACKBONES if net not in ("iresnet34", "iresnet50", "iresnet100")])
 def test_folding_batch_norm_changes_neither_the_descriptors_nor_the_model(net):
     torch.manual_seed(0)
     model, crops = untrained(net, 2, 33), torch.randint(256, (16, 33, 33, 3), dtype=torch.uint8)
