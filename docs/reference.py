@@ -12,10 +12,11 @@ import msgspec
 
 from ocularshards.base.records import annotations_of, type_of
 from ocularshards.cli import main
+from ocularshards.models.backbones.graph import Adaptation
 from ocularshards.training.recipe import Recipe, read_recipe
 
 _MARK = "<!-- Written by `python docs/reference.py`. Change the code, and run that again. -->"
-_RECIPES = ("paper", "arcface", "face")
+_RECIPES = ("paper", "arcface", "finetune", "face")
 _ABOUT_RECIPES = """\
 A *recipe* says how to train. `--recipe` names a built-in one or a TOML file, and `--set KEY=VALUE` changes one key.
 In a file, a key such as `head.margin` is `margin` in the table `[head]`. A key that a file leaves out has its value
@@ -77,13 +78,17 @@ def _keys(kind: type, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 def recipes() -> Iterator[str]:
     yield from ("# Recipe keys", "", _MARK, "", _ABOUT_RECIPES, "")
-    yield from (_row("key", "meaning", *(f"`{name}`" for name in _RECIPES)), "|---" * 5 + "|")
+    yield from (_row("key", "meaning", *(f"`{name}`" for name in _RECIPES)), "|---" * (2 + len(_RECIPES)) + "|")
     for key, meaning in _keys(Recipe):
         values: list[Any] = [read_recipe(name) for name in _RECIPES]
         for part in key.split("."):
             values = [getattr(each, part) for each in values]
         yield _row(f"`{key}`", meaning, *("none" if each is None else json.dumps(each) for each in values))
-    yield from ("", _OTHER_KEYS)
+    yield from ("", _OTHER_KEYS, "", "A run that starts from a face model has these `net` keys.", "")
+    yield from (_row("key", "meaning", "default"), "|---" * 3 + "|")
+    defaults = msgspec.structs.astuple(Adaptation())
+    for (key, meaning), default in zip(_keys(Adaptation, "net."), defaults, strict=True):
+        yield _row(f"`{key}`", meaning, json.dumps(default))
 
 
 def pages() -> dict[str, str]:

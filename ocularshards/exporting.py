@@ -36,6 +36,11 @@ from ocularshards.models.model import Model, load_model
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.shards.statistics import sample_crops
 
+TOLERANCE = 1e-3
+_CALIBRATION_CROPS = 256
+# The test of int8 takes at most so many faces, and so many of one identity.
+_FACES, _FACES_EACH = 1500, 12
+
 
 @overload
 def export(run: StrPath, out: StrPath, *, overwrite: bool = ..., trust_code: bool = ...) -> float: ...
@@ -122,11 +127,8 @@ def _export_int8(model: Model, metadata: Metadata, name: str, shards: ShardSet, 
     return change
 
 
-TOLERANCE = 1e-3
-
-
 def to_onnx(model: Model, name: object) -> tuple[onnx.ModelProto, float]:
-    """The graph, and how far ONNX Runtime's descriptors are from PyTorch's. Errors call the model `name`."""
+    """Return the graph, and how far ONNX Runtime's descriptors are from PyTorch's. Errors call the model `name`."""
     model = model.to(memory_format=torch.contiguous_format)
     size = model.card.geometry.size
     crops = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -167,11 +169,6 @@ def save(graph: onnx.ModelProto, metadata: Metadata, path: Path) -> None:
     path.write_bytes(graph.SerializeToString())
 
 
-_CALIBRATION_CROPS = 256
-# The test takes at most so many faces, and so many of one identity.
-_FACES, _FACES_EACH = 1500, 12
-
-
 @dataclass(frozen=True, slots=True)
 class Int8Change:
     """What int8 changes on a sample of a set. Each pair is the figure for float32, and then that for int8."""
@@ -193,7 +190,7 @@ class _Crops(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 
 def quantize(source: Path, target: Path, shards: ShardSet, *, mirrored: bool) -> None:
-    """Weights get a scale for each channel, and activations the range that they have on the set's crops.
+    """Write int8, with a scale for each channel of weights, and the activations' ranges on the set's crops.
 
     Weights take 7 bits. With 8, sums of their products saturate on x86 processors that lack VNNI.
     """
@@ -219,7 +216,7 @@ def quantize(source: Path, target: Path, shards: ShardSet, *, mirrored: bool) ->
 
 @contextmanager
 def _without_root_log() -> Iterator[None]:
-    """The quantizer logs its advice there, which would also give the root logger a handler."""
+    """Drop the advice that the quantizer gives to the root logger, which would also gain a handler."""
     root = logging.getLogger()
     handlers, root.handlers = root.handlers, [logging.NullHandler()]
     try:
@@ -229,7 +226,7 @@ def _without_root_log() -> Iterator[None]:
 
 
 def sample_trials(shards: ShardSet) -> Trials:
-    """All pairs among some faces of some identities."""
+    """Return all pairs among some faces of some identities."""
     if shards.manifest.has_only_pairs:
         raise OcularshardsError(f"{shards.name} has no identities. --data needs a set of labelled images.")
     faces, rng = Faces.of(shards), np.random.default_rng(0)
@@ -244,7 +241,7 @@ def sample_trials(shards: ShardSet) -> Trials:
 def measure(
     files: tuple[Path, Path], shards: ShardSet, trials: Trials, *, mirrored: bool
 ) -> tuple[Int8Change, tuple[Floats, Floats]]:
-    """The change from the first file to the second, and each one's scores."""
+    """Return the change from the first file to the second, and each one's scores."""
     rows = rows_needed([trials], len(shards))
     bootstrap = Bootstrap(trials, shards.labels, 1000, 0)
 

@@ -159,6 +159,7 @@ def write_tutorial_eyes(folder):
 def test_the_tutorial_from_eye_images_ends_in_a_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_tutorial_eyes(tmp_path)
+    face_model(tmp_path / "face.onnx", ["N", 3, 112, 112])
     output = follow(TUTORIALS[1])
     assert "105 faces, 210 crops, 7 identities" in output
     assert "With only 2 subject(s)" in output and "clearly better" not in output

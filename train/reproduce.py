@@ -17,6 +17,7 @@ import click
 
 from ocularshards.cli.common import command
 from ocularshards.errors import OcularshardsError, without_secrets
+from ocularshards.models.card import FACE_MODEL, is_face_model
 from ocularshards.training.step.routes import RouteNotes
 
 NETS = ("resnet50", "mobilenetv2", "squeezenet")
@@ -34,12 +35,12 @@ class Job:
 
     @property
     def stamp(self) -> Path:
-        """Holds the `digest`, once the command has succeeded."""
+        """The file that holds the `digest`, once the command has succeeded."""
         return self.out.with_name(f"{self.out.name}.done")
 
     @property
     def digest(self) -> str:
-        """In place of the command, in which a URL may hold a password."""
+        """A checksum that stands in for the command, in which a URL may hold a password."""
         return hashlib.sha256(os.fsencode(shlex.join(self.words))).hexdigest()
 
     @property
@@ -51,12 +52,15 @@ class Job:
 
 
 def plan(out: Path, vggface2: Path, ms1m: Path, ufpr: Path, nets: tuple[str, ...], extra: list[str]) -> Iterator[Job]:
-    """In an order in which each job comes after those whose output it names."""
-    sets = out / "sets"
-    for name, source, options in (
-        ("vggface2-eyes", vggface2, ("--split", "train")),
+    """Yield the jobs in an order in which each comes after those whose output it names."""
+    sets, pretrained = out / "sets", () if is_face_model(ms1m) else nets
+    faces = (
         ("ms1m-faces", ms1m, ("--crop", "face")),
         ("vggface2-faces", vggface2, ("--split", "train", "--crop", "face")),
+    )
+    for name, source, options in (
+        ("vggface2-eyes", vggface2, ("--split", "train")),
+        *(faces if pretrained else ()),
         ("pose", vggface2, ("--split", "pose")),
         ("ufpr", ufpr, ()),
     ):
@@ -68,16 +72,12 @@ def plan(out: Path, vggface2: Path, ms1m: Path, ufpr: Path, nets: tuple[str, ...
         return Job(run, ("train", "--data", sets / data, "--out", run, *options))
 
     # The longest chain first, so that it does not run alone at the end.
-    first = [training(net, "ms1m-faces", "ms1m-faces", "imagenet", "face") for net in nets]
-    second = [
-        training(net, "vggface2-faces", "vggface2-faces", job.out, "face") for net, job in zip(nets, first, strict=True)
-    ]
-    ocular = [
-        training(net, name, "vggface2-eyes", init, "paper")
-        for net, job in zip(nets, second, strict=True)
-        for name, init in (("scratch", "scratch"), ("imagenet", "imagenet"), ("face", job.out))
-    ]
-    yield from (*first, *second, *ocular)
+    first = {net: training(net, "ms1m-faces", "ms1m-faces", "imagenet", "face") for net in pretrained}
+    second = {net: training(net, "vggface2-faces", "vggface2-faces", job.out, "face") for net, job in first.items()}
+    ocular = [training(net, init, "vggface2-eyes", init, "paper") for net in nets for init in ("scratch", "imagenet")]
+    starts = {net: job.out for net, job in second.items()} or {FACE_MODEL: ms1m}
+    ocular += [training(net, "face", "vggface2-eyes", init, "paper") for net, init in starts.items()]
+    yield from (*first.values(), *second.values(), *ocular)
     for name in ("pose", "ufpr"):
         report = out / "reports" / name
         yield Job(report, ("evaluate", *(job.out for job in ocular), "--data", sets / name, "--out", report))
@@ -93,7 +93,7 @@ def unfinished(jobs: list[Job]) -> list[Job]:
 
 
 def visible_gpus() -> list[str]:
-    """Empty only where there is none: a GPU that torch cannot use is an error."""
+    """List the GPUs. The list is empty only where there is none: one that torch cannot use is an error."""
     import torch
 
     from ocularshards.hardware.torch import choose_device
@@ -117,7 +117,7 @@ def start(job: Job, gpu: str, sharing: int) -> subprocess.Popen[bytes]:
 
 
 def run(waiting: list[Job], gpus: list[str]) -> list[Job]:
-    """One job on each GPU. A build uses every core, so builds take turns. Returns the jobs that failed.
+    """Run one job on each GPU, and return those that failed. A build uses every core, so builds take turns.
 
     A training whose route hung or crashed starts again, and then takes the next route.
     """
@@ -155,14 +155,17 @@ def run(waiting: list[Job], gpus: list[str]) -> list[Job]:
 
 @command("python train/reproduce.py /data/vggface2 /data/ms1m /data/ufpr --out paper")
 @click.argument("vggface2", type=_EXISTING)
-@click.argument("ms1m", type=_EXISTING)
+@click.argument("ms1m", metavar="MS1M_OR_FACE_MODEL", type=_EXISTING)
 @click.argument("ufpr", type=_EXISTING)
 @click.option("--out", default="paper", show_default=True, type=click.Path(path_type=Path))
 @click.option("--net", "nets", multiple=True, default=NETS, type=click.Choice(NETS), help="Default: all three.")
 @click.option("--train-options", default="", help="More options for every training, in quotes, such as '--seed 1'.")
 @click.option("--dry-run", is_flag=True, help="Print the commands that are still to run.")
 def main(out: Path, nets: tuple[str, ...], train_options: str, dry_run: bool, **sources: Any) -> None:
-    """Run the builds, six face pretrainings, nine ocular trainings and both evaluations. What is done is skipped."""
+    """Run the builds, six face pretrainings, nine ocular trainings and both evaluations. What is done is skipped.
+
+    A face model in MS1M's place saves the pretrainings: one run starts from it, on its own network.
+    """
     places = {name: path.absolute() for name, path in sources.items()}
     jobs = unfinished(list(plan(out.absolute(), nets=nets, extra=shlex.split(train_options), **places)))
     if dry_run:

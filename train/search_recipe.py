@@ -30,7 +30,7 @@ TEACHER_CHANGES = ("teacher.weight=4", "teacher.weight=64")
 
 
 def trial(out: Path, change: str, seeds: int, training: Sequence[object], evaluating: Sequence[str]) -> list[Job]:
-    """A training for each seed, and last their evaluation. Other options get another folder."""
+    """List a training for each seed, and last their evaluation. Other options get another folder."""
     options = [*training, *(word for setting in change.split() for word in ("--set", setting))]
     folder = out / hashlib.sha256(shlex.join(map(str, options)).encode()).hexdigest()[:8]
     runs, report = [folder / f"seed-{seed}" for seed in range(seeds)], folder / "report"
@@ -43,7 +43,7 @@ def trial(out: Path, change: str, seeds: int, training: Sequence[object], evalua
 
 
 def cosine_result(report: Path) -> dict[str, Any]:
-    """Of the one run, or the mean of several seeds."""
+    """Return the result of the one run, or the mean of several seeds."""
     rows = {row["kind"]: row for row in json.loads((report / RESULTS).read_text()) if row["metric"] == "cosine"}
     return dict(rows.get("seeds") or rows["model"])
 

@@ -52,13 +52,13 @@ class Candidate:
     baseline: Literal["eye band", "pretrained features"] | None = None
 
     def takes(self, trials: Trials) -> bool:
-        """A model trained on one of a set's folds has seen the test subjects of the others."""
+        """Return whether it is scored on these trials. One trained on a fold has seen the others' test subjects."""
         return trials.fold is None or self.card is None or self.card.fold in (None, trials.fold)
 
     def descriptors(
         self, shards: ShardSet, rows: NDArray[np.integer], cache: Path, device: Device, *, mirrored: bool
     ) -> tuple[NDArray[np.integer], Floats]:
-        """Rows that include `rows`, and their descriptors. A built-in network's are kept in `cache`."""
+        """Return rows that include `rows`, and their descriptors. A built-in network's are kept in `cache`."""
         if self.file:
             return self.file.read(shards)
         if self.card and self.card.factories:
@@ -75,7 +75,7 @@ class Candidate:
         mirrored: bool,
         as_faces: bool = False,
     ) -> Iterator[tuple[NDArray[np.integer], Floats]]:
-        """Those of `rows` a few at a time, in any order, with none kept."""
+        """Yield the descriptors of `rows` a few at a time, in any order, with none kept."""
         if self.file:
             known = self.file.rows_in(shards)
             return self.file.batches(np.where(np.isin(known, rows), known, -1))
@@ -83,7 +83,7 @@ class Candidate:
         return ((rows[places], values) for places, values in described)
 
     def warnings(self, shards: ShardSet, rows: NDArray[np.integer]) -> Warnings:
-        """What its results on these rows must be read with."""
+        """Return what its results on these rows must be read with."""
         if self.card is None:
             return Warnings([_BAND_NOTE] if self.baseline == "eye band" else [], is_unseen=True, mirrored=False)
         seen, mirrored = seen_before(MODEL_NAME, self.card, shards, rows), mirroring(MODEL_NAME, self.card, shards)
@@ -147,7 +147,7 @@ class Experiment:
 
 
 def gather(runs: Sequence[StrPath], shards: ShardSet, *, trust_code: bool) -> list[Candidate]:
-    """Each is named by the shortest end of its path that tells it from the others."""
+    """Return the candidates, each named by the shortest end of its path that tells it from the others."""
     if not runs:
         raise OcularshardsError("Name at least one run to evaluate.")
     found = [_candidate(run, shards, trust_code=trust_code) for run in runs]
@@ -182,7 +182,7 @@ def _candidate(run: StrPath, shards: ShardSet, *, trust_code: bool) -> Candidate
 
 
 def _distinct_runs(candidates: Sequence[Candidate]) -> dict[str, Card]:
-    """Two models of one seed and fold are two moments of one run, or copies, and make no sample of anything."""
+    """Return the cards, but for those of one seed and fold: they are moments of one run, and sample nothing."""
     cards = {candidate.name: candidate.card for candidate in candidates if candidate.card}
     runs = Counter((card.family, card.seed, card.fold) for card in cards.values())
     return {name: card for name, card in cards.items() if runs[card.family, card.seed, card.fold] == 1}
@@ -199,7 +199,7 @@ def fold_siblings(candidates: Sequence[Candidate]) -> dict[str, str]:
 
 
 def seen_before(name: str, card: Card, shards: ShardSet, rows: NDArray[np.integer]) -> list[str]:
-    """What a model's training shares with `rows` of a set: identities by their names, and photos by their bytes."""
+    """Say what a model's training shares with `rows` of a set: identities by name, and photos by their bytes."""
     found = []
     tested = {shards.identities[label] for label in np.unique(shards.labels[rows]).tolist()}
     trained_on = set(map(name_key, card.seen.get(shards.manifest.people, [])))
@@ -218,7 +218,7 @@ def seen_before(name: str, card: Card, shards: ShardSet, rows: NDArray[np.intege
 
 
 def mismatches(name: str, card: Card, shards: ShardSet) -> list[str]:
-    """Between a model and any part of a set."""
+    """Say what makes a model's results doubtful on any part of a set."""
     found, options = [], shards.manifest.options
     if card.photos is None:
         overlap_found = "is found only by name" if card.identities else "with the test people cannot be noticed"

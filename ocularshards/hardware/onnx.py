@@ -15,7 +15,7 @@ GPU_ADVICE = 'run: pip uninstall onnxruntime && pip install "onnxruntime-gpu[cud
 
 
 def usable_gpus(device: Device) -> tuple[int, bool]:
-    """How many GPUs ONNX Runtime is to run on, and whether there is one that this build of it cannot use."""
+    """Return how many GPUs ONNX Runtime is to run on, and whether there is one that this build of it cannot use."""
     gpus = 0 if device == "cpu" else count_gpus()
     if gpus and _CUDA in onnxruntime.get_available_providers():
         return gpus, False
@@ -25,7 +25,7 @@ def usable_gpus(device: Device) -> tuple[int, bool]:
 
 
 def open_session(path: Path, gpu: int | None, graph: bytes | None = None, sizes: dict[str, int] | None = None) -> Any:
-    """On the calling thread, or on the GPU numbered `gpu`.
+    """Open a session that runs on the calling thread, or on the GPU numbered `gpu`.
 
     Args:
         path: The ONNX file.

@@ -30,7 +30,7 @@ _ONE_DESCRIPTOR = 1e-4
 
 
 class Describer(ABC):
-    """Descriptors are float32 on any device: χ² on rounded values is another number."""
+    """A model that describes crops, in float32 on any device: χ² on rounded values is another number."""
 
     card: Card
     # What the user called the model.
@@ -45,10 +45,10 @@ class Describer(ABC):
 
     @abstractmethod
     def forward(self, crops: Pixels) -> Floats:
-        """Of RGB crops, N × size × size × 3. Several threads may call it at once."""
+        """Describe RGB crops, N × size × size × 3. Several threads may call it at once."""
 
     def describe(self, jpegs: Iterable[bytes], *, mirrored: bool = False) -> Iterator[Floats]:
-        """In batches, in the order given."""
+        """Yield the descriptors in batches, in the order given."""
         size = self.card.geometry.size
 
         def work(part: Sequence[bytes]) -> Floats:
@@ -64,7 +64,7 @@ class Describer(ABC):
     def scan(
         self, shards: ShardSet, rows: NDArray[np.integer], *, mirrored: bool = False
     ) -> Iterator[tuple[list[int], Floats]]:
-        """Some places in `rows` and the descriptors of those crops, in the order in which the set stores them."""
+        """Yield some places in `rows` and the descriptors of those crops, in the order of the set's storage."""
         places: deque[int] = deque()
 
         def jpegs() -> Iterator[bytes]:
@@ -120,7 +120,7 @@ def check_tells_apart(descriptors: Floats, name: object) -> None:
 
 
 def open_model(run: StrPath, device: Device, *, trust_code: bool = False, as_faces: bool = False) -> Describer:
-    """With `as_faces`, it gives what the model's teacher would for each whole face."""
+    """Open a run or an ONNX file. With `as_faces`, it gives what its teacher would for each whole face."""
     path = model_path(run)
     if as_faces and (is_onnx(path) or not read_card(path).teacher_length):
         cause = "is an ONNX file" if is_onnx(path) else "was trained without --teacher"
@@ -140,5 +140,5 @@ def open_model(run: StrPath, device: Device, *, trust_code: bool = False, as_fac
 
 
 def card_of(run: StrPath) -> Card:
-    """That of a run, a model file or an ONNX file."""
+    """Return the card of a run, a model file or an ONNX file."""
     return open_model(run, "cpu").card if is_onnx(model_path(run)) else read_card(run)

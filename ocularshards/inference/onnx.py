@@ -45,7 +45,7 @@ class Form(NamedTuple):
 
 
 class OnnxDescriber(Describer):
-    """Its card knows how crops are cut and any fold, but not whom it was trained on."""
+    """An ONNX file's model. Its card knows how crops are cut and any fold, but not whom it was trained on."""
 
     def __init__(self, path: Path, device: Device):
         on_gpu, idle = usable_gpus(device)
@@ -143,7 +143,7 @@ class OnnxDescriber(Describer):
 
 
 class Metadata(msgspec.Struct, frozen=True):
-    """An export of version 0.1.0 has only the first, and an outside model has none."""
+    """What an export says of itself. One of version 0.1.0 has only the first field, and an outside model has none."""
 
     geometry: Geometry | None = None
     # These three are the card's.

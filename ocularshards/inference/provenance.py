@@ -72,7 +72,7 @@ def has_other_spacing(card: Card, shards: ShardSet) -> bool:
 
 
 def mirroring(name: str, card: Card, shards: ShardSet) -> str | None:
-    """Where a set's crops face the other way from a model's, they are to be mirrored, and this is the note on that."""
+    """Return a note that a set's crops are to be mirrored, where they face the other way from a model's."""
     if shards.manifest.options.crop != "eyes" or not card.asymmetry:
         return None
     own = asymmetry(shards)

@@ -16,10 +16,29 @@ FORMAT_VERSION = 3
 TIMM = "timm:"
 # The `net` of a run that has started from a face model, whose layers its card holds.
 FACE_MODEL = "face-model"
+MODEL = "model.safetensors"
+CARD_KEY = "ocularshards"
+# How files begin. ONNX has its version and then one of the next fields, and safetensors a length and then JSON.
+_ONNX, _SAFETENSORS = rb"\x08.[\x12\x1a\x22\x28\x32\x3a]", rb".{4}\0{4}\{"
+_FOREIGN = (
+    "which do not say what network they are for. To train from them, load them in a function that builds the network, "
+    "and pass --net module:function without --init. To use a face model as it is, export it to ONNX."
+)
+_PICKLED = rb"PK\x03\x04.*/data\.pkl|\x80[\x02-\x05]"
+_OTHER_FILES = {
+    _PICKLED: f"holds weights that PyTorch or pickle saved, {_FOREIGN} `train --init` reads those of an iresnet.",
+    rb"\x89HDF|....TFL3|PK\x03\x04.*metadata\.json": "is a model of Keras or TensorFlow. Convert it to ONNX.",
+    rb"PK\x03\x04|\x1f\x8b|.{257}ustar": "is an archive. Unpack it, and name the model in it.",
+    rb"version https://git-lfs": "is Git LFS's pointer to a model. Run `git lfs pull` for the model itself.",
+    rb"(?i)\s*<(!doctype|html)": "is a web page. Download the model's raw file.",
+    rb"PAR1": "is a Parquet table, such as a gallery. Name a run or an ONNX file in its place.",
+    rb"\xff\xd8\xff|\x89PNG": "is a photo. Name a run or an ONNX file in its place.",
+    rb"\Z": "is empty. Copy the model again.",
+}
 
 
 def is_factory(name: str) -> bool:
-    """Whether `name` is the user's own code, as module:factory."""
+    """Return whether `name` is the user's own code, as module:factory."""
     return ":" in name and not name.startswith(TIMM)
 
 
@@ -112,7 +131,7 @@ class Card(Record, frozen=True):
 
     @property
     def classes(self) -> list[tuple[str, str]]:
-        """For each class, whose people it is of, and its identity's name there."""
+        """The data set that each class comes from, and its identity's name there."""
         return list(zip(self.people_of_classes or [self.people] * len(self.identities), self.identities, strict=True))
 
     @property
@@ -132,32 +151,11 @@ class Card(Record, frozen=True):
 
     @property
     def seen(self) -> dict[str, list[str]]:
-        """By data set, the identities that this model and those before it were trained on."""
+        """The identities that this model and those before it were trained on, by data set."""
         seen = {people: set(identities) for people, identities in self.earlier.items()}
         for people, identity in self.classes if self.step else ():
             seen.setdefault(people, set()).add(identity)
         return {people: sorted(identities) for people, identities in seen.items()}
-
-
-MODEL = "model.safetensors"
-CARD_KEY = "ocularshards"
-# How files begin. ONNX has its version and then one of the next fields, and safetensors a length and then JSON.
-_ONNX, _SAFETENSORS = rb"\x08.[\x12\x1a\x22\x28\x32\x3a]", rb".{4}\0{4}\{"
-_FOREIGN = (
-    "which do not say what network they are for. To train from them, load them in a function that builds the network, "
-    "and pass --net module:function without --init. To use a face model as it is, export it to ONNX."
-)
-_PICKLED = rb"PK\x03\x04.*/data\.pkl|\x80[\x02-\x05]"
-_OTHER_FILES = {
-    _PICKLED: f"holds weights that PyTorch or pickle saved, {_FOREIGN} `train --init` reads those of an iresnet.",
-    rb"\x89HDF|....TFL3|PK\x03\x04.*metadata\.json": "is a model of Keras or TensorFlow. Convert it to ONNX.",
-    rb"PK\x03\x04|\x1f\x8b|.{257}ustar": "is an archive. Unpack it, and name the model in it.",
-    rb"version https://git-lfs": "is Git LFS's pointer to a model. Run `git lfs pull` for the model itself.",
-    rb"(?i)\s*<(!doctype|html)": "is a web page. Download the model's raw file.",
-    rb"PAR1": "is a Parquet table, such as a gallery. Name a run or an ONNX file in its place.",
-    rb"\xff\xd8\xff|\x89PNG": "is a photo. Name a run or an ONNX file in its place.",
-    rb"\Z": "is empty. Copy the model again.",
-}
 
 
 def model_path(run: StrPath) -> Path:

@@ -34,7 +34,7 @@ class Softmax(nn.Module):
 
 
 class MarginHead(nn.Module):
-    """Scaled cosines. In training, the true identity's is lowered, as a subclass's `with_margin` says."""
+    """A head of scaled cosines. In training it lowers the true identity's, as a subclass's `with_margin` says."""
 
     # The share of the margin in force. A tensor, so that a captured step follows its warm-up.
     margin_strength: Tensor
@@ -57,7 +57,7 @@ class MarginHead(nn.Module):
         return self.logits_and_cosines(features, labels)[0]
 
     def logits_and_cosines(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Both are N × classes. The cosines have no margin."""
+        """Return the logits, and the cosines without their margin. Both are N × classes."""
         # Times the scale, a cosine in bf16 would be off by a tenth of a logit.
         with torch.autocast(features.device.type, enabled=False):
             descriptors = self.describe(features)
@@ -69,7 +69,7 @@ class MarginHead(nn.Module):
         return cosines.scatter(1, labels[:, None], lowered) * self.spec.scale, cosines
 
     def with_margin(self, cosines: Tensor, margin: Tensor, descriptors: Tensor) -> Tensor:
-        """The true identities' `cosines`, N × 1, under the `margin` in force. `descriptors` are N × D."""
+        """Return the true identities' `cosines`, N × 1, under the `margin` in force. `descriptors` are N × D."""
         raise NotImplementedError
 
 
@@ -79,14 +79,14 @@ def _angles(cosines: Tensor) -> Tensor:
 
 
 class CosFace(MarginHead):
-    """cos θ − m (Wang et al., 2018)."""
+    """The margin cos θ − m (Wang et al., 2018)."""
 
     def with_margin(self, cosines: Tensor, margin: Tensor, descriptors: Tensor) -> Tensor:
         return cosines - margin
 
 
 class ArcFace(MarginHead):
-    """cos(θ + m) (Deng et al., 2019)."""
+    """The margin cos(θ + m) (Deng et al., 2019)."""
 
     def with_margin(self, cosines: Tensor, margin: Tensor, descriptors: Tensor) -> Tensor:
         angles = _angles(cosines) + margin
@@ -95,7 +95,7 @@ class ArcFace(MarginHead):
 
 
 class AdaFace(MarginHead):
-    """cos(θ − m·q) − m·(q + 1) (Kim et al., 2022): ArcFace for the poorest crops, and CosFace for average ones.
+    """The margin cos(θ − m·q) − m·(q + 1) (Kim et al., 2022): ArcFace for poor crops, and CosFace for average ones.
 
     The quality q is the descriptor's norm, standardised by running statistics, times 0.333, and clipped to ±1.
     """
@@ -129,7 +129,7 @@ HEADS: dict[str, type[nn.Module]] = {"softmax": Softmax, "arcface": ArcFace, "co
 
 
 def logits_and_predictions(head: nn.Module, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The predicted classes ignore the margin, unless the head has a `forward` of its own that hides it."""
+    """Return the logits, and predictions that ignore the margin unless the head's own `forward` hides it."""
     if isinstance(head, MarginHead) and type(head).forward is MarginHead.forward:
         logits, scores = head.logits_and_cosines(features, labels)
     else:

@@ -25,7 +25,7 @@ _USUAL_SIZES = (112, 128, 224, 96, 160, 256, 64, 299, 384)
 
 
 class Model(nn.Module):
-    """Calling it takes uint8 RGB crops, N × size × size × 3, to their descriptors."""
+    """A backbone and its head. A call takes uint8 RGB crops, N × size × size × 3, to their descriptors."""
 
     # For a model that has had a teacher: give what that would for the whole face, in place of its own descriptor.
     as_faces = False
@@ -50,7 +50,7 @@ class Model(nn.Module):
         return describe(features) if describe else features
 
     def folded(self) -> Model:
-        """For evaluation: a built-in network as a copy with each batch norm inside the convolution before it."""
+        """Return a copy for evaluation, in which a built-in network has its batch norms inside its convolutions."""
         if not backbone_spec(self.card.net).traceable:
             return self
         model = copy.deepcopy(self).eval()
@@ -59,7 +59,7 @@ class Model(nn.Module):
 
 
 def _sized_backbone(card: Card) -> tuple[nn.Module, int]:
-    """The backbone for the card's size of crop, and how many features it gives."""
+    """Return the backbone for the card's size of crop, and how many features it gives."""
 
     def attempt(side: int) -> tuple[nn.Module, int]:
         if card.face_model:
@@ -102,7 +102,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def load_model(run: StrPath, device: torch.device | str = "cpu", *, trust_code: bool = False) -> Model:
-    """A model in evaluation mode. Calling it takes uint8 RGB crops, N × size × size × 3, to their descriptors.
+    """Load a model for evaluation. Calling it takes uint8 RGB crops, N × size × size × 3, to their descriptors.
 
     Args:
         run: A run's folder, or a model file.

@@ -100,7 +100,7 @@ def default_recipe(net: str) -> str:
 def make_config(
     options: TrainOptions, sets: SetUnion, unlabelled: Sequence[ShardSet] = (), begun: RunConfig | None = None
 ) -> RunConfig:
-    """With the recipe's own batch, until `with_batch` knows how many crops are trained on."""
+    """Return the configuration that is asked for. It has the recipe's own batch, until `with_batch` changes that."""
     start = _start(options, begun)
     recipe = RecipeSource.of(options, begun.recipe if begun else None, default_recipe(start.net)).read()
     if not options.teachers and (unlabelled or recipe.teacher != TeacherSpec()):
@@ -133,7 +133,7 @@ def _excluded(path: Path, sets: SetUnion) -> tuple[tuple[str, str], ...]:
 
 
 def with_batch(config: RunConfig, batch_size: int | None, crops: int, *, gpus: int) -> RunConfig:
-    """For a new run: the recipe's batch for so many training crops, and the user's or that times the GPUs."""
+    """Give a new run the recipe's batch for so many training crops, and the user's or that times the GPUs."""
     batch, most_steps = config.recipe.batch_size, config.recipe.max_steps_per_epoch
     while most_steps and crops > batch * most_steps:
         batch *= 2
@@ -142,7 +142,7 @@ def with_batch(config: RunConfig, batch_size: int | None, crops: int, *, gpus: i
 
 
 def continued(earlier: RunConfig, asked: RunConfig, batch_size: int | None, folder: Path) -> RunConfig:
-    """The configuration that a run goes on with. It is refused where what is `asked` for now is another run."""
+    """Return the configuration that a run goes on with, and refuse where what is `asked` for now is another run."""
     before, recipe = earlier.recipe, asked.recipe
     # What was chosen for the run at its start stays.
     batch = recipe.batch_size
@@ -166,7 +166,7 @@ def continued(earlier: RunConfig, asked: RunConfig, batch_size: int | None, fold
 
 
 def family(config: RunConfig, parent: str | None) -> str:
-    """The same for runs that differ only in their seed and fold, and in those of the run they started from."""
+    """Return a name shared by runs that differ only in seed and fold, and in those of the run they started from."""
     return hashlib.sha256(
         msgspec.json.encode(replace(config, seed=0, fold=None, window=WHOLE_SET, init=parent or config.init))
     ).hexdigest()[:16]

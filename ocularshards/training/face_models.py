@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import zipfile
 from collections import Counter, OrderedDict
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from ocularshards.errors import OcularshardsError, needs, one_line
 from ocularshards.hardware.onnx_files import Node, layers_of
 from ocularshards.inference.describer import check_tells_apart, unlike_pictures
 from ocularshards.models.backbones.graph import Adaptation, Graph, View, make_layer, recoloured
-from ocularshards.models.card import FaceModel, Layer, fingerprint, is_onnx
+from ocularshards.models.card import FACE_MODEL, FaceModel, Layer, fingerprint, is_onnx
 from ocularshards.options import ALIGNED_SIZE, TrainOptions
 from ocularshards.shards.format import Geometry
 from ocularshards.shards.shardset import MEAN, STD
@@ -105,7 +104,7 @@ def start_from_face_model(
 ) -> tuple[FaceModel, dict[str, Tensor]]:
     """Return what a card says of the face model, and the backbone's weights. `crops` are some of the training set's."""
     copy, own_net = (_copy_onnx(path), None) if is_onnx(path) else _copy_iresnet(path)
-    if net not in (TrainOptions().net, own_net):
+    if net not in (TrainOptions().net, FACE_MODEL, own_net):
         advice = f"is an {own_net}. Pass --net {own_net}" if own_net else "gives the network too. Leave out --net"
         raise OcularshardsError(f"{path} cannot start a {net}: it {advice}.")
     view = View(copy.size, geometry, adaptation)
@@ -243,15 +242,20 @@ class _Inert:
 
 def _read_weights(path: Path) -> dict[str, Tensor]:
     try:
-        named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+        # torch lists the names only for the format that it has written since version 1.6.
+        with path.open("rb") as file:
+            named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if file.read(2) == b"PK" else []
         with torch.serialization.safe_globals([(_Inert, name) for name in named]):
             stored = torch.load(path, map_location="cpu", weights_only=True)
-        weights = stored.get("state_dict", stored).items()
-        return {_WRAPPERS.sub("", name): each.float() for name, each in weights if isinstance(each, Tensor)}
+        items = stored.get("state_dict", stored).items()
+        weights = {_WRAPPERS.sub("", name): each.float() for name, each in items if isinstance(each, Tensor)}
     except pickle.UnpicklingError, RuntimeError, ValueError, TypeError, AttributeError, LookupError, EOFError, OSError:
+        weights = {}
+    if not weights:
         raise OcularshardsError(
-            f"{path} is damaged, or cannot be read without running its code. Save the network's state_dict() alone."
-        ) from None
+            f"{path} is damaged, or gives no weights without running its code. Save the network's state_dict() alone."
+        )
+    return weights
 
 
 def _copy_iresnet(path: Path) -> tuple[_Copy, str]:

@@ -150,7 +150,7 @@ class Loop:
         return _Taken(steps, row, checkpoint_due=due_ranks > 0, must_end=signalled > 0)
 
     def _ending(self, position: Position) -> OcularshardsError:
-        """Once the ranks have agreed to end early: the signal that one got, or why one could not read."""
+        """Return why the ranks have agreed to end early: the signal that one got, or why one could not read."""
         self.supervisor.beat()
         if signalled := self.ranks.first_of(str(self.supervisor.signal or "")):
             return Stopped(int(signalled[1]), position.step)
@@ -158,7 +158,7 @@ class Loop:
         return OcularshardsError(f"{failure} The run is saved at step {position.step:,}, and goes on from there.")
 
     def _seed(self, number: int) -> None:
-        """Dropout follows from the step too, so that a resumed run has no random state to restore."""
+        """Seed dropout from the step, so that a resumed run has no random state to restore."""
         device = self.ranks.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(
@@ -166,7 +166,7 @@ class Loop:
         )
 
     def _close_epoch(self, position: Position) -> Position | None:
-        """Validate and save. None where that was cut short, and is left to the run that goes on."""
+        """Validate and save. Return None where that was cut short, and is left to the run that goes on."""
         results = self.validation.run(self.supervisor)
         if results is None:
             return None

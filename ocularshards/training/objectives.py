@@ -50,7 +50,7 @@ class Targets(NamedTuple):
     model: str | None = None
 
     def packed(self, crops: NDArray[np.integer], classes: NDArray[np.integer]) -> NDArray[np.int64]:
-        """Labels for the loader."""
+        """Return labels for the loader, which hold each crop's class and its row of the table."""
         return np.asarray((self.rows[crops].astype(np.int64) << 32) + classes, np.int64)
 
 
@@ -101,13 +101,13 @@ def _rows_in(file: DescriptorFile, shards: ShardSet) -> NDArray[np.int32] | OfOt
 
 
 def unpacked(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The classes, and the rows of the table."""
+    """Split packed labels into the classes and the rows of the table."""
     rows = (labels - UNLABELLED) >> 32
     return labels - (rows << 32), rows
 
 
 def teacher_distance(predicted: Tensor, targets: Tensor) -> Tensor:
-    """The mean of 1 − cosine. A crop without a target adds nothing."""
+    """Return the mean of 1 − cosine. A crop without a target adds nothing."""
     targets = targets.float()
     cosines = (functional.normalize(predicted.float()) * targets).sum(1)
     return torch.where(targets.any(1), 1 - cosines, 0).mean()
@@ -144,7 +144,7 @@ class ObjectiveSpec(Record, frozen=True):
 
 
 def make_objective(spec: ObjectiveSpec, features: int, classes: int, label_smoothing: float) -> nn.Module:
-    """The recipe's `label_smoothing`, unless it is 0, is one more argument."""
+    """Build an objective. The recipe's `label_smoothing`, unless it is 0, is one more argument."""
     arguments = dict(spec.arguments or {})
     if label_smoothing:
         arguments["label_smoothing"] = label_smoothing

@@ -27,6 +27,8 @@ from ocularshards.models.heads import HEADS, has_margin
 from ocularshards.options import DEFAULT_RECIPE, TrainOptions
 from ocularshards.training.objectives import OBJECTIVES, ObjectiveSpec, TeacherSpec
 
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
+_WORDS = {"true": True, "false": False, "none": None}
 Epochs = Annotated[float, Meta(ge=0, le=10_000)]
 
 
@@ -97,10 +99,6 @@ class Recipe(Record, frozen=True):
         return self.ms1m_min_faces if dataset == "ms1m" else 1
 
 
-BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
-_WORDS = {"true": True, "false": False, "none": None}
-
-
 @dataclass(frozen=True, slots=True)
 class RecipeSource:
     """A recipe, and the values that replace some of its dotted keys."""
@@ -141,7 +139,7 @@ class RecipeSource:
         return recipe
 
     def report_unused(self, reasons: Mapping[str, str]) -> None:
-        """Keys without effect are an error where the user wrote them. A built-in recipe's own get a warning."""
+        """Refuse keys without effect where the user wrote them, and warn of a built-in recipe's own."""
         for key, reason in reasons.items():
             is_users = key in self.overrides or self.base not in BUILT_IN.values()
             if is_users and self.is_new:
@@ -156,12 +154,12 @@ class RecipeSource:
 
 
 def read_recipe(name: StrPath) -> Recipe:
-    """A built-in recipe or a TOML file, as it is."""
+    """Read a built-in recipe or a TOML file, as it is."""
     return RecipeSource(_recipe_path(name), {}).read()
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:
-    """KEY=VALUE, with a TOML value. Shells take the quotes off, so what is no such value is text."""
+    """Split KEY=VALUE, with a TOML value. Shells take the quotes off, so what is no such value is text."""
     key, equals, text = (part.strip() for part in setting.partition("="))
     if not equals or not text or not all(key.split(".")):
         raise OcularshardsError(f"--set takes KEY=VALUE, as in optimizer.weight_decay=0.05, not {setting!r}.")
@@ -263,12 +261,12 @@ class Schedule:
 
     @property
     def rate_factor(self) -> float:
-        """The recipe's rates follow the batch: in proportion for SGD, and by the root for AdamW."""
+        """The factor by which the rates follow the batch: in proportion for SGD, and by the root for AdamW."""
         growth = max(0.0 if self.shrunk else 1.0, self.batch_size / self.recipe.batch_size)
         return growth if self.recipe.optimizer.kind == "sgd" else math.sqrt(growth)
 
     def rate(self, step: int, rate_index: int) -> float:
-        """A batch larger than the recipe's gets a larger rate, which is warmed up for at least an epoch."""
+        """Return a step's rate. A batch larger than the recipe's gets a larger one, warmed up for at least an epoch."""
         spec = self.recipe.schedule
         rate = spec.rates[rate_index] * self.rate_factor
         warmup_epochs = max(spec.warmup_epochs, 1) if self.rate_factor > 1 else spec.warmup_epochs

@@ -37,7 +37,8 @@ from ocularshards.training.recipe import Position
 from ocularshards.training.step.choice import Choice
 
 FORMAT_VERSION = 2
-CHECKPOINT = "checkpoint.pt"
+CHECKPOINT, RUN, METRICS, CURVES = "checkpoint.pt", "run.json", "metrics.jsonl", "curves.png"
+Row = dict[str, Any]
 
 
 class Header(Record, frozen=True):
@@ -62,7 +63,7 @@ def read_checkpoint(folder: Path) -> tuple[Header, dict[str, Any]] | None:
 
 
 class Saver:
-    """Writes one state at a time in a thread. A file is replaced only once the new one is whole.
+    """A writer of one state at a time, in a thread. A file is replaced only once the new one is whole.
 
     `completed_card` reads the training data, so it is called in that thread too, until it has succeeded once.
     """
@@ -77,7 +78,7 @@ class Saver:
         self._writing = self._thread.submit(self._write, header, state, with_model)
 
     def wait(self) -> None:
-        """Raises what the last write raised."""
+        """Wait for the last write, and raise what it raised."""
         writing, self._writing = self._writing, None
         if writing is not None:
             writing.result()
@@ -108,9 +109,6 @@ class Saver:
         tensors = state["tensors"]
         weights = {name.removeprefix("model."): tensors[name] for name in tensors if name.startswith("model.")}
         save_model(self._folder / MODEL, card, weights)
-
-
-RUN = "run.json"
 
 
 def environment(device: torch.device) -> dict[str, Any]:
@@ -167,10 +165,6 @@ def _without_secrets(value: Any) -> Any:
     return without_secrets(value) if isinstance(value, str | Path) else value
 
 
-METRICS, CURVES = "metrics.jsonl", "curves.png"
-Row = dict[str, Any]
-
-
 class Stopwatch:
     """The time of a stretch of steps, and how much of it went on waiting for data.
 
@@ -183,7 +177,7 @@ class Stopwatch:
         self._started = time.perf_counter()
 
     def mark(self) -> None:
-        """Call before and after each read."""
+        """Note the time. Call this before and after each read."""
         if not self._gpu:
             self._marks.append(time.perf_counter())
             return
@@ -191,14 +185,14 @@ class Stopwatch:
         self._marks[-1].record()
 
     def read(self) -> tuple[float, float]:
-        """Seconds in all, and seconds of waiting. Call once the device has finished."""
+        """Return the seconds in all, and those of waiting. Call this once the device has finished."""
         waits = zip(self._marks[::2], self._marks[1::2], strict=True)
         waited = sum(start.elapsed_time(end) / 1000 if self._gpu else end - start for start, end in waits)
         return time.perf_counter() - self._started, waited
 
 
 class Metrics:
-    """Goes on from `step`. Rows of later steps, which no checkpoint kept, are dropped."""
+    """A run's log, which goes on from `step`. Rows of later steps, which no checkpoint kept, are dropped."""
 
     def __init__(self, folder: Path, step: int):
         self._folder = folder

@@ -89,7 +89,7 @@ def _some_crops(sets: SetUnion, rows: NDArray[np.int32]) -> Pixels:
 
 
 def resumed_model(card: Card, config: RunConfig, checkpoint: Path) -> Model:
-    """Without its weights."""
+    """Build a checkpoint's model, without its weights."""
     # Only what the user has named for this run may be imported.
     stored = card.net, card.net_arguments or {}, card.head.kind
     if stored != (config.net, config.recipe.net, config.recipe.head.kind):
@@ -98,7 +98,7 @@ def resumed_model(card: Card, config: RunConfig, checkpoint: Path) -> Model:
 
 
 def completed_card(card: Card, sets: SetUnion, parts: Split) -> Card:
-    """With the photos that are trained on, and the way that their crops face. Training need not wait for these."""
+    """Add the photos that are trained on, and the way that their crops face. Training need not wait for these."""
     for people, names in parts.unlabelled.items():
         card = replace(card, earlier=card.earlier | {people: sorted({*card.earlier.get(people, ()), *names})})
     if card.photos is None or not card.asymmetry:

@@ -28,7 +28,7 @@ from ocularshards.training.step.step import Step
 
 
 class Validation:
-    """Each crop counts exactly once, on the rank that has trained on its block, and so has it at hand."""
+    """A run's validation. It counts each crop once, on the rank that has trained on its block and has it at hand."""
 
     def __init__(
         self, step: Step, ranks: Ranks, loader: Loader, part: Part, decoder: Decoder, eval_set: ShardSet | None
@@ -41,7 +41,7 @@ class Validation:
             self._eer = eer_monitor(step.model, eval_set, ranks.device)
 
     def run(self, supervisor: Supervisor) -> dict[str, float] | None:
-        """None where a signal came first, or a set could not be read. The model is left in training mode."""
+        """Return the results, or None after a signal or a failure to read. The model is left in training mode."""
 
         def alive() -> None:
             supervisor.beat()
@@ -86,7 +86,7 @@ class Validation:
         return results
 
     def _start_loading(self) -> SequentialLoader:
-        """At the end of an epoch, so that validation fetches nothing early."""
+        """Start the loader. This waits for the end of an epoch, so that validation fetches nothing early."""
         batches, rows = self._loader.batches, self._part.rows
         blocks = batches.sets.layout.places["block"][rows]
         if batches.window == WHOLE_SET:
@@ -108,7 +108,7 @@ class Validation:
 
 
 def eer_monitor(model: Model, shards: ShardSet, device: torch.device) -> Callable[[Callable[[], None]], float]:
-    """A function that gives the cosine EER in percent, under the set's own protocol, and calls `alive` as it goes."""
+    """Return a function that gives the cosine EER in percent under the set's protocol, and calls `alive` meanwhile."""
     trials = protocols.choose(shards, EvaluateOptions(max_pairs=1_000_000)).trials
     trials = [
         part for part in trials if part.headline and (part.subset == "all" or part.fold == (model.card.fold or 1))

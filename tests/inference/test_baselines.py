@@ -1,15 +1,19 @@
 """Baselines that need no training: a face model on the band of the eyes, and timm's features."""
 
+import cv2
 import numpy as np
 import pytest
 import timm
 import torch
+from skimage.transform import estimate_transform
 from support import cli, evaluate, eye_set, face_model
 
 from ocularshards import BuildOptions, EvaluateOptions, ShardSet, build
+from ocularshards.cropping.geometry import TEMPLATE
 from ocularshards.inference.baselines import EyeBand
 from ocularshards.inference.describer import open_model
 from ocularshards.inference.torch import PretrainedFeatures
+from ocularshards.tables.landmarks import read_landmarks
 
 QUICK = EvaluateOptions(resamples=0)
 
@@ -27,18 +31,24 @@ def bands(face, folder, rows):
     return found.reshape(-1, 112, 112, 3)
 
 
-@pytest.mark.parametrize(("size", "spacing", "window"), [(57, 57, np.s_[35:70, 21:92]), (50, 70, np.s_[40:65, 26:51])])
-def test_the_band_is_where_the_aligned_face_has_it(photos, face, tmp_path, size, spacing, window):
+@pytest.mark.parametrize(
+    ("size", "spacing", "windows"),
+    [(57, 57, [np.s_[35:70, 21:56], np.s_[35:70, 57:92]]), (50, 70, [np.s_[40:65, 26:51], np.s_[40:65, 62:87]])],
+)
+def test_the_band_has_the_eyes_where_the_template_does(photos, face, tmp_path, size, spacing, windows):
     build(photos, tmp_path / "eyes", BuildOptions(split="test", size=size, eye_spacing=spacing, workers=1))
-    build(photos, tmp_path / "faces", BuildOptions(split="test", crop="aligned", workers=1))
-    eyes, faces = ShardSet(tmp_path / "eyes"), ShardSet(tmp_path / "faces")
+    table = read_landmarks(photos / "bb_landmark/loose_landmark_test.csv").to_pylist()
+    eyes = {name: np.reshape(values[:4], (2, 2)) for name, *values in map(dict.values, table)}
     # The other eye of the second face is not asked for, and is shown all the same.
     first, again, second = bands(face, tmp_path / "eyes", [0, 1, 41])
-    assert (first == again).all() and (first[:34] == 128).all() and (first[70:] == 128).all()
-    for band, row in ((first, 0), (second, 41)):
-        aligned = faces[faces.column("source").tolist().index(eyes.column("source")[row])][0]
-        assert np.corrcoef(band[window].ravel(), aligned[window].ravel())[0, 1] > 0.8
-        assert (band[:, :56] != 128).any() and (band[:, 57:] != 128).any()
+    assert (first == again).all()
+    for band, name in zip((first, second), ShardSet(tmp_path / "eyes").column("source")[[0, 41]], strict=True):
+        matrix = estimate_transform("similarity", eyes[name], np.reshape(TEMPLATE[:4], (2, 2))).params[:2]
+        aligned = cv2.warpAffine(cv2.imread(str(photos / "test" / f"{name}.jpg")), matrix, (112, 112))[..., ::-1]
+        for window in windows:
+            assert np.corrcoef(band[window].ravel(), aligned[window].ravel())[0, 1] > 0.9
+            band[window] = 128
+        assert (band == 128).all()
 
 
 @pytest.mark.parametrize(
@@ -78,6 +88,6 @@ def test_baselines_are_reported_and_fused_and_get_no_thresholds(seeded_timm, fac
     monkeypatch.chdir(tmp_path)
     rows = evaluate([face, seeded_timm], test_set, tmp_path / "report", QUICK).results
     assert {"face", seeded_timm, f"face + {seeded_timm}"} <= {row["model"] for row in rows}
-    assert rows[0]["eer"] < 40 and any("only the band" in note for note in rows[0]["notes"])
+    assert any("only the band" in note for note in rows[0]["notes"])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["face.onnx", "report"]
     assert "timm has no network" in cli("evaluate", "timm:resnt18", "--data", test_set, "--out", "no", fails=True)

@@ -10,7 +10,7 @@ import onnx
 import pytest
 import torch
 from onnx_edits import in_front
-from support import cli, eye_set, run, torchrun
+from support import eye_set, run, torchrun
 from torch import nn
 from torch.nn import functional
 
@@ -23,7 +23,7 @@ from ocularshards.shards.format import Geometry
 from ocularshards.training.face_models import start_from_face_model
 
 PICTURES = unlike_pictures(112)
-CENTRED = (torch.from_numpy(PICTURES).permute(0, 3, 1, 2) - 127.5) / 127.5
+CENTRED = (torch.from_numpy(PICTURES).permute(0, 3, 1, 2).contiguous() - 127.5) / 127.5
 
 
 def conv(inputs, outputs, kernel=3, stride=1):
@@ -247,9 +247,8 @@ def test_the_keys_that_hold_the_backbone_near_its_start(face, eyes, tmp_path):
     assert moved(weights("optimizer.anchor=100")) < 0.95 * moved(plain)
     frozen, mean = weights("net.frozen_statistics=true", "net.frozen_layers=0.2"), "backbone.1.layers.4.running_mean"
     assert moved(frozen) == moved(frozen, mean) == 0 < moved(plain, mean)
-    assert "There is no key net.size" in cli(
-        "train", "--data", eyes, "--out", tmp_path / "no", "--init", face, "--set", "net.size=3", fails=True
-    )
+    with pytest.raises(OcularshardsError, match=r"There is no key net\.size"):
+        weights("net.size=3")
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import runpy
 import sys
 
 import pytest
-from support import ROOT, run
+from support import ROOT, face_model, run
 
 from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
@@ -22,6 +22,10 @@ def test_reproducing_the_paper_on_synthetic_data(tmp_path, squeezenet_weights):
     plan = run(*script, "--dry-run", cwd=tmp_path).splitlines()
     assert [line.split()[1] for line in plan] == ["build"] * 5 + ["train"] * 15 + ["evaluate"] * 2
     assert sum("--recipe paper --batch-size 128" in line for line in plan) == 9
+    face = face_model(tmp_path / "face.onnx", ["N", 3, 112, 112])
+    plan = run(*script[:3], face, "ufpr", "--dry-run", cwd=tmp_path).splitlines()
+    assert [line.split()[1] for line in plan] == ["build"] * 3 + ["train"] * 7 + ["evaluate"] * 2
+    assert f"--net face-model --init {face} --recipe paper" in plan[9]
     assert not (tmp_path / "paper").exists()
 
     small = (*script, "--net", "squeezenet", "--train-options", "--epochs 1 --batch-size 4 --min-faces 1")

@@ -30,7 +30,7 @@ FUSED = [name for name, spec in BACKBONES.items() if spec.fused_pass]
 
 
 def backbone_spec(name: str) -> BackboneSpec:
-    """Of a built-in name, timm:NAME or module:factory. No factory is imported before it builds."""
+    """Look up a built-in name, timm:NAME or module:factory. No factory is imported before it builds."""
     if name in BACKBONES:
         return BACKBONES[name]
     if name == FACE_MODEL:
@@ -57,7 +57,7 @@ def _without_layers(size: int) -> nn.Module:
 
 
 def make_backbone(name: str, size: int = 113, arguments: Mapping[str, Any] | None = None) -> nn.Module:
-    """An untrained backbone.
+    """Build an untrained backbone.
 
     Args:
         name: As --net takes it.

@@ -20,7 +20,7 @@ _IRESNET_CHANNELS = (64, 128, 256, 512)
 
 
 def _last_side(size: int) -> int:
-    """7 for 112 px, and 8 for 113."""
+    """Return the side of the last map: 7 for 112 px, and 8 for 113."""
     return math.ceil(size / 16)
 
 
@@ -74,7 +74,7 @@ def mobilefacenet(size: int, *, embedding: Embedding = 128) -> nn.Module:
 
 
 class ImprovedResidual(nn.Module):
-    """Batch norm, convolution, batch norm, PReLU, strided convolution, batch norm; and no activation after the sum."""
+    """A block of batch norm, convolution, batch norm, PReLU, strided convolution and batch norm, and then the sum."""
 
     def __init__(self, inputs: int, outputs: int, stride: int):
         super().__init__()
@@ -89,7 +89,7 @@ class ImprovedResidual(nn.Module):
 
 
 def iresnet(depths: tuple[int, ...], size: int, *, embedding: Embedding = 512, dropout: Fraction = 0.0) -> nn.Module:
-    """With `depths` blocks in its four stages."""
+    """Build an iresnet with `depths` blocks in its four stages."""
     blocks, channels = [], 64
     for outputs, depth in zip(_IRESNET_CHANNELS, depths, strict=True):
         for number in range(depth):

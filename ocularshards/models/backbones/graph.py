@@ -19,8 +19,7 @@ class Adaptation(Record, frozen=True):
 
     # How many times as large the network sees eyes as the face model did, whatever the size of the crops.
     zoom: Annotated[float, Meta(ge=0.5, le=4)] = 1.62
-    # What follows the last map: its mean, the means of its quarters, the face model's layer that spans it, or all of
-    # the face model's last layers.
+    # What follows the last map: its mean, its quarters' means, the face model's spanning layer, or all its last layers.
     ending: Literal["mean", "quarters", "spanning", "all"] = "mean"
     # Whether an eye is shown beside its mirror image, as in a face.
     mirror: bool = False
@@ -97,7 +96,7 @@ class Graph(nn.Module):
 
 
 class View(nn.Module):
-    """From the loader's images to the scale and the colours that the face model takes."""
+    """A layer that takes the loader's images to the scale and the colours that the face model wants."""
 
     rows: Tensor
     columns: Tensor

@@ -35,7 +35,7 @@ class HalfDropout(nn.Module):
 
 
 def squeezenet(size: int) -> nn.Module:
-    """Version 1.1 with batch norm after every convolution, and its last one of 1000 channels kept."""
+    """Build version 1.1 with batch norm after every convolution, and its last one of 1000 channels kept."""
     stock = torchvision.models.squeezenet1_1()
     stock.features[0].stride = (1, 1)
     stock.classifier[0], stock.classifier[-1] = HalfDropout(), GlobalAverage()
@@ -64,7 +64,7 @@ def resnet50(size: int) -> nn.Module:
 
 
 def load_squeezenet(network: nn.Module, size: int) -> None:
-    """The convolutions' weights. Their biases go, because the new batch norms would cancel them."""
+    """Load the convolutions' weights. Their biases go, because the new batch norms would cancel them."""
     with locked(Path(torch.hub.get_dir(), "squeezenet.lock")):
         stock = torchvision.models.SqueezeNet1_1_Weights.IMAGENET1K_V1.get_state_dict(progress=False, weights_only=True)
     convolutions = {
@@ -83,7 +83,7 @@ def load_resnet50(network: nn.Module, size: int) -> None:
 
 
 def _from_hub(repository: str) -> dict[str, Tensor]:
-    """Without the classifier. Weights that are in the cache need no network."""
+    """Fetch a network's weights without its classifier. Those that are in the cache need no connection."""
     with needs("train"):
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
     cached = try_to_load_from_cache(repository, "model.safetensors")

@@ -19,7 +19,7 @@ from ocularshards.shards.shardset import MEAN, STD
 
 
 class InputStatistics(NamedTuple):
-    """For each of red, green and blue, of pixels that run from 0 to 1."""
+    """The mean and the deviation of red, green and blue, for pixels that run from 0 to 1."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -47,7 +47,7 @@ class BackboneSpec:
     short_step: bool = False
 
     def make(self, size: int, arguments: Mapping[str, Any]) -> nn.Module:
-        """A module that takes the loader's images."""
+        """Build a module that takes the loader's images."""
         layers: OrderedDict[str, nn.Module] = OrderedDict()
         side = self._input_size(size)
         network = self.build(side, **arguments)
@@ -83,7 +83,7 @@ class _Adapted(nn.Sequential):
 
 
 class Fit(nn.Module):
-    """Shrinks crops of `size` into the first `covered` rows and columns of `side`, which are all that patches cover."""
+    """A layer that shrinks crops of `size` into the first `covered` rows and columns of `side`, which patches cover."""
 
     weights: Tensor
 
@@ -104,7 +104,7 @@ class Fit(nn.Module):
 
 
 class Renormalize(nn.Module):
-    """From the loader's normalisation to a network's own. The model's file keeps the numbers."""
+    """A layer from the loader's normalisation to a network's own. The model's file keeps the numbers."""
 
     scale: Tensor
     shift: Tensor
@@ -120,7 +120,7 @@ class Renormalize(nn.Module):
 
 
 def import_factory(name: str) -> Callable[..., Any]:
-    """The current folder is searched last."""
+    """Import module:factory. The current folder is searched last."""
     module, _, function = name.partition(":")
     # The name may come from a model file, which must not be able to call the likes of os:abort.
     if module.partition(".")[0] in sys.stdlib_module_names or not function.isidentifier():
@@ -137,7 +137,7 @@ def import_factory(name: str) -> Callable[..., Any]:
 
 
 def refusal_of(factory: Callable[..., Any], key: str, positional: int = 0) -> str | None:
-    """Why it does not take this keyword argument after so many `positional` ones, if it does not."""
+    """Return why a factory does not take a keyword argument after so many `positional` ones, if it does not."""
     parameters = list(inspect.signature(factory).parameters.values())
     free = [parameter.name for parameter in parameters[positional:]]
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
@@ -147,7 +147,7 @@ def refusal_of(factory: Callable[..., Any], key: str, positional: int = 0) -> st
 
 
 def checked_arguments(factory: Callable[..., Any], arguments: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """Those with a number's annotation are held to it. A refusal puts `prefix` before the argument's name."""
+    """Hold arguments to any numbers' annotations. A refusal puts `prefix` before the argument's name."""
     parameters = inspect.signature(factory).parameters
     values = dict(arguments)
     for key, value in arguments.items():

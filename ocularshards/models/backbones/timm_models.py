@@ -16,7 +16,7 @@ _OURS_TO_SET = ("pretrained", "num_classes", "img_size", "in_chans", "features_o
 
 
 def timm_spec(name: str) -> BackboneSpec:
-    """`name` is an architecture in timm's registry, with or without the tag of some weights: resnet18.a1_in1k."""
+    """Describe an architecture in timm's registry, named with or without a tag of weights: resnet18.a1_in1k."""
     architecture, _, tag = name.partition(".")
     # The name may come from a model file, which must not make timm fetch or open a configuration of its choosing.
     if not timm.is_model(architecture):
