@@ -227,8 +227,10 @@ def layers_of(path: Path, name: str, pixels: NDArray[Any], output: str) -> Layer
     """
     from ocularshards.hardware.onnx import open_session
 
-    model, makers = _load(path), {}
+    model = _load(path)
     from onnx.helper import get_attribute_value
+
+    makers: dict[str, NodeProto] = {}
 
     def sources(node: NodeProto) -> list[str]:
         return [each for each in _inputs_of(node) if each == name or each in makers]
@@ -238,7 +240,8 @@ def layers_of(path: Path, name: str, pixels: NDArray[Any], output: str) -> Layer
             makers |= dict.fromkeys(node.output, node)
     while output in makers and makers[output].op_type in ("Div", "LpNormalization", "Identity", "Cast"):
         output = sources(makers[output])[0]
-    needed, used = {output}, []
+    needed = {output}
+    used: list[NodeProto] = []
     for each, node in reversed(makers.items()):
         if each in needed:
             used.insert(0, node)

@@ -242,9 +242,7 @@ class _Inert:
 
 def _read_weights(path: Path) -> dict[str, Tensor]:
     try:
-        # torch lists the names only for the format that it has written since version 1.6.
-        with path.open("rb") as file:
-            named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if file.read(2) == b"PK" else []
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         with torch.serialization.safe_globals([(_Inert, name) for name in named]):
             stored = torch.load(path, map_location="cpu", weights_only=True)
         items = stored.get("state_dict", stored).items()
@@ -253,7 +251,8 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
         weights = {}
     if not weights:
         raise OcularshardsError(
-            f"{path} is damaged, or gives no weights without running its code. Save the network's state_dict() alone."
+            f"{path} is damaged, is in the format of PyTorch before 1.6, or gives no weights without running its code. "
+            "If you trust it, load it in a current PyTorch, and save the network's state_dict() alone."
         )
     return weights
 

@@ -172,7 +172,7 @@ class Trap:
 def test_saved_weights_are_read_with_their_colours_and_no_code_runs(adaface, tmp_path):
     network, path = iresnet(adaface=adaface), tmp_path / "backbone.pth"
     expected = network(CENTRED.flip(1) if adaface else CENTRED)
-    torch.save(network.state_dict(prefix="module."), path, _use_new_zipfile_serialization=adaface)
+    torch.save(network.state_dict(prefix="module."), path)
     assert_copies(path, expected, net="iresnet18")
     extras = {"hyper_parameters": Hyperparameters(a=argparse.Namespace(b=np.float32(1))), "callbacks": {Trap: 1}}
     weights = network.state_dict(prefix="model.") | {"head.kernel": torch.ones(2)}
@@ -194,6 +194,9 @@ def test_other_weights_are_refused(tmp_path):
         torch.save(stored, path)
         with pytest.raises(OcularshardsError, match=cause):
             backbone_of(path)
+    torch.save(weights, path, _use_new_zipfile_serialization=False)
+    with pytest.raises(OcularshardsError, match=r"PyTorch before 1\.6"):
+        backbone_of(path)
 
 
 @pytest.mark.parametrize("ending", ["mean", "quarters", "spanning", "all"])
