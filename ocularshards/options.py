@@ -138,7 +138,8 @@ class OverlapOptions(Options):
 class TrainOptions(Options):
     net: str = option(
         "mobilenetv2",
-        "squeezenet, mobilenetv2, resnet50, mobilefacenet, iresnet18, 34, 50 or 100, timm:NAME, or module:factory.",
+        "squeezenet, mobilenetv2, resnet50, mobilefacenet, iresnet18, iresnet34, iresnet50, iresnet100, timm:NAME, or "
+        "module:factory.",
         "NAME",
     )
     init: str | Path | None = option(

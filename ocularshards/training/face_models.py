@@ -283,7 +283,10 @@ def _copy_iresnet(path: Path) -> tuple[_Copy, str]:
         return copy.affine(source, *_folded(weight, bias, *statistics))
 
     refusal = f"{path} does not hold an iresnet of arcface_torch or AdaFace"
-    advice = "Export any other face model to ONNX, and give that to --init."
+    advice = (
+        "Export any other face model to ONNX, and give that to --init. Or load the weights in a function that builds "
+        "their network, and pass --net module:function without --init."
+    )
     try:
         at = copy.prelu(norm(conv(-1, stem[0]), stem[1]), weights.pop(f"{stem[2]}.weight"))
         for block in blocks:

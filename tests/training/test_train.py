@@ -236,7 +236,7 @@ def test_a_users_own_head_gives_the_descriptors(train_set, tmp_path):
         (["--set", "schedule.rates=0.1"], "schedule.rates must be a list in brackets"),
         (["--set", "epochs.most=3"], "epochs is no table"),
         (["--set", "head=3"], "head must be a table"),
-        (["--set", "head.margin=0.2"], "head.margin would have no effect: the head softmax"),
+        (["--recipe", "paper", "--set", "head.margin=0.2"], "head.margin would have no effect: the head softmax"),
         (["--set", "margin_warmup_epochs=2", "--head", "tiny:Head"], "no buffer named margin_strength"),
         (["--set", "net.depth=3"], "net.depth would have no effect"),
         (
@@ -245,7 +245,10 @@ def test_a_users_own_head_gives_the_descriptors(train_set, tmp_path):
         ),
         (["--set", "objective.label_smoothing=5"], "objective.label_smoothing must be a number between 0 and 1"),
         (["--set", "head.arguments.margin=1"], "There is no key head.arguments"),
-        (["--set", "head.centres=2.5", "--head", "tiny:SubCentres"], "tiny:SubCentres cannot be made with centres=2.5"),
+        (
+            ["--recipe", "paper", "--set", "head.centres=2.5", "--head", "tiny:SubCentres"],
+            "tiny:SubCentres cannot be made with centres=2.5",
+        ),
         (["--set", "objective.kind=tiny:CentreLoss", "--set", "label_smoothing=.1"], "with label_smoothing=0.1"),
         (["--set", "objective.kind=tiny:Headless", "--recipe", "demo"], "The objective does not use the head cosface"),
         (["--net", "iresnet18", "--set", "net.embedding=0"], "net.embedding must be a whole number between 1 and"),
