@@ -5,7 +5,7 @@ Resized and re-cropped copies of a data set keep its names, and so match its tab
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
+from statistics import median, mode
 
 import cv2
 import msgspec
@@ -19,20 +19,19 @@ from ocularshards.cropping.detector.batching import run_alone
 from ocularshards.cropping.detector.search import Verdict, check_landmarks
 from ocularshards.cropping.geometry import LANDMARKS, Affine
 from ocularshards.cropping.photo import Photo
-from ocularshards.cropping.status import Rejected
+from ocularshards.cropping.status import Rejected, advice_without_face
 from ocularshards.errors import OcularshardsError
 from ocularshards.hardware.cpu import Workers
 from ocularshards.options import BuildOptions
 from ocularshards.shards.format import SetOptions
-from ocularshards.sources import ONE_EYE
 from ocularshards.sources.catalog import Catalog, Face, are_rough, faces_of
 from ocularshards.sources.folders import own_table
 from ocularshards.tables.text import has
 
 
 def cropper_for(catalog: Catalog, options: BuildOptions, workers: Workers) -> Cropper:
-    detector = None
-    if when_to_detect(catalog, options) != "never":
+    detector, detect = None, when_to_detect(catalog, options)
+    if detect != "never":
         try:
             detector = prepare_detector(options, workers)
         except OcularshardsError as error:
@@ -45,7 +44,7 @@ def cropper_for(catalog: Catalog, options: BuildOptions, workers: Workers) -> Cr
                 else f"There is no landmark table at {catalog.expected_table}, so faces must be detected."
             )
             raise OcularshardsError(f"{reason} {error}") from None
-    resolved = resolve(catalog, options, detector.name if detector else None)
+    resolved = resolve(options, detect, detector.name if detector else None, catalog)
     refuse_whole_faces(catalog, options, resolved)
     return Cropper(resolved, detector, catalog.content == "aligned faces", swapped=options.colours == "bgr")
 
@@ -88,6 +87,7 @@ class _Observation:
     # One of these two: how the given landmarks fit, or whether the detector found a face.
     verdict: Verdict | None
     found: bool | None
+    size: tuple[int, int]
 
 
 def check_source(plan: Plan, cropper: Cropper, options: BuildOptions, workers: Workers) -> Cropper:
@@ -140,13 +140,14 @@ def _look(task: tuple[Cropper, Path, list[Face]]) -> list[_Observation]:
     async def observe(face: Face) -> _Observation | None:
         try:
             photo = Photo(face.read(root), face.file, swapped=cropper.swapped)
+            size = photo.width, photo.height
             if cropper.detects(face):
                 found = await cropper.detect(photo, face)
-                return _Observation(_redness(photo, found.landmarks) if found else None, None, found is not None)
+                return _Observation(found and _redness(photo, found.landmarks), None, found is not None, size)
             verdict = await check_landmarks(photo, face.landmarks, cropper.network) if face.landmarks else None
             # A picture without any pattern there, such as a test card, shows no skin.
             skin = verdict is None or verdict.pattern is not None
-            return _Observation(_redness(photo, face.landmarks) if skin else None, verdict, None)
+            return _Observation(_redness(photo, face.landmarks) if skin else None, verdict, None, size)
         except Rejected:
             return None
 
@@ -154,11 +155,11 @@ def _look(task: tuple[Cropper, Path, list[Face]]) -> list[_Observation]:
 
 
 def _redness(photo: Photo, landmarks: tuple[float, ...] | list[float] | None) -> float:
-    """Of the cheeks and the nose, or without landmarks of the whole picture."""
+    """Return red minus blue around the eyes, which no mask covers, or without landmarks in the whole picture."""
     view = Affine(photo.width / 16, 0, 0, 0, photo.height / 8, 0)
     if landmarks:
         left, right = complex(*landmarks[:2]), complex(*landmarks[2:4])
-        view = Affine.similarity((right - left) / 15, left + 0.2j * (right - left))
+        view = Affine.similarity((right - left) / 15, left - 0.35j * (right - left))
     red, _, blue, _ = photo.warp(view, 16, 8, exact=False).mean(axis=(0, 1))
     return float(red - blue)
 
@@ -166,9 +167,10 @@ def _redness(photo: Photo, landmarks: tuple[float, ...] | list[float] | None) ->
 def _check_faces(seen: list[_Observation], root: Path) -> None:
     found = [each.found for each in seen if each.found is not None]
     if len(found) >= 4 and sum(found) < len(found) / 4:
+        advice = mode(advice_without_face(*each.size) for each in seen if each.found is False)
         raise OcularshardsError(
-            f"The detector finds a face in {sum(found)} of {len(found)} photos of {root}. Are they images of one eye? "
-            f"{ONE_EYE} If most are meant to have no face, pass --no-check-landmarks."
+            f"The detector finds a face in {sum(found)} of {len(found)} photos of {root}. "
+            f"{advice} If most are meant to have no face, pass --no-check-landmarks."
         )
 
 
@@ -211,7 +213,7 @@ def refuse_whole_faces(catalog: Catalog, options: BuildOptions, resolved: SetOpt
     raise OcularshardsError(
         f"{options.labels or '--pattern'} gives a side, which is for images of one eye, and those of {catalog.root} "
         f"seem to be whole faces: {sign}. For faces, give the side another name, such as view. "
-        "For eyes, pass --format eyes."
+        "For images of one eye, pass --format eyes."
     )
 
 

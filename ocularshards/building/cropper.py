@@ -10,17 +10,19 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from ocularshards.base.files import local_path, locked
 from ocularshards.base.progress import log
 from ocularshards.cropping import crops, jpeg
+from ocularshards.cropping.detector import covered
 from ocularshards.cropping.detector.batching import FaceNetwork, run_together
-from ocularshards.cropping.detector.search import Detection, check_landmarks, detect
+from ocularshards.cropping.detector.search import Detection, check_landmarks, detect, other_faces
 from ocularshards.cropping.geometry import box_around, screen
 from ocularshards.cropping.photo import Photo
-from ocularshards.cropping.status import Rejected, Status
+from ocularshards.cropping.status import Rejected, Status, advice_without_face
 from ocularshards.errors import OcularshardsError, needs, one_line
 from ocularshards.hardware.cpu import Workers
 from ocularshards.hardware.gpus import worker_slot
@@ -31,7 +33,12 @@ from ocularshards.sources.catalog import Face, Read
 
 # The photos that are searched together: at most so many on a CPU and on a GPU, with at most so many pixels.
 _CPU_GROUP, _GPU_GROUP, _GROUP_PIXELS = 64, 256, 32_000_000
+# The eye distance over the height of a face is about 0.35 from the front, and 0.2 for those that are turned away.
+_FRONTAL_EYES = 0.25
 _SECRET = secrets.token_bytes(32)
+# What becomes of a photo with several large faces: the most central is taken without a look at the others; or the
+# photo is rejected where another face might as well be meant; or it is rejected in any case.
+SeveralFaces = Literal["take", "refuse if in doubt", "refuse"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +60,8 @@ class Outcome:
     jpegs: dict[str, bytes] = field(default_factory=dict)
     # Set where the detector found the landmarks.
     detection: Detection | None = None
+    # What there is to say about this very photo: advice if it is rejected, and otherwise a warning.
+    detail: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +74,7 @@ class Cropper:
     swapped: bool = False
     # Whether each face's given landmarks are judged. Those that do not fit are the detector's to replace, if any.
     checks_each_face: bool = False
+    several_faces: SeveralFaces = "take"
 
     def crop_all(self, reads: Iterable[Read]) -> Iterator[tuple[Read, Outcome]]:
         """In order. Those that need the detector go through it in batches."""
@@ -90,28 +100,50 @@ class Cropper:
         return ((read, next(outcomes) if isinstance(photo, Photo) else Outcome(photo)) for read, photo in group)
 
     async def crop(self, photo: Photo, face: Face) -> Outcome:
+        """Return the JPEGs of one photo's crops, or why it has none."""
         outcome = Outcome()
         try:
             if self.detects(face):
-                self._take(await self.detect(photo, face), outcome)
+                self._take(await self.detect(photo, face), photo, outcome)
             elif self.checks_each_face and face.landmarks:
                 verdict = await check_landmarks(photo, face.landmarks, self.network)
                 if not verdict.fits:
                     if verdict.detection is None:
                         raise Rejected(Status.misfit)
-                    self._take(verdict.detection, outcome)
+                    self._take(verdict.detection, photo, outcome)
+            # Landmarks that fit say which face is meant.
+            if self.several_faces != "take" and outcome.detection and (not face.landmarks or not self.detects(face)):
+                outcome.detail = await self._check_other_faces(photo, outcome.detection)
             outcome.jpegs = {side: jpeg.encode(pixels) for side, pixels in self._cut(photo, face, outcome).items()}
         except Rejected as rejection:
-            outcome.status = rejection.status
+            outcome.status, outcome.detail = rejection.status, rejection.detail
         return outcome
+
+    async def _check_other_faces(self, photo: Photo, taken: Detection) -> str:
+        """Reject a photo for its other large faces, or return a sentence that says which is taken if it has any."""
+
+        def place(found: Detection) -> str:
+            return f"({found.centre.real:.0f}, {found.centre.imag:.0f})"
+
+        assert self.network is not None
+        middle, others = complex(photo.width, photo.height) / 2, await other_faces(self.network, photo, taken)
+        for other in others:
+            further = (abs(other.centre - middle) - abs(taken.centre - middle)) / taken.height
+            is_rival = other.height > 1.3 * taken.height or (other.height > 0.75 * taken.height and further < 0.5)
+            if is_rival or self.several_faces == "refuse":
+                raise Rejected(
+                    Status.several_faces,
+                    f"Those at {place(taken)} and {place(other)} could each be meant. "
+                    "Crop the photo to one, or give its eyes with --landmarks.",
+                )
+        return f"shows {len(others) + 1} large faces. Taking the most central, at {place(taken)}." if others else ""
 
     @property
     def network(self) -> FaceNetwork | None:
         return load_network(self.detector) if self.detector else None
 
     def detects(self, face: Face) -> bool:
-        missing = face.rough or (face.landmarks is None and face.box is None)
-        return self.options.detect == "always" or (self.options.detect == "missing" and missing)
+        return self.options.detect == "always" or (self.options.detect == "missing" and face.is_unlocated)
 
     async def detect(self, photo: Photo, face: Face) -> Detection | None:
         network = self.network
@@ -121,14 +153,20 @@ class Cropper:
             hint = None
         return await detect(network, photo, hint, self.options.min_eye_distance)
 
-    def _take(self, found: Detection | None, outcome: Outcome) -> None:
+    def _take(self, found: Detection | None, photo: Photo, outcome: Outcome) -> None:
+        """Record a detection in the outcome, and reject it if the filters do."""
         if found is None:
-            raise Rejected(Status.no_face)
+            raise Rejected(Status.no_face, advice_without_face(photo.width, photo.height))
         outcome.detection = found
         # Most faces end here, in a thirtieth of the time that all the filters take.
         if 0 < abs(found.eye_line) < self.options.min_eye_distance:
             raise Rejected(Status.too_small)
-        if status := screen(np.array(found.landmarks), self.options.min_eye_distance, self.options.max_nose_offset):
+        status = screen(np.array(found.landmarks), self.options.min_eye_distance, self.options.max_nose_offset)
+        # Under a mask the nose is a guess, and only the eyes say how far the face is turned.
+        is_wide = abs(found.eye_line) >= _FRONTAL_EYES * found.height
+        if status == Status.turned_away and is_wide and covered.hides_nose(photo, found.landmarks):
+            outcome.detection = found._replace(landmarks=covered.as_frontal(found.landmarks))
+        elif status:
             raise Rejected(Status(int(status)))
 
     def _cut(self, photo: Photo, face: Face, outcome: Outcome) -> dict[str, jpeg.Pixels]:

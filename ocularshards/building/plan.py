@@ -14,12 +14,13 @@ from ocularshards.cropping.geometry import BOX, LANDMARKS
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import ALIGNED_SIZE, SIZE, BuildOptions
-from ocularshards.shards.format import TEST_PAIRS, SetOptions
+from ocularshards.shards.format import SetOptions
 from ocularshards.sources.catalog import ATTRIBUTE, Catalog, Filters, are_rough
 from ocularshards.tables.names import one_spelling
 from ocularshards.tables.text import has
 
 CHUNK = 1 << 17
+Detect = Literal["never", "missing", "always"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,24 +33,23 @@ class Plan:
     # For each shard, its rows in ascending order.
     shards: list[NDArray[np.int64]]
 
-    @property
-    def format_version(self) -> int:
-        """Return the earliest format that can hold the set."""
-        faces = self.catalog.faces
-        unknown_sides = "side" in faces.column_names and pc.any(pc.equal(faces["side"], "unknown")).as_py()
-        return 2 if unknown_sides or self.options.crop == "aligned" or TEST_PAIRS in self.catalog.tables else 1
-
     def faces(self, number: int) -> pa.Table:
         rows = self.shards[number]
         table = self.catalog.faces.take(rows)
         return table.append_column("row", pa.array(rows)).append_column("label", pa.array(self.labels[rows]))
 
 
-def when_to_detect(catalog: Catalog, options: BuildOptions) -> Literal["never", "missing", "always"]:
+def check_eye_options(options: BuildOptions) -> None:
+    """Refuse the options that images of one eye have no use for."""
+    if options.detect not in (None, "never") or options.landmarks or options.crop != "eyes":
+        raise OcularshardsError("These eyes are cut out already: --detect, --landmarks and --crop do not apply.")
+
+
+def when_to_detect(catalog: Catalog, options: BuildOptions) -> Detect:
+    """Return --detect, or its default for this source."""
     columns = catalog.faces.column_names
     if catalog.content == "eyes":
-        if options.detect not in (None, "never") or options.landmarks or options.crop != "eyes":
-            raise OcularshardsError("These eyes are cut out already: --detect, --landmarks and --crop do not apply.")
+        check_eye_options(options)
         return "never"
     located = LANDMARKS[0] in columns or BOX[0] in columns
     if options.detect == "never" and not located:
@@ -60,19 +60,21 @@ def when_to_detect(catalog: Catalog, options: BuildOptions) -> Literal["never", 
     return options.detect or ("never" if located else "always")
 
 
-def resolve(catalog: Catalog, options: BuildOptions, detector: str | None) -> SetOptions:
-    """Return the options that the set records, with the defaults filled in."""
-    filters = Filters() if catalog.content == "eyes" else catalog.filters.under(options)
+def resolve(
+    options: BuildOptions, detect: Detect = "never", detector: str | None = None, catalog: Catalog | None = None
+) -> SetOptions:
+    """Return the options that a set records, with the defaults filled in. Without a `catalog` there are no filters."""
+    filters = catalog.filters.under(options) if catalog and catalog.content != "eyes" else Filters()
     size = options.size or (ALIGNED_SIZE if options.crop == "aligned" else SIZE)
     return SetOptions(
         crop=options.crop,
         size=size,
         eye_spacing=options.eye_spacing or size,
-        format=catalog.format,
-        split=catalog.split,
+        format=catalog.format if catalog else "folders",
+        split=catalog.split if catalog else None,
         min_eye_distance=filters.min_eye_distance,
         max_nose_offset=filters.max_nose_offset,
-        detect=when_to_detect(catalog, options),
+        detect=detect,
         detector=detector,
         left_letter=options.left_letter,
         shard_size=options.shard_size,

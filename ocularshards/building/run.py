@@ -16,13 +16,13 @@ from ocularshards.building.tables import count, final_statuses, reopen, write_ta
 from ocularshards.building.workers import Pool, workers
 from ocularshards.building.workspace import Fingerprint, Task, Workspace, make_shard, photo_checksums
 from ocularshards.cropping.geometry import LANDMARKS
-from ocularshards.cropping.status import ERRORS, MEANINGS, Status
+from ocularshards.cropping.status import ERRORS, MEANINGS, Status, advice_without_face
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import BuildOptions
-from ocularshards.shards.format import FACES, MANIFEST, Manifest
+from ocularshards.shards.format import FACES, FORMAT_VERSION, MANIFEST, Manifest
 from ocularshards.shards.inspect import verify
-from ocularshards.sources import ONE_EYE
-from ocularshards.sources.catalog import Request
+from ocularshards.sources.aligned import image_sizes
+from ocularshards.sources.catalog import Request, faces_of
 from ocularshards.tables.text import matrix
 
 
@@ -98,7 +98,7 @@ def _finish(plan: Plan, fingerprint: Fingerprint, workspace: Workspace, max_loss
     counts = count(plan, statuses, sum(shard.crops for shard in shards))
     tables = write_tables(plan, workspace)
     manifest = Manifest(
-        plan.format_version, fingerprint.dataset, synthetic, plan.options, fingerprint.input, counts, shards, tables
+        FORMAT_VERSION, fingerprint.dataset, synthetic, plan.options, fingerprint.input, counts, shards, tables
     )
     publish(workspace.folder / MANIFEST, manifest.as_json(), workspace.scratch)
     return manifest
@@ -140,7 +140,8 @@ def advice_on_drops(plan: Plan, statuses: NDArray[np.uint8], workspace: Workspac
         return None
     most = f"{totals[reason]:,} of {photos:,} photos are dropped because {MEANINGS[reason]}."
     if reason == Status.no_face:
-        return f"{most} Are they images of one eye? {ONE_EYE}"
+        missed = faces_of(plan.catalog.faces.take(np.flatnonzero(statuses == reason)[:1]))
+        return " ".join([most, *(advice_without_face(*size) for size in image_sizes(missed, plan.catalog.root))])
     x1, y1, x2, y2, nose_x, nose_y = _landmarks(plan, workspace).T
     eye_line, nose = (x2 - x1) + 1j * (y2 - y1), (nose_x - (x1 + x2) / 2) + 1j * (nose_y - (y1 + y2) / 2)
     if reason == Status.too_small:

@@ -4,6 +4,8 @@ from enum import IntEnum
 
 MAX_PIXELS = 120_000_000
 MAX_SIDE = 20_000
+# A picture that is so many times as wide as high is not of one eye.
+_STRIP = 1.7
 
 
 class Status(IntEnum):
@@ -23,6 +25,8 @@ class Status(IntEnum):
     too_large = 13
     misfit = 14
     no_label = 15
+    # Only for a model in use. A build takes the most central face.
+    several_faces = 16
 
 
 MEANINGS = {
@@ -32,6 +36,7 @@ MEANINGS = {
     Status.no_landmarks: "the table has no landmarks for the photo",
     Status.no_label: "--labels or --pattern gives no identity for the photo",
     Status.no_face: "the detector found no face",
+    Status.several_faces: "it shows several faces",
     Status.not_in_source: "the table given with --landmarks names a photo that the source lacks",
     Status.missing_photo: "the source's own list names a photo that is not there",
     Status.bad_landmarks: "a landmark is not a number, or the eyes coincide",
@@ -47,13 +52,20 @@ ERRORS = frozenset(status for status in Status if Status.missing_photo <= status
 
 
 class Rejected(Exception):
-    """A photo gives no crops."""
+    """A photo gives no crops. The `detail` is a sentence about this very photo, where there is one."""
 
-    def __init__(self, status: Status):
+    def __init__(self, status: Status, detail: str = ""):
         super().__init__(status)
-        self.status = status
+        self.status, self.detail = status, detail
 
 
 def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
         raise Rejected(Status.too_large)
+
+
+def advice_without_face(width: int, height: int) -> str:
+    """Return what to do about a picture of this size in which no face is found."""
+    if width >= _STRIP * height:
+        return "For a strip that shows both eyes, give their places with --landmarks."
+    return "An image of one eye needs --format eyes. For any other, give the places of both eyes with --landmarks."

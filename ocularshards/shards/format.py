@@ -13,7 +13,6 @@ from ocularshards.base.files import local_path, sha256
 from ocularshards.base.records import Record, decode, encode
 from ocularshards.errors import OcularshardsError
 
-# A set is written as format 1 unless it has aligned faces, eyes of unknown side, or test pairs without identities.
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 INDEX = "index.parquet"

@@ -16,8 +16,6 @@ from ocularshards.sources.catalog import Catalog, Request
 from ocularshards.sources.folders import is_labelled
 from ocularshards.sources.photos import kind_of, refuse_unreadable, sole_subfolder, walk
 
-ONE_EYE = "Those need --format eyes."
-
 
 @dataclass(frozen=True, slots=True)
 class Source:

@@ -141,6 +141,11 @@ class Face(NamedTuple):
     side: str | None = None
     rough: bool = False
 
+    @property
+    def is_unlocated(self) -> bool:
+        """Whether there are neither landmarks nor a box to cut the photo by."""
+        return self.rough or (self.landmarks is None and self.box is None)
+
     def open(self, root: Path) -> io.FileIO:
         return io.FileIO(f"{root}/{self.file}")
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -167,7 +168,7 @@ def read(request: Request) -> Catalog:
     options, name = request.options, dataset_name(request.path)
     folder = photo_folder(request.path, options)
     photos = with_labels(list_photos(folder), options) if is_labelled(options) else identity_folders(request, "folders")
-    if shows_eyes(photos, options):
+    if shows_eyes(photos.column_names, options):
         catalog = catalog_of(name, folder, photos, options)
     else:
         # For a photo of a face, a column of that name is one more attribute.
@@ -177,9 +178,9 @@ def read(request: Request) -> Catalog:
     return replace(catalog, is_labelled=is_labelled(options) or options.side is not None)
 
 
-def shows_eyes(photos: pa.Table, options: LandmarkOptions) -> bool:
-    """A side says so too."""
-    has_sides = options.side is not None or "side" in photos.column_names
+def shows_eyes(columns: Collection[str], options: LandmarkOptions) -> bool:
+    """Return whether the images are of one eye, as --format, --side or a column of sides says."""
+    has_sides = options.side is not None or "side" in columns
     if has_sides and options.format not in (None, "eyes"):
         raise OcularshardsError(f"A side is for images of one eye, and not for --format {options.format}.")
     return has_sides or options.format == "eyes"

@@ -1,6 +1,5 @@
 """Photos of anyone, for a model in use: one file, or a folder in any arrangement."""
 
-from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from ocularshards.base.progress import log
 from ocularshards.cropping.geometry import LANDMARKS
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import LandmarkOptions
-from ocularshards.sources.catalog import Catalog
+from ocularshards.sources.catalog import Catalog, Face, faces_of
 from ocularshards.sources.folders import catalog_of, is_labelled, own_table, photo_folder, shows_eyes, with_labels
 from ocularshards.sources.photos import list_photos, name_column, named, refuse_unreadable
 from ocularshards.tables import names
@@ -37,7 +36,7 @@ def read(path: Path, options: LandmarkOptions) -> Catalog:
         # A pattern may look at the folders of a single file too.
         paths = None if path.is_dir() else [path.as_posix()]
         faces = with_labels(faces, options, paths, need_identities=False)
-    if shows_eyes(faces, options):
+    if shows_eyes(faces.column_names, options):
         return catalog_of("photos", folder, faces, options)
     faces = faces.select(["source", "file", "identity"])
     given = (
@@ -62,26 +61,32 @@ def read(path: Path, options: LandmarkOptions) -> Catalog:
     return Catalog("photos", folder, faces)
 
 
-def of_one_image(path: Path | None, landmarks: ArrayLike | None, options: LandmarkOptions) -> Catalog:
-    """An image that a program hands over, with x and y of two to five of its landmarks. No table applies to it."""
+def one_face(path: Path | None, landmarks: ArrayLike | None, options: LandmarkOptions) -> tuple[Face, Path | None]:
+    """Return the face in one file, or with no `path` in an image of a program's, and the table that it is taken from.
+
+    `landmarks` are x and y of two to five points. Tables apply only to a file that comes without any.
+    """
+    if path and landmarks is None:
+        folder = path.absolute().parent
+        if is_labelled(options) or options.landmarks or own_table(folder) or own_table(folder.parent):
+            catalog = read(path, options)
+            return faces_of(catalog.faces)[0], catalog.landmark_file
     if path:
         refuse_unreadable(path)
-    name, folder = (path.name, path.absolute().parent) if path else ("", Path())
-    faces = pa.table({"source": [""], "file": name_column([name], folder), "identity": [""]})
-    if shows_eyes(faces, options):
+    face = Face(path.name if path else "")
+    if shows_eyes((), options):
         if landmarks is not None:
             raise OcularshardsError("An image of one eye takes no landmarks.")
-        return catalog_of("photos", folder, faces, options)
-    if landmarks is not None:
-        try:
-            values = np.asarray(landmarks, np.float32).ravel()
-        except ValueError, TypeError:
-            raise OcularshardsError(f"Landmarks are x and y of 2, 3 or 5 points, not {landmarks!r}.") from None
-        if len(values) not in (4, 6, 10):
-            raise OcularshardsError(f"Landmarks are x and y of 2, 3 or 5 points, not {len(values)} numbers.")
-        for column, value in zip_longest(LANDMARKS, values, fillvalue=np.nan):
-            faces = faces.append_column(column, pa.array([value], pa.float32()))
-    return Catalog("photos", folder, faces)
+        return face._replace(side=options.side or "unknown"), None
+    if landmarks is None:
+        return face, None
+    try:
+        values = np.asarray(landmarks, np.float32).ravel().tolist()
+    except ValueError, TypeError:
+        raise OcularshardsError(f"Landmarks are x and y of 2, 3 or 5 points, not {landmarks!r}.") from None
+    if len(values) not in (4, 6, 10):
+        raise OcularshardsError(f"Landmarks are x and y of 2, 3 or 5 points, not {len(values)} numbers.")
+    return face._replace(landmarks=values + [np.nan] * (len(LANDMARKS) - len(values))), None
 
 
 def _names_its_neighbours(file: Path, rows: pa.Table) -> bool:

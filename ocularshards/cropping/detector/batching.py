@@ -19,6 +19,8 @@ type Search[T] = Coroutine[Any, Any, T]
 Shape = tuple[int, int]
 # Nearly all inputs have one of these two shapes.
 COARSE, CLOSE_UP = (48, 48), (128, 96)
+# The least score of a candidate.
+FAINTEST = 0.3
 
 
 class Candidates(NamedTuple):
@@ -44,6 +46,8 @@ class FaceNetwork(Protocol):
     # Set where the network takes no other size. Otherwise an input's sides are multiples of `step`.
     fixed_shape: Shape | None
     step: int
+    # Whether it scores a drawn face by the eyes in it, as SCRFD does. RetinaFace is sure of one with any two spots.
+    is_discerning: bool
 
     def __call__(self, inputs: Sequence[Pixels], *, large: bool) -> list[Candidates]:
         """The candidates in each of some inputs of one shape."""

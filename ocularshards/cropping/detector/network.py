@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from ocularshards.cropping.detector.batching import CLOSE_UP, COARSE, Candidates, Shape
+from ocularshards.cropping.detector.batching import CLOSE_UP, COARSE, FAINTEST, Candidates, Shape
 from ocularshards.cropping.detector.sharing import Shared
 from ocularshards.cropping.jpeg import Pixels
 from ocularshards.errors import OcularshardsError, one_line
@@ -31,8 +31,6 @@ Floats = NDArray[np.float32]
 Points = NDArray[np.complex64]
 # For each level of a network, its stride, and the unit of the regressed offsets for each anchor at a place.
 Levels = tuple[tuple[int, tuple[int, ...]], ...]
-# The least score of a candidate.
-_FAINTEST = 0.3
 # The most pixels in one batch. On a CPU, its feature maps are to stay in the cache.
 _CPU_PIXELS, _GPU_PIXELS = 50_000, 4_000_000
 _SCRFD_LEVELS: tuple[Levels, ...] = (
@@ -66,6 +64,7 @@ class Network:
         self._sessions: dict[Any, Any] = {}
         self._form = cached(self._checksum, _Form, self._examine)
         self.fixed_shape, self.step = self._form.fixed_shape, self._form.step
+        self.is_discerning = bool(self._form.levels)
         self._run: Callable[..., list[Floats]] = self._run_here if secret is None else Shared(self._run_here, secret)
 
     def __call__(self, inputs: Sequence[Pixels], *, large: bool) -> list[Candidates]:
@@ -182,7 +181,7 @@ def _retinaface(outputs: list[Floats], height: int, width: int) -> list[Candidat
 def _confident(scores: Floats, origins: Points, units: Floats) -> tuple[tuple[NDArray[np.intp], ...], Points, Floats]:
     """The image and the anchor of each candidate, and that anchor's place and unit."""
     assert scores.shape[1] == len(origins)
-    found = (scores >= _FAINTEST).nonzero()
+    found = (scores >= FAINTEST).nonzero()
     return found, origins[found[1]], units[found[1]]
 
 

@@ -6,14 +6,15 @@ The searches are coroutines, which `batching` runs.
 import cmath
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from ocularshards.cropping.crops import eye_pattern, eyes_inside
-from ocularshards.cropping.detector.batching import CLOSE_UP, COARSE, Candidates, FaceNetwork, Shape, View
+from ocularshards.cropping.detector import covered
+from ocularshards.cropping.detector.batching import CLOSE_UP, COARSE, FAINTEST, Candidates, FaceNetwork, Shape, View
 from ocularshards.cropping.geometry import ROUGH_SHARE, Affine, box_around, screen
 from ocularshards.cropping.photo import Photo
 
@@ -35,6 +36,22 @@ _QUARTER_TURNS = (1j, -1, -1j)
 _DIAGONALS = tuple(cmath.rect(1, math.radians(degrees)) for degrees in (45, -45, 135, -135))
 # Past this lean, in radians, a face is looked at again upright: detectors pull its eyes towards the level.
 _MOST_LEAN = 0.4
+# A masked face is best seen with room around the photo: an input, how many times the photo it covers, and the score.
+_ROOMY, _ROOMY_COVER, _CLEAR_WITH_ROOM = (320, 320), 5 / 3, 0.55
+# The search for eyes alone starts from so many faint faces, and then from guesses: how many eye distances the photo
+# is wide, and how far down it the eyes are.
+_FAINT_FACES = 4
+_GUESSES, _FOR_STRIPS = ((2.2, 0.5), (2.2, 0.33), (2.2, 0.7)), ((3.5, 0.5),)
+# It follows each for so many looks, until the eyes move by less than this share of their distance.
+_LOOKS, _SETTLED = 4, 0.06
+# In a drawn face, a pair of eyes scores about 0.83. A single eye or anything else seldom reaches 0.7.
+_HOPELESS, _BOTH_EYES = 0.5, 0.74
+# The eye distances that a view of a drawn face covers: to tell eyes from other things, and then to place them well.
+_TO_FIND, _TO_PLACE = 4.0, 3.4
+# Eyes alone look much the same upside down. Their scores in these views tell which way is up, with this for upright.
+_TO_ORIENT, _MOSTLY_UPRIGHT = (2.9, 3.4, 4.0, 4.8), 0.2
+# Under this score, eyes that are turned over are not considered.
+_RIVAL = 0.7
 
 
 class Detection(NamedTuple):
@@ -55,7 +72,7 @@ class Detection(NamedTuple):
 async def detect(
     network: FaceNetwork, photo: Photo, hint: Sequence[float] | None, min_eye_distance: float
 ) -> Detection | None:
-    """The face nearest the landmarks `hint`, or without them the one nearest the centre, whichever way up it is.
+    """Return the face nearest the landmarks `hint`, or else nearest the centre, whichever way up it is.
 
     A face that is far too small for `min_eye_distance` keeps its first, rough landmarks.
     """
@@ -64,8 +81,13 @@ async def detect(
     target = _middle(photo) if hint is None else _box_of(hint)[0]
     for turn in (1, *_QUARTER_TURNS):
         if face := face or await search.anywhere(target, turn):
-            return await (search.levelled(face) if search.is_clear(face) else search.from_each_side(face))
-    return None
+            break
+    if face and search.is_clear(face):
+        return await search.levelled(face)
+    face = face and await search.from_each_side(face)
+    if face and (face.score >= _CLEAR or abs(cmath.phase(face.eye_line)) < math.pi / 4):
+        return face
+    return await search.harder(face, hint, target) if network.is_discerning else face
 
 
 async def other_faces(network: FaceNetwork, photo: Photo, face: Detection) -> list[Detection]:
@@ -78,7 +100,9 @@ async def other_faces(network: FaceNetwork, photo: Photo, face: Detection) -> li
             abs(seen.centre - each.centre) > 0.4 * each.height for each in faces
         ):
             close = await search.closer(seen)
-            if close and close.height > 0.5 * face.height and search.is_clear(close):
+            if not (close and search.is_clear(close)):
+                close = await search.pair_near(seen.landmarks) if network.is_discerning else None
+            if close and close.height > 0.5 * face.height and abs(close.centre - face.centre) > 0.4 * face.height:
                 faces.append(close)
     return faces[1:]
 
@@ -99,6 +123,8 @@ class _Search:
     photo: Photo
     # Faces with closer eyes get no close-up.
     least_eye_distance: float
+    # What the views of the whole photo showed, however faintly.
+    seen: list[Detection] = field(default_factory=list)
 
     async def near(self, hint: Sequence[float]) -> Detection | None:
         hinted = Detection(tuple(hint), 0, *_box_of(hint))
@@ -119,6 +145,7 @@ class _Search:
         best = None
         for number, (shape, extent) in enumerate(self._whole_views(turn)):
             face = next(await self.look(_middle(self.photo), extent, shape, target, turn), None)
+            self.seen.extend([face] if face else [])
             if face is None or (best is not None and abs(face.centre - target) >= abs(best.centre - target)):
                 continue
             if number == 0:
@@ -189,6 +216,71 @@ class _Search:
             face = upright
         return face
 
+    async def harder(self, turned: Detection | None, hint: Sequence[float] | None, target: complex) -> Detection | None:
+        """Search a photo that has shown no face, or only a doubtful one that is `turned`. Most such have a mask."""
+        extent = _ROOMY_COVER * max(self.photo.width, self.photo.height)
+        roomy = next(await self.look(_middle(self.photo), extent, _ROOMY, target, 1), None)
+        self.seen.extend([roomy] if roomy else [])
+        face = turned
+        if roomy and roomy.score >= max(_CLEAR_WITH_ROOM, turned.score if turned else 0):
+            pair = await self.pair_near(roomy.landmarks)
+            face = pair if pair and _offset(roomy.landmarks, pair) < MOST_OFFSET else roomy
+        if (face := face or await self.by_eyes_alone(hint)) is None:
+            return None
+        # Without a mouth, a face looks much the same when it is turned over.
+        other = await self.pair_near((*face.landmarks[2:4], *face.landmarks[:2]))
+        is_rival = other and other.score >= _RIVAL and await self._uprightness(other) > await self._uprightness(face)
+        return other if is_rival else face
+
+    async def by_eyes_alone(self, hint: Sequence[float] | None) -> Detection | None:
+        """Find a face of which little but the eyes can be seen."""
+        width, height = self.photo.width, self.photo.height
+        faint = sorted(self.seen, key=lambda face: (face.turn != 1, -face.score))[:_FAINT_FACES]
+        starts = [*([hint] if hint else []), *(face.landmarks for face in faint)]
+        for across, down in _GUESSES + _FOR_STRIPS * (width > 2 * height):
+            starts.append(((width - width / across) / 2, down * height, (width + width / across) / 2, down * height))
+        for eyes in starts:
+            if face := await self.pair_near(eyes):
+                return face
+        return None
+
+    async def pair_near(self, eyes: Sequence[float]) -> Detection | None:
+        """Draw a face around where the eyes may be, and follow the detector until it is sure of them or gives up."""
+        for number in range(_LOOKS):
+            face = await self._at_eyes(eyes, _TO_FIND)
+            if face is None or (number and face.score < _HOPELESS):
+                return None
+            moved, eyes = _offset(eyes, face), face.landmarks
+            if moved < _SETTLED:
+                break
+        else:
+            return None
+        is_pair = covered.shows_both_eyes(self.photo, eyes) and face.score + self._pattern(face) / 2 >= _BOTH_EYES
+        if not is_pair or abs(face.eye_line) < _LEAST_DISTANCE:
+            return None
+        for _ in range(2):
+            face = await self._at_eyes(face.landmarks, _TO_PLACE) or face
+        return face._replace(landmarks=covered.as_frontal(face.landmarks))
+
+    async def _uprightness(self, face: Detection) -> float:
+        """Return a score that is higher for eyes whose brows are above them."""
+        views = [await self._at_eyes(face.landmarks, span) for span in _TO_ORIENT]
+        views.append(await self._at_eyes(face.landmarks, _TO_FIND, drawn=False))
+        *drawn, plain = (view.score if view else FAINTEST for view in views)
+        return sum(drawn) + plain / 2 + _MOSTLY_UPRIGHT * math.cos(cmath.phase(face.eye_line))
+
+    async def _at_eyes(self, eyes: Sequence[float], span: float, *, drawn: bool = True) -> Detection | None:
+        """Return the face in a close-up that is `span` eye distances high, with or without a drawn lower half."""
+        left, line = complex(*eyes[:2]), complex(*eyes[2:4]) - complex(*eyes[:2])
+        distance, middle = abs(line), left + line * (0.5 + covered.MIDDLE)
+        if not _LEAST_DISTANCE / 2 < distance < max(self.photo.width, self.photo.height):
+            return None
+        view = self._view(middle, span * distance, CLOSE_UP, line / distance)
+        pixels = self.photo.warp(*view, exact=False)
+        if drawn:
+            pixels = covered.with_drawn_face(pixels, self.photo, view[0], distance)
+        return next(_nearest_first(await View(pixels, large=True), middle, view[0]), None)
+
     def _tiny(self, face: Detection) -> bool:
         return abs(face.eye_line) < self.least_eye_distance
 
@@ -212,21 +304,23 @@ class _Search:
     async def look(
         self, middle: complex, extent: float, shape: Shape, target: complex, turn: complex, *, large: bool = False
     ) -> Iterator[Detection]:
-        """The faces in an input whose long side covers `extent` pixels around `middle`. Nearest `target` first."""
+        """Return the faces in a view of the photo, those nearest `target` first."""
+        view = self._view(middle, extent, shape, turn)
+        return _nearest_first(await View(self.photo.warp(*view, exact=False), large), target, view[0])
+
+    def _view(self, middle: complex, extent: float, shape: Shape, turn: complex) -> tuple[Affine, int, int]:
+        """Return the view, width and height of an input whose long side covers `extent` pixels around `middle`."""
         fixed, step = self.network.fixed_shape, self.network.step
-        factor = extent / (min(fixed) if fixed else max(shape))
+        factor = turn * extent / (min(fixed) if fixed else max(shape))
         height, width = fixed or (step * max(1, math.ceil(side / step)) for side in shape)
-        # Detectors count from the outer corner of the first pixel.
-        corner = middle - turn * factor * complex(width, height) / 2
-        view = Affine.similarity(turn * factor, corner + turn * factor * complex(0.5, 0.5))
-        candidates = await View(self.photo.warp(view, width, height, exact=False), large)
-        return _nearest_first(candidates, target, corner, turn, factor)
+        return Affine.similarity(factor, middle - factor * complex(width - 1, height - 1) / 2), width, height
 
 
-def _nearest_first(
-    found: Candidates, target: complex, corner: complex, turn: complex, factor: float
-) -> Iterator[Detection]:
-    """The input's point z is the photo's corner + turn × factor × z."""
+def _nearest_first(found: Candidates, target: complex, view: Affine) -> Iterator[Detection]:
+    """Yield the faces that the candidates are of, in the photo's coordinates."""
+    # Detectors count from the outer corner of the first pixel.
+    corner, factor = complex(*view.at(-0.5, -0.5)), view.scale
+    turn = complex(view.a, view.d) / factor
     heights, centres = found.places[:, 0].real, found.places[:, 1]
     distances = abs(centres - (target - corner) / (turn * factor))
     while len(distances) and distances[nearest := distances.argmin()] < np.inf:
