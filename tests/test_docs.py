@@ -8,12 +8,15 @@ import shlex
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import click
 import pytest
+import torch
 from PIL import Image
 from support import ROOT, cli, face_model, run
+from torch import nn
 
 import ocularshards
 from ocularshards.cli import main
@@ -125,7 +128,8 @@ def follow(page):
     text, outputs = (ROOT / page).read_text(), []
     short = ["--net", "squeezenet", "--init", "scratch", "--batch-size", 8, "--max-steps", 2]
     for name, *arguments in commands_in(text):
-        outputs.append(cli(name, *arguments, *(short if name == "train" else []), trusting=False))
+        less = short[4:] if "face.onnx" in arguments else short
+        outputs.append(cli(name, *arguments, *(less if name == "train" else []), trusting=False))
     return "\n".join([*outputs, *(run(sys.executable, "-c", code) for code in python_in(text))])
 
 
@@ -148,6 +152,13 @@ def write_tutorial_photos(folder):
             path.rename(person / f"{shot:02d}.jpg")
 
 
+def trainable_face_model(path):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv2d(3, 8, 16, 16), nn.PReLU(8), nn.Conv2d(8, 16, 7), nn.Flatten()).eval()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(network, (torch.zeros(1, 3, 112, 112),), path, dynamo=False)
+
+
 def write_tutorial_eyes(folder):
     ufpr.write_eyes(folder / "drawn", 7, 96)
     (folder / "eyes").mkdir()
@@ -159,7 +170,7 @@ def write_tutorial_eyes(folder):
 def test_the_tutorial_from_eye_images_ends_in_a_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_tutorial_eyes(tmp_path)
-    face_model(tmp_path / "face.onnx", ["N", 3, 112, 112])
+    trainable_face_model(tmp_path / "face.onnx")
     output = follow(TUTORIALS[1])
     assert "105 faces, 210 crops, 7 identities" in output
     assert "With only 2 subject(s)" in output and "clearly better" not in output
