@@ -45,6 +45,7 @@ def _races(settings: Settings, stages: tuple[str, ...]) -> Iterator[Race]:
 @click.option(
     "--peers-python", type=_EXISTING, help="The Python of an environment with litdata, mosaicml-streaming, simplejpeg."
 )
+@click.option("--peer", "peers", multiple=True, help="Only this reader beside ours in the S3 races, such as LitData.")
 @click.option("--weed", type=_EXISTING, help="SeaweedFS's program, which serves S3. Default: the one on PATH.")
 @click.option(
     "--count",

@@ -9,7 +9,8 @@ from bench.epoch import Batch, Job
 
 def _import_client(job: Job) -> None:
     if job.source.startswith("s3://"):
-        import_module("s3fs")
+        for name in ("obstore.store", "botocore.session"):
+            import_module(name)
 
 
 def decoded(job: Job) -> Iterator[Batch]:

@@ -17,7 +17,6 @@ from bench.proxy import proxy
 from bench.timing import OURS, Measure, Race, Settings, measured
 from ocularshards import ShardSet
 from ocularshards.base.threads import usable_cores
-from ocularshards.shards.format import MANIFEST
 
 # The seconds that each request waits, and the bytes a second that all answers share.
 _CONDITIONS = {"plain": (0.0, None), "30 ms": (0.03, None), "30 ms and 50 MB/s": (0.03, 50e6)}
@@ -29,8 +28,8 @@ _MEASURES: list[Measure[Epoch]] = [
     Measure("stream-cpu", "CPU seconds", lambda run: run.cpu_seconds, cost=True),
 ]
 _WEBDATASET = "webdataset"
-# Where our set is in the bucket. webdataset reads the same tars.
-_SET = "set"
+# Where our pushed copy is in the bucket, and the plain tars that webdataset reads.
+_PUSHED, _SET = "pushed", "set"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,15 +50,17 @@ def _survey(settings: Settings) -> tuple[dict[str, str], dict[str, str]]:
     """The version of each peer that can run, and the reason for each that cannot."""
     versions, missing = {}, {}
     for name, peer in _PEERS.items():
-        if settings.peers_python is None:
-            missing[name] = "no --peers-python was given"
+        if settings.peers_python is None or not settings.wants_peer(name):
+            missing[name] = "no --peers-python was given" if settings.wants_peer(name) else "--peer leaves it out"
             continue
         code = f"import importlib.metadata, {peer.module}; print(importlib.metadata.version({peer.package!r}))"
         try:
             versions[name] = epoch.isolated(settings.peers_python, "-c", code, scratch=settings.scratch)
         except RuntimeError as error:
             missing[name] = f"--peers-python cannot import it: {str(error).splitlines()[-1]}"
-    if shutil.which("curl"):
+    if not settings.wants_peer(_WEBDATASET):
+        missing[_WEBDATASET] = "--peer leaves it out"
+    elif shutil.which("curl"):
         versions[_WEBDATASET] = importlib.metadata.version(_WEBDATASET)
     else:
         missing[_WEBDATASET] = "curl is not installed"
@@ -81,7 +82,7 @@ def _contenders(settings: Settings, shards: ShardSet, store: s3.Store, decode: b
     size, label_sum = shards.manifest.options.size if decode else None, int(shards.labels.sum())
     urls = store.signed(f"{_SET}/{path.name}" for path in shards.paths)
     return {
-        OURS: contender(f"bench.readers:{'decoded' if decode else 'jpegs'}", _SET),
+        OURS: contender(f"bench.readers:{'decoded' if decode else 'jpegs'}", _PUSHED),
         **{name: contender(f"{p.module}:read", p.package, settings.peers_python) for name, p in _PEERS.items()},
         _WEBDATASET: contender("bench.baselines.peers.wds:read", _SET),
     }
@@ -108,8 +109,10 @@ def races(settings: Settings) -> Iterator[Race]:
         tempfile.TemporaryDirectory(dir=settings.scratch) as folder,
         s3.serving(Path(weed), Path(folder, "s3")) as store,
     ):
-        names = [MANIFEST, *(file.name for file in shards.manifest.files)]
-        store.upload((shards.paths[0].parent / name for name in names), _SET)
+        pushing = ("-m", "ocularshards", "push", shards.paths[0].parent.absolute(), f"s3://{s3.BUCKET}/{_PUSHED}")
+        epoch.isolated(sys.executable, *pushing, scratch=settings.scratch, variables=store.variables)
+        if _WEBDATASET not in missing:
+            store.upload(shards.paths, _SET)
         for name, peer in _PEERS.items():
             if settings.peers_python and name not in missing:
                 _upload_converted(peer, settings.peers_python, shards, store, settings.scratch)

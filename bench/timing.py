@@ -30,9 +30,13 @@ class Settings:
     repeats: int
     cases: tuple[str, ...]
     recipe: str = "paper"
+    peers: tuple[str, ...] = ()
 
     def wants(self, case: str) -> bool:
         return not self.cases or any(part in case for part in self.cases)
+
+    def wants_peer(self, name: str) -> bool:
+        return not self.peers or name in self.peers
 
     def trainings(self, usual_batch_sizes: Sequence[int]) -> Iterator[tuple[TrainOptions, int, str]]:
         """Each network at each batch size: its options, that size, and the name of the case."""

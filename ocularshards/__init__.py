@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from ocularshards.shards.inspect import info, verify
     from ocularshards.shards.shardset import ShardSet, stream
     from ocularshards.shards.sheets import preview
+    from ocularshards.shards.transfer import push
     from ocularshards.training.prefetch import prefetch
     from ocularshards.training.run import train
     from ocularshards.training.tuning import tune
@@ -69,6 +70,7 @@ __all__ = [
     "overlap",
     "prefetch",
     "preview",
+    "push",
     "search",
     "split",
     "stream",
@@ -105,6 +107,7 @@ _HOMES = {
     "load_model": ("models.model", "eval"),
     "prefetch": ("training.prefetch", "train"),
     "preview": ("shards.sheets", None),
+    "push": ("shards.transfer", None),
     "stream": ("shards.shardset", None),
     "train": ("training.run", "train"),
     "tune": ("training.tuning", "train"),

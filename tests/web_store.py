@@ -24,11 +24,13 @@ class Handler(BaseHTTPRequestHandler):
         compressed = name.endswith(server.compresses) and "gzip" in self.headers.get("Accept-Encoding", "")
         ranges = server.ranges(name) if callable(server.ranges) else server.ranges
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "") if ranges and not compressed else None
-        data = data[int(span[1]) : int(span[2]) + 1] if span else data
+        size, data = len(data), data[int(span[1]) : int(span[2]) + 1] if span else data
         fault = server.fault(self.path)
         if isinstance(fault, int):
             return self.send_error(fault)
         self.send_response(206 if span else 200)
+        if span:
+            self.send_header("Content-Range", f"bytes {span[1]}-{int(span[1]) + len(data) - 1}/{size}")
         if compressed:
             data = gzip.compress(data, 1)
             self.send_header("Content-Encoding", "gzip")
@@ -39,7 +41,10 @@ class Handler(BaseHTTPRequestHandler):
         elif fault:
             data, self.close_connection = data[: len(data) // 2], True
         with server.lock:
-            server.served[name] += len(data)
+            # obstore hangs up on a whole file where it has asked for a part.
+            is_refused = self.headers["Range"] and not span and "object_store" in self.headers["User-Agent"]
+            (server.refused if is_refused else server.served)[name] += len(data)
+            server.agents.add(self.headers["User-Agent"].partition("/")[0])
         with suppress(ConnectionError):
             self.wfile.write(data)
         if fault == "stall":
@@ -57,7 +62,7 @@ class Server(ThreadingHTTPServer):
 
     @property
     def shard_bytes(self):
-        return sum(size for name, size in self.served.items() if name.endswith(".tar"))
+        return sum(size for name, size in self.served.items() if ".tar" in name)
 
 
 @contextmanager
@@ -69,6 +74,7 @@ def serving(folder, *, ranges=True, compresses=(), fault=lambda path: None):
     with Server(("127.0.0.1", 0), Handler) as server:
         server.folder, server.ranges, server.compresses, server.fault = folder, ranges, compresses, fault
         server.served, server.lock, server.stalled = Counter(), threading.Lock(), threading.Event()
+        server.refused, server.agents = Counter(), set()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

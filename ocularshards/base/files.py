@@ -35,7 +35,7 @@ def local_path(location: StrPath) -> Path:
     """Return the path of a file or folder that the user has named, and refuse a URL."""
     if is_url(location):
         raise OcularshardsError(
-            f"{without_secrets(location)} is a URL. Only a set can be read from one, and nothing is written to one. "
+            f"{without_secrets(location)} is a URL. Only a set can be read from one, and only `push` writes to one. "
             "Name a local path."
         )
     # It is not quoted, because it may hold a password.
@@ -87,7 +87,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def guard_output(out: Path, names: Iterable[str] | None = None, *, ours: bool) -> None:
-    """The one guard on outputs: a command may replace what it wrote earlier, and nothing else.
+    """Refuse an output that would replace anything but what the command wrote earlier.
 
     Args:
         out: The file or folder that the user has named.
@@ -106,7 +106,7 @@ def guard_output(out: Path, names: Iterable[str] | None = None, *, ours: bool) -
 
 
 def guard_file(path: Path, *suffixes: str, mark: str = SIGNATURE) -> None:
-    """For an output file, which is ours if it has the `mark` near its start or end."""
+    """Refuse an output file with another suffix, or one that exists and lacks the `mark` near its start or end."""
     if path.suffix.lower() not in suffixes:
         raise OcularshardsError(f"{path} must end in {' or '.join(suffixes)}.")
     ends = b""
@@ -182,12 +182,12 @@ _MOUNTS = Path("/proc/self/mounts")
 
 
 def home_cache() -> Path:
-    """For what every node should see."""
+    """Return the folder for what every node should see."""
     return Path.home() / ".cache/ocularshards"
 
 
 def node_cache() -> Path:
-    """A folder that only this user can open, in the first of $TMPDIR, /var/tmp and /tmp that is on a local disk."""
+    """Return this user's private folder in the first of $TMPDIR, /var/tmp and /tmp that is on a local disk."""
     if not _MOUNTS.exists():
         return home_cache()
     named = (os.environ.get("TMPDIR"), "/var/tmp", "/tmp", "/dev/shm")
@@ -204,7 +204,7 @@ def node_cache() -> Path:
 
 
 def _file_system(path: Path) -> str:
-    """The type of the last mount that `path` lies under."""
+    """Return the type of the last mount that `path` lies under."""
     kind, path = "", path.resolve()
     for line in _MOUNTS.read_text(errors="replace").splitlines():
         _, point, mounted, *_ = line.split()

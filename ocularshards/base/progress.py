@@ -64,5 +64,5 @@ class Progress:
 
 
 def silence_pillow() -> None:
-    """For a process of our own. What matters of a photo's oddities is in its status."""
+    """Hide Pillow's warnings in a process of our own. What matters of a photo's oddities is in its status."""
     warnings.filterwarnings("ignore", module=r"PIL\.")

@@ -42,7 +42,7 @@ def decode[T](text: bytes | str, kind: type[T], newest: int, where: object) -> T
 
 
 def changed_fields(before: object, now: object) -> list[str]:
-    """A phrase for each field, however deep, in which two records differ."""
+    """Return a phrase for each field, however deep, in which two records differ."""
     old, new = (by_dotted_key(msgspec.to_builtins(record)) for record in (before, now))
     return [
         f"{key} was {_short(old.get(key))} and is now {_short(new.get(key))}"
@@ -63,7 +63,7 @@ def by_dotted_key(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]
 
 
 def checked(name: str, value: Any, annotation: Any) -> Any:
-    """`value` as the type that `annotation` names. A refusal calls it `name`."""
+    """Return `value` as the type that `annotation` names. A refusal calls it `name`."""
     if isinstance(value, os.PathLike) and Path in get_args(annotation):
         return value
     if isinstance(value, list | tuple):
@@ -78,13 +78,13 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
 
 
 def check_fields(record: Any, name_of: Callable[[str], str] = str) -> dict[str, Any]:
-    """The checked value of each field of a record that Python code has made."""
+    """Return the checked value of each field of a record that Python code has made."""
     fields = annotations_of(type(record))
     return {name: checked(name_of(name), getattr(record, name), annotation) for name, annotation in fields.items()}
 
 
 def record_from[T](kind: type[T], table: Any, prefix: str = "") -> T:
-    """A record from nested tables, such as TOML's. Refusals name the dotted key."""
+    """Make a record from nested tables, such as TOML's. Refusals name the dotted key."""
     if not isinstance(table, Mapping):
         raise OcularshardsError(f"{prefix.rstrip('.')} must be a table of keys, not {table!r}.")
     fields, values = annotations_of(kind), {}
@@ -104,7 +104,7 @@ def annotations_of(kind: type) -> dict[str, Any]:
 
 
 def type_of(annotation: Any) -> inspect.Type:
-    """What msgspec makes of an annotation, apart from its allowing None or a path."""
+    """Return what msgspec makes of an annotation, apart from its allowing None or a path."""
     found = inspect.type_info(_without_path(annotation))
     if isinstance(found, inspect.UnionType):
         parts = [part for part in found.types if not isinstance(part, inspect.NoneType)]

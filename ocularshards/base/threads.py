@@ -17,7 +17,7 @@ def usable_cores() -> int:
 
 
 def map_ahead[T, R](function: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[R]:
-    """As `map`, with the next few results made meanwhile. Default: a thread for each core, and at most eight."""
+    """Yield as `map` does, and make the next few results meanwhile. Default: a thread a core, and at most eight."""
     threads = threads or min(8, usable_cores())
     if threads == 1:
         yield from map(function, items)

@@ -67,6 +67,17 @@ def verify(folder: str) -> None:
     )
 
 
+@command("ocularshards push train-set s3://bucket/train-set")
+@click.argument("folder", metavar="SET")
+@click.argument("url")
+def push(folder: str, url: str) -> None:
+    """Upload a set, compressed, for streaming.
+
+    After an interruption, the same command goes on from the files that have arrived.
+    """
+    click.echo(f"{without_secrets(url)} holds all {ocularshards.push(folder, url).counts.crops:,} crops.")
+
+
 @command("ocularshards preview train-set sheet.png")
 @click.argument("folder", metavar="SET")
 @click.argument("sheet", metavar="SHEET.png")

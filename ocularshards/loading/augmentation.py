@@ -41,7 +41,7 @@ DRAWS = len(Draws._fields)
 
 
 class Augmentation(Record, frozen=True):
-    """Each amount is the most that is drawn. The defaults change nothing."""
+    """How much crops are varied. Each amount is the most that is drawn. The defaults change nothing."""
 
     # The largest rotation, in degrees.
     turn: Annotated[float, Meta(ge=0, le=180)] = 0.0
@@ -74,7 +74,7 @@ class Augmentation(Record, frozen=True):
         check_fields(self)
 
     def arguments(self, draws: NDArray[np.float64], size: int) -> dict[str, NDArray[Any]]:
-        """A row for each crop, for the operators that are switched on."""
+        """Return the arguments of the operators that are switched on, with a row for each crop."""
         draw = Draws(*draws.T)
         found: dict[str, NDArray[Any]] = {}
         if self.random_crop:
@@ -104,7 +104,7 @@ class Augmentation(Record, frozen=True):
         return found
 
     def _matrices(self, draw: Draws, size: int) -> Floats:
-        """N × 2 × 3: a turn and a zoom about the middle, and a shift."""
+        """Return N × 2 × 3 matrices: a turn and a zoom about the middle, and a shift."""
         angle = np.radians(self.turn * _signed(draw.turn))
         zoom = 1 + self.scale * _signed(draw.scale)
         cos, sin, middle = np.cos(angle) * zoom, np.sin(angle) * zoom, size / 2
@@ -115,5 +115,5 @@ class Augmentation(Record, frozen=True):
 
 
 def _signed(uniform: Floats) -> Floats:
-    """From [0, 1) to [−1, 1)."""
+    """Map from [0, 1) to [−1, 1)."""
     return 2 * uniform - 1

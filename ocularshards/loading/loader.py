@@ -1,7 +1,8 @@
 """Batches of a set as torch tensors, through DALI."""
 
 from collections.abc import Generator, Iterator, Sequence
-from itertools import cycle
+from dataclasses import fields
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from ocularshards.loading.augmentation import DRAWS, Augmentation
 from ocularshards.loading.batches import JpegBatches
 from ocularshards.options import Decoder
 from ocularshards.shards.format import Geometry
-from ocularshards.shards.read import Reader, Rows
+from ocularshards.shards.read import PickingReader, Rows
 from ocularshards.shards.shardset import MEAN, STD, Data, SetUnion
 
 # A batch's JPEGs, their labels, and the arguments of their augmentation.
@@ -30,7 +31,7 @@ Inputs = tuple[list[bytes], NDArray[np.integer], dict[str, NDArray[Any]]]
 
 
 def empty_batch(crops: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Channels-last images in the type that the pipeline gives on `device`, and labels."""
+    """Return channels-last images in the type that the pipeline gives on `device`, and labels."""
     kind = torch.float16 if device.type == "cuda" else torch.float32
     images = torch.empty(crops, size, size, 3, dtype=kind, device=device).permute(0, 3, 1, 2)
     return images, torch.empty(crops, dtype=torch.int64, device=device)
@@ -68,7 +69,7 @@ class Feed:
             feed_ndarray(output.as_tensor(), target, stream)
 
     def read(self, crops: int, size: int) -> tuple[Tensor, Tensor]:
-        """The next batch, in tensors of its own. On the CPU those are DALI's, which it does not use again."""
+        """Return the next batch in tensors of its own. On the CPU those are DALI's, which it does not use again."""
         if self._device.type == "cpu":
             images, labels = (from_dlpack(output.as_tensor()) for output in self._pipeline.run())
             return images.permute(0, 3, 1, 2), labels
@@ -124,22 +125,10 @@ class Loader:
         decoder: Decoder = "hybrid",
         threads: int | None = None,
     ):
+        arguments = locals()
         self.device = torch.device(device) if device else _usual_device()
         check_dali(self.device)
-        self.batches = JpegBatches(
-            data,
-            batch_size,
-            seed=seed,
-            step=step,
-            rank=rank,
-            world_size=world_size,
-            rows=rows,
-            labels=labels,
-            held_out=held_out,
-            window=window,
-            cache=cache,
-            cache_limit=cache_limit,
-        )
+        self.batches = JpegBatches(**{field.name: arguments[field.name] for field in fields(JpegBatches)})
         self.step, self.order, self.window = step, self.batches.order, self.batches.window
         geometry = self.batches.sets.geometry
         augmentation = augmentation or Augmentation()
@@ -182,24 +171,32 @@ def _augmented(batches: JpegBatches, first: int, augmentation: Augmentation | No
 
 
 class SequentialLoader:
-    """Each of `rows` exactly once, unchanged, however often it is iterated to its end. The last batch may be short."""
+    """Each of `rows` exactly once, unchanged, however often it is iterated to its end. The last batch may be short.
+
+    The crops come in the order of their blocks.
+    """
 
     def __init__(
         self,
-        reader: Reader,
+        sets: SetUnion,
         rows: Rows,
         labels: NDArray[np.integer],
-        geometry: Geometry,
         batch_size: int,
         device: torch.device,
         decoder: Decoder,
     ):
-        parts = [slice(at, at + batch_size) for at in range(0, len(rows), batch_size)]
-        self._counts, self._size = [len(rows[part]) for part in parts], geometry.size
-        if parts:
-            jpegs = reader.batches((rows[part] for part in cycle(parts)), ahead=min(2, len(parts) - 1))
-            inputs: Iterator[Inputs] = ((each, labels[part], {}) for each, part in zip(jpegs, cycle(parts)))
-            self._feed = Feed(inputs, [], geometry, self._counts[0], device, decoder, None)
+        self._counts = [min(batch_size, len(rows) - at) for at in range(0, len(rows), batch_size)]
+        self._size = sets.geometry.size
+        if self._counts:
+            inputs = self._sweeps(PickingReader(sets.layout), rows, labels)
+            self._feed = Feed(inputs, [], sets.geometry, self._counts[0], device, decoder, None)
+
+    def _sweeps(self, reader: PickingReader, rows: Rows, labels: NDArray[np.integer]) -> Iterator[Inputs]:
+        while True:
+            crops = (crop for places, jpegs in reader.scan(rows) for crop in zip(jpegs, places, strict=True))
+            for count in self._counts:
+                jpegs, places = zip(*islice(crops, count), strict=True)
+                yield list(jpegs), labels[list(places)], {}
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for crops in self._counts:
@@ -207,7 +204,7 @@ class SequentialLoader:
 
 
 def check_dali(device: torch.device) -> None:
-    """DALI runs wherever torch does, unless it is built for a later CUDA."""
+    """Refuse a DALI that is built for a later CUDA than the driver runs."""
     # Its digits are those of a version like 13.4.92.
     cuda = int(str(dali.__cuda_version__)[:2])
     if device.type != "cuda" or cuda <= (torch_cuda() or 0):
@@ -226,7 +223,7 @@ def define(
     decoder: Decoder | None,
     device_id: int | None,
 ) -> Pipeline:
-    """Each batch holds JPEGs, labels, then the named arguments. Without a `decoder`, all of it runs on the CPU.
+    """Define the pipeline for batches of JPEGs, labels and the named arguments. Without a `decoder` it uses no GPU.
 
     It gives HWC images, float16 on a GPU (which holds the normalised values exactly) and float32 on the CPU.
     """

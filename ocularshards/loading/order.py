@@ -59,7 +59,7 @@ class Order:
         return self.size // self.batch_size
 
     def share(self, rank: int, world_size: int) -> range:
-        """A rank's places in the global batch. Shares differ by one where the ranks do not divide it."""
+        """Return a rank's places in the global batch. Shares differ by one where the ranks do not divide it."""
         return range(self.batch_size * rank // world_size, self.batch_size * (rank + 1) // world_size)
 
     def crops(self, step: int, share: range) -> NDArray[np.int32]:
@@ -71,24 +71,24 @@ class Order:
         return crops
 
     def draws(self, step: int, share: range, count: int) -> NDArray[np.float64]:
-        """`count` uniform numbers for each crop, which depend on its place in the epoch and on nothing else."""
+        """Return `count` uniform numbers for each crop, which depend only on its place in the epoch."""
         epoch, batch = divmod(step, self.steps_per_epoch)
         bits = np.random.PCG64([self.seed, epoch, 1])
         bits.advance((batch * self.batch_size + share.start) * count)
         return np.random.Generator(bits).random((len(share), count))
 
     def share_read(self, share: range) -> float:
-        """How much of an epoch is in the lanes that fill these places."""
+        """Return how much of an epoch is in the lanes that fill these places."""
         return sum(len(places) for _, places in self._lanes(share)) / self.batch_size
 
     def blocks_of(self, share: range, epoch: int) -> NDArray[np.int64]:
-        """Blocks that `share` reads in an epoch, so that each block is that of one share alone."""
+        """Return blocks that `share` reads in an epoch, so that each block is that of one share alone."""
         order = self._epoch(epoch)
         places = np.minimum(order.starts[:-1] // self.steps_per_epoch, self.batch_size - 1)
         return order.blocks[(share.start <= places) & (places < share.stop)]
 
     def _lanes(self, share: range) -> Iterator[tuple[int, range]]:
-        """Those that fill some of `share`, each with all its places."""
+        """Yield the lanes that fill some of `share`, each with all its places."""
         for lane, (start, stop) in enumerate(pairwise(self._edges.tolist())):
             if start < share.stop and stop > share.start:
                 yield lane, range(start, stop)
@@ -105,7 +105,7 @@ class Order:
         return self._last_epoch
 
     def _table(self, epoch: _Epoch, first: int, share: range) -> NDArray[np.int32]:
-        """The crops of some batches from the epoch's `first` on: batches × places of `share`."""
+        """Return the crops of some batches from the epoch's `first` on: batches × places of `share`."""
         steps, columns = min(_TABLE_STEPS, self.steps_per_epoch - first), []
         for lane, places in self._lanes(share):
             start = places.start * self.steps_per_epoch + first * len(places)
@@ -114,7 +114,7 @@ class Order:
         return np.concatenate(columns, axis=1)
 
     def _stretch(self, epoch: _Epoch, lane: int, start: int, stop: int) -> NDArray[np.int32]:
-        """A part of the epoch's sequence."""
+        """Return a part of the epoch's sequence."""
         first, last = np.searchsorted(epoch.starts, (start, stop - 1), "right") - 1
         parts = []
         for at in range(first, last + 1):

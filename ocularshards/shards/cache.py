@@ -14,7 +14,7 @@ from ocularshards.base.files import StrPath, local_path, locked, node_cache
 from ocularshards.base.records import checked
 from ocularshards.options import Gigabytes
 
-# Files whose names end so are small and needed once an epoch. They outlast the others, up to a share of the limit.
+# Files whose names end so hold the crops of validation. They outlast the others, up to a share of the limit.
 KEPT, _KEPT_SHARE = ".kept", 0.2
 # A full cache is emptied down to this share, so that it is not listed for every file.
 _EMPTIED_TO = 0.9
@@ -27,7 +27,7 @@ _PAGE = 4096
 
 
 class Cache:
-    """The files that were used longest ago make room for new ones. Nothing is synced: readers check every byte.
+    """A folder in which the files that were used longest ago make room. Nothing is synced: readers check every byte.
 
     Args:
         folder: Default: on the node's own disk.
@@ -45,7 +45,7 @@ class Cache:
 
     @property
     def limit(self) -> int:
-        """In bytes. A disk with less room lowers it."""
+        """Return the limit in bytes. A disk with less room lowers it."""
         if self._limit is None:
             self._make_folder()
             with self._lock, locked(self._files / ".lock"):
@@ -54,7 +54,7 @@ class Cache:
         return self._limit
 
     def find(self, name: str) -> str | None:
-        """The file's path, if it is here. That counts as a use."""
+        """Return the file's path, if it is here. That counts as a use."""
         path = f"{self._files}/{name}"
         try:
             os.utime(path)
@@ -66,7 +66,7 @@ class Cache:
         (self._files / name).unlink(missing_ok=True)
 
     def fetching(self, name: str) -> AbstractContextManager[None]:
-        """A lock under which one of the node's processes fetches a file, while the others wait."""
+        """Return the lock under which one of the node's processes fetches a file, while the others wait."""
         self._make_folder()
         return locked(self._files / f".{name}.lock")
 
@@ -76,7 +76,7 @@ class Cache:
 
     @contextmanager
     def adding(self, name: str, size: int) -> Iterator[BinaryIO]:
-        """A file to write `size` bytes into. It gets its name once the block has ended without an error."""
+        """Yield a file to write `size` bytes into. It gets its name once the block has ended without an error."""
         # It has its full size from the start, so that it counts. One that a kill leaves is evicted like any other.
         partial = self._files / f"{name}~{secrets.token_hex(4)}"
         try:
@@ -101,7 +101,7 @@ class Cache:
         self._files.mkdir(parents=True, exist_ok=True, mode=0o700)
 
     def _reserve(self, size: int) -> None:
-        """The file .bytes holds no less than the size of all the others, so that they need not be listed each time."""
+        """Enter `size` more bytes in the file .bytes, which spares us listing all the others each time."""
         descriptor = os.open(self._files / ".bytes", os.O_RDWR | os.O_CREAT, 0o600)
         with os.fdopen(descriptor, "r+b", buffering=0) as ledger:
             used = int.from_bytes(ledger.read(8) or b"\xff" * 8)
@@ -114,7 +114,7 @@ class Cache:
             ledger.write((used + self._reserved).to_bytes(8))
 
     def _tidy(self, wanted: int) -> int:
-        """Set the limit, and evict until `wanted` more bytes fit. Returns the bytes that are left in use."""
+        """Set the limit, and evict until `wanted` more bytes fit. Return the bytes that are left in use."""
         files = []
         with os.scandir(self._files) as entries:
             for entry in entries:

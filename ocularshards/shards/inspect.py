@@ -26,7 +26,7 @@ def summary(manifest: Manifest) -> dict[str, Any]:
 
 
 def info(folder: StrPath) -> dict[str, Any]:
-    """The counts and options of a set.
+    """Return the counts and options of a set.
 
     Args:
         folder: The set's folder or URL.
@@ -35,7 +35,7 @@ def info(folder: StrPath) -> dict[str, Any]:
 
 
 def verify(folder: StrPath) -> Manifest:
-    """Check every byte of a set against its manifest. Raises an error that names each file that differs.
+    """Check every byte of a set against its manifest, and raise an error that names each file that differs.
 
     Args:
         folder: The set's folder or URL.

@@ -8,30 +8,52 @@ import math
 import os
 import sys
 import weakref
-from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
-from pathlib import Path
-from typing import NamedTuple
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
-from ocularshards.base.threads import Background
+from ocularshards.base.memory import Allocate, shared_arrays
+from ocularshards.base.threads import Background, map_ahead
 from ocularshards.errors import OcularshardsError
+from ocularshards.shards.cache import DEPENDABLE_SHARE
 from ocularshards.shards.format import INDEX, Shard
-from ocularshards.shards.store import Block, Crops, LocalCopy, Store, pause_before
+from ocularshards.shards.store import Block, Spans, Store, pause_before, read_spans
 
 # The order of a stored run depends on this.
 BLOCK_CROPS = 256
-PLACE = np.dtype([("block", "i4"), ("size", "i4"), ("offset", "i8"), ("checksum", "u8")])
-_CHUNK = 1 << 22
+_CHUNK = 1 << 21
+# Every tar ends with this many zeros.
+_TAR_END = 1024
+Rows = NDArray[np.integer]
+
+
+def map_index[T](store: Store, columns: list[str], function: Callable[[slice, pa.Table], T]) -> Iterator[T]:
+    """Call `function` in threads with each group of the index's rows. Text comes dictionary-encoded."""
+    file = store.open_table(store.manifest.table(INDEX))
+    metadata = pq.read_metadata(file)
+    starts = list(accumulate((metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)), initial=0))
+
+    def call(at: int) -> T:
+        index = pq.ParquetFile(file, metadata=metadata, read_dictionary=columns)
+        return function(slice(starts[at], starts[at + 1]), index.read_row_group(at, columns, use_threads=False))
+
+    filled = [at for at, (start, end) in enumerate(pairwise(starts)) if start < end]
+    return map_ahead(call, filled, threads=1 if len(filled) < 4 else None)
+
+
+def chunks(length: int) -> list[slice]:
+    """Cut a long array into parts whose temporary copies take little memory."""
+    return [slice(at, min(length, at + _CHUNK)) for at in range(0, length, _CHUNK)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,62 +67,57 @@ class Groups:
     first_blocks: NDArray[np.int64]
 
     @classmethod
-    def of(cls, blocks: NDArray[np.int32], first_blocks: NDArray[np.int64]) -> Groups:
-        """From each crop's block. It is a counting sort in chunks: `argsort` would need three times the memory."""
-        count = int(first_blocks[-1])
-        chunks = [(at, blocks[at : at + _CHUNK]) for at in range(0, len(blocks), _CHUNK)]
-        starts = np.zeros(count + 1, np.int64)
-        for _, chunk in chunks:
-            starts[1:] += np.bincount(chunk, minlength=count)
-        starts = starts.cumsum()
-        members, next_free = np.empty(len(blocks), np.int32), starts[:-1].copy()
-        for at, chunk in chunks:
-            keys = chunk.astype(np.int64) << 32 | np.arange(at, at + len(chunk))
+    def of(cls, blocks: NDArray[np.int32], first_blocks: NDArray[np.int64], allocate: Allocate = np.empty) -> Groups:
+        """Group crops by their blocks, in a counting sort by chunks: `argsort` would take much more time and memory."""
+        count, parts = int(first_blocks[-1]), chunks(len(blocks))
+        members, starts = allocate(len(blocks), np.int32), allocate(count + 1, np.int64)
+        starts[:] = 0
+        sizes = list(map_ahead(lambda part: np.bincount(blocks[part], minlength=count).astype(np.int32), parts))
+        np.cumsum(sum(sizes, starts[1:]), out=starts[1:])
+
+        def place(job: tuple[slice, NDArray[np.int32], NDArray[np.int64]]) -> None:
+            part, own_sizes, next_free = job
+            numbers = np.arange(part.start, part.stop, dtype=np.int32)
+            keys = blocks[part].astype(np.int64)
+            keys <<= 32
+            keys |= numbers
             keys.sort()
-            sizes = np.bincount(chunk, minlength=count)
-            shifts = next_free - (sizes.cumsum() - sizes)
-            members[np.repeat(shifts, sizes) + np.arange(len(chunk))] = keys & 0xFFFFFFFF
-            next_free += sizes
+            places = np.repeat(next_free - (own_sizes.cumsum() - own_sizes) - part.start, own_sizes)
+            places += numbers
+            members[places] = keys.astype(np.int32)
+
+        deque(map_ahead(place, zip(parts, sizes, accumulate(sizes, initial=starts[:-1]), strict=False)), 0)
         return cls(members, starts, first_blocks)
 
     def __getitem__(self, block: int) -> NDArray[np.int32]:
         return self.members[self.starts[block] : self.starts[block + 1]]
 
 
+class Crops(NamedTuple):
+    """Where some crops are stored, and their checksums."""
+
+    blocks: list[int]
+    offsets: list[int]
+    sizes: list[int]
+    checksums: list[int]
+
+
 class Layout:
-    """Of the crops of one set, or of several, whose rows follow one another."""
+    """The places of the crops of one set, or of several whose rows follow one another."""
 
     def __init__(self, stores: Sequence[Store]):
         self.stores = stores
         self._shards = [(store, shard) for store in stores for shard in store.manifest.shards]
-        block_counts = np.array([math.ceil(shard.crops / BLOCK_CROPS) for _, shard in self._shards])
-        shard_sizes = np.array([shard.size for _, shard in self._shards])
-        self.first_blocks = np.append(0, block_counts.cumsum())
-        self._shard_of_block = np.repeat(np.arange(len(self._shards)), block_counts)
-        self._starts = shard_sizes[self._shard_of_block]
-        self._ends = np.zeros_like(self._starts)
-        # For each row.
-        self.places = np.empty(sum(store.manifest.counts.crops for store in stores), PLACE)
-        row = first_shard = 0
-        for store in stores:
-            numbers = {shard.name: number for number, shard in enumerate(store.manifest.shards, first_shard)}
-            index = pq.ParquetFile(store.open_table(store.manifest.table(INDEX)), read_dictionary=["shard"])
-            for batch in index.iter_batches(1 << 18, columns=["shard", "size", "offset", "checksum"]):
-                names = batch["shard"]
-                shards = np.array([numbers[name] for name in names.dictionary.to_pylist()])[names.indices]
-                offsets, sizes = np.asarray(batch["offset"]), np.asarray(batch["size"])
-                blocks = self.first_blocks[shards] + offsets * block_counts[shards] // shard_sizes[shards]
-                np.minimum.at(self._starts, blocks, offsets)
-                np.maximum.at(self._ends, blocks, offsets + sizes)
-                part = self.places[row : row + len(batch)]
-                part["block"], part["size"], part["offset"], part["checksum"] = (
-                    blocks,
-                    sizes,
-                    offsets,
-                    batch["checksum"],
-                )
-                row += len(batch)
-            first_shard += len(numbers)
+        self._block_counts = np.array([math.ceil(shard.crops / BLOCK_CROPS) for _, shard in self._shards])
+        self._shard_sizes = np.array([shard.size for _, shard in self._shards])
+        self.first_blocks = np.append(0, self._block_counts.cumsum())
+        self._shard_of_block = np.repeat(np.arange(len(self._shards)), self._block_counts)
+        self._crops = sum(store.manifest.counts.crops for store in stores)
+        # Each of the columns has a value for each row.
+        self._starts, *self._columns = shared_arrays(lambda: f"layout of {self._key}", self._crops, self._read_index)
+        self.blocks, self.offsets = self._columns[:2]
+        self._ends = np.roll(self._starts, -1)
+        self._ends[self.first_blocks[1:] - 1] = self._shard_sizes - _TAR_END
 
     @property
     def shard_count(self) -> int:
@@ -110,228 +127,269 @@ class Layout:
     def block_count(self) -> int:
         return len(self._starts)
 
-    @property
+    @cached_property
     def size(self) -> int:
-        """The bytes of all the sets' files."""
+        """Return the bytes of all the sets' files."""
         return sum(store.manifest.size for store in self.stores)
+
+    def room(self) -> float:
+        """Return how many bytes of the sets this node can hold."""
+        return min(store.room() for store in self.stores)
+
+    def fits(self) -> bool:
+        """Tell whether this node can hold all of the sets."""
+        return self.room() > self.size
+
+    def crops(self, rows: Rows) -> Crops:
+        return Crops(*(column[rows].tolist() for column in self._columns))
+
+    def spans(self, rows: Rows) -> Spans:
+        crops = self.crops(rows)
+        return list(zip(crops.offsets, crops.sizes, strict=True))
 
     def block(self, number: int) -> tuple[Store, Block]:
         store, shard = self._shards[self._shard_of_block[number]]
         return store, Block(shard, int(self._starts[number]), int(self._ends[number]))
 
     def shards(self) -> Iterator[tuple[Store, Shard, range]]:
-        """Each with the numbers of its blocks."""
+        """Yield each shard with its store and the numbers of its blocks."""
         for (store, shard), (first, end) in zip(self._shards, pairwise(self.first_blocks.tolist()), strict=True):
             yield store, shard, range(first, end)
 
     def largest_fetch(self) -> int:
-        """The most bytes that one block takes in a cache."""
+        """Return the most bytes that one block takes in a cache."""
         largest = np.maximum.reduceat(self._ends - self._starts, self.first_blocks[:-1]).tolist()
         extents = (
             store.extent(Block(shard, 0, size)) for (store, shard), size in zip(self._shards, largest, strict=True)
         )
         return max(extent.end for extent in extents)
 
-    def group(self, rows: NDArray[np.integer]) -> Groups:
-        """The members are places in `rows`."""
-        return Groups.of(self.places["block"][rows], self.first_blocks)
+    def group(self, rows: Rows) -> Groups:
+        """Group rows by their blocks. The members are places in `rows`."""
+        members, starts = shared_arrays(
+            lambda: f"groups of {self._key}, {rows.dtype} {xxh3_128_hexdigest(np.ascontiguousarray(rows).data)}",
+            len(rows),
+            lambda allocate: Groups.of(self.blocks[rows], self.first_blocks, allocate),
+        )
+        return Groups(members, starts, self.first_blocks)
+
+    @property
+    def _key(self) -> str:
+        return " ".join(store.manifest.checksum for store in self.stores)
+
+    def _read_index(self, allocate: Allocate) -> None:
+        """Allocate and fill the first offset of each block, and then the columns of `Crops`."""
+        starts = allocate(len(self._shard_of_block), np.int64)
+        starts[:] = self._shard_sizes[self._shard_of_block] - _TAR_END
+        offset_type = np.int32 if self._shard_sizes.max() < 2**31 else np.int64
+        columns = [allocate(self._crops, kind) for kind in (np.int32, offset_type, np.int32, np.uint64)]
+
+        def read(first: int, numbers: dict[str, int], rows: slice, table: pa.Table) -> tuple[Rows, Rows]:
+            stored, offsets = table["shard"].combine_chunks(), np.asarray(table["offset"])
+            shards = np.array([numbers[name] for name in stored.dictionary.to_pylist()])
+            codes = np.asarray(stored.indices).astype(np.intp)
+            blocks = offsets * self._block_counts[shards].take(codes)
+            blocks //= self._shard_sizes[shards].take(codes)
+            blocks += self.first_blocks[shards].take(codes)
+            for column, values in zip(columns, (blocks, offsets, table["size"], table["checksum"]), strict=True):
+                column[first:][rows] = values
+            return blocks, offsets
+
+        first_row = first_shard = 0
+        for store in self.stores:
+            numbers = {shard.name: number for number, shard in enumerate(store.manifest.shards, first_shard)}
+            reading = partial(read, first_row, numbers)
+            for blocks, offsets in map_index(store, ["shard", "offset", "size", "checksum"], reading):
+                np.minimum.at(starts, blocks, offsets)
+            first_row, first_shard = first_row + store.manifest.counts.crops, first_shard + len(numbers)
 
 
-Rows = NDArray[np.integer]
-Fetch = Future[LocalCopy]
-# Where no more than this share of a set is read, the cache holds only the wanted crops.
-_SPARSE_SHARE = 0.25
-
-
-class _Announced(NamedTuple):
-    crops: Crops
-    # By block.
-    fetches: dict[int, Fetch]
-
-
-class Reader:
-    """The base of the two below, which differ in what they fetch for a batch, and for how long they keep it."""
+class Reader[T]:
+    """The base of the three below, which differ in what they fetch of a block, and for how long they keep it."""
 
     def __init__(self, layout: Layout):
         self._layout = layout
-        self._files = OpenFiles(layout.shard_count)
         self._threads = max(store.threads for store in layout.stores)
 
     def batches(self, batches: Iterable[Rows], ahead: int) -> Generator[list[bytes]]:
-        """The stored JPEGs of each batch of rows. What the next `ahead` batches need is fetched meanwhile."""
-        pool, waiting = Background(self._threads), deque[_Announced]()
+        """Yield the stored JPEGs of each batch of rows. What the next `ahead` batches need is fetched meanwhile."""
+        pool, waiting = Background(self._threads), deque[tuple[Crops, dict[int, tuple[Callable[[], T], Future[T]]]]]()
+
+        def next_batch() -> list[bytes]:
+            crops, fetches = waiting.popleft()
+            return self._checked(crops, self._collect(crops, {at: _result(*each) for at, each in fetches.items()}))
+
         try:
             for rows in batches:
-                crops = self._layout.places[rows]
-                waiting.append(_Announced(crops, self._announce(crops, pool)))
+                jobs = self._announce(crops := self._layout.crops(rows))
+                waiting.append((crops, {block: (job, pool.submit(job)) for block, job in jobs.items()}))
                 if len(waiting) > ahead:
-                    yield self._collect(*waiting.popleft())
+                    yield next_batch()
             while waiting:
-                yield self._collect(*waiting.popleft())
+                yield next_batch()
         finally:
-            for batch in waiting:
-                for fetch in batch.fetches.values():
-                    fetch.cancel()
+            for _, fetches in waiting:
+                for _, future in fetches.values():
+                    future.cancel()
 
-    def _announce(self, crops: Crops, pool: Background) -> dict[int, Fetch]:
-        raise NotImplementedError
-
-    def _collect(self, crops: Crops, fetches: dict[int, Fetch]) -> list[bytes]:
-        raise NotImplementedError
-
-    def _fetch(self, block: int, crops: Crops) -> LocalCopy:
-        """A copy of at least those of `crops` that are in the block."""
-        raise NotImplementedError
-
-    def _await(self, block: int, crops: Crops, fetch: Fetch) -> LocalCopy:
-        # One that gave up before it was needed may have met an outage that is over.
-        if fetch.done() and (fetch.cancelled() or fetch.exception()):
-            return self._fetch(block, crops)
-        return fetch.result()
-
-    def _read(self, crops: Crops, copies: dict[int, LocalCopy]) -> list[bytes]:
-        jpegs: list[bytes] = []
-        for block, size, offset, checksum in crops.tolist():
-            jpeg = self._take(copies[block], offset, size)
-            if xxh3_64_intdigest(jpeg) != checksum:
-                jpeg = self._read_again(crops, len(jpegs), copies)
-            jpegs.append(jpeg)
+    def read(self, rows: Rows) -> list[bytes]:
+        """Return the stored JPEGs of one batch."""
+        (jpegs,) = self.batches([rows], 0)
         return jpegs
 
-    def _take(self, copy: LocalCopy, offset: int, size: int) -> bytes:
-        """Nothing, where the file cannot be read."""
-        path, start, moved, data = copy
-        place = offset - start if moved is None else moved[offset]
-        if data is not None:
-            return data[place : place + size]
-        try:
-            return self._files.read(path, place, size)
-        except OSError:
-            return b""
+    def _announce(self, crops: Crops) -> dict[int, Callable[[], T]]:
+        """Return by block the fetches that a coming batch needs."""
+        raise NotImplementedError
 
-    def _read_again(self, crops: Crops, at: int, copies: dict[int, LocalCopy]) -> bytes:
-        """After wrong bytes, a failed read, or an eviction."""
-        number, size, offset, checksum = crops[at].tolist()
+    def _collect(self, crops: Crops, fetched: dict[int, T]) -> list[bytes]:
+        """Return the batch's JPEGs unchecked, given the results of its fetches."""
+        raise NotImplementedError
+
+    def _forget(self, block: int) -> None:
+        """Drop what is known of a block that has given wrong bytes."""
+
+    def _checked(self, crops: Crops, jpegs: list[bytes]) -> list[bytes]:
+        if list(map(xxh3_64_intdigest, jpegs)) == crops.checksums:
+            return jpegs
+        return [self._mended(*crop) for crop in zip(jpegs, *crops, strict=True)]
+
+    def _mended(self, jpeg: bytes, number: int, offset: int, size: int, checksum: int) -> bytes:
+        """Return a crop, read again after wrong bytes, a failed read, or an eviction."""
+        if xxh3_64_intdigest(jpeg) == checksum:
+            return jpeg
+        self._forget(number)
         store, block = self._layout.block(number)
-        for attempt in range(store.reads_until_damaged):
-            pause_before(attempt)
-            self._files.close(copies[number].path)
-            store.discard(block, copies[number])
-            copies[number] = self._fetch(number, crops)
-            # The store's own read is patient, and says what is wrong.
-            jpeg = self._take(copies[number], offset, size) or store.read(block.shard, offset, offset + size)
-            if xxh3_64_intdigest(jpeg) == checksum:
+        # The first look is into the cache as it is: the block may have been fetched again for another crop.
+        for attempt in range(store.reads_until_damaged + 1):
+            pause_before(attempt - 1)
+            store.locate(block)
+            if xxh3_64_intdigest(jpeg := store.pick(block, [(offset, size)])[0]) == checksum:
                 return jpeg
-        store.discard(block, copies[number])
+            store.discard(block)
         store.check_sizes()
         raise OcularshardsError(
             f"{store.where(block.shard)} is damaged: the crop at byte {offset} has changed since it was built."
         )
 
 
-class StreamReader(Reader):
-    """For an order that keeps to a few blocks at a time. A block is read once, and held until its last crop.
+def _result[T](job: Callable[[], T], future: Future[T]) -> T:
+    """Wait for a fetch. One that gave up before it was needed may have met an outage that is over."""
+    return job() if future.done() and future.exception() else future.result()
+
+
+class StreamReader(Reader[tuple[int, bytes]]):
+    """A reader for an order that keeps to a few blocks at a time. A block is read once, and held until its last crop.
 
     Args:
-        layout: Of the sets.
-        rows: All that will be read.
-        held_out: A reader of a few other rows. While a block is at hand, that reader's crops are copied out of it, so
-            that they need no fetch of their own.
+        layout: The places of the crops.
+        held_out: Rows that `PickingReader.scan` will read much later. Where the blocks will have left the cache by
+            then, their crops are kept as the blocks pass by.
     """
 
-    def __init__(self, layout: Layout, rows: Rows, held_out: StreamReader | None = None):
+    def __init__(self, layout: Layout, held_out: Rows | None = None):
         super().__init__(layout)
-        self._rows, self._held_out = rows, held_out
-        self._sparse_groups = layout.group(rows) if len(rows) <= _SPARSE_SHARE * len(layout.places) else None
-        self._fetches: dict[int, Fetch] = {}
-        self._copies: dict[int, LocalCopy] = {}
-        # For each block, how many announced batches have still to read from it.
+        self._held_out = None if held_out is None or layout.fits() else (held_out, layout.group(held_out))
+        # The first offset and the bytes of each block in use, and how many announced crops are still to come from it.
+        self._blocks: dict[int, tuple[int, bytes]] = {}
         self._users: Counter[int] = Counter()
 
-    def _announce(self, crops: Crops, pool: Background) -> dict[int, Fetch]:
-        blocks = dict.fromkeys(crops["block"].tolist())
-        self._users.update(blocks.keys())
-        new = {block: pool.submit(partial(self._fetch, block, crops)) for block in blocks if block not in self._fetches}
-        self._fetches |= new
-        return new
+    def _announce(self, crops: Crops) -> dict[int, Callable[[], tuple[int, bytes]]]:
+        new = [block for block in dict.fromkeys(crops.blocks) if block not in self._users]
+        self._users.update(set(crops.blocks))
+        return {block: partial(self._load, block) for block in new}
 
-    def _collect(self, crops: Crops, fetches: dict[int, Fetch]) -> list[bytes]:
-        for block, fetch in fetches.items():
-            self._copies[block] = self._await(block, crops, fetch)
-        jpegs = self._read(crops, self._copies)
-        for block in set(crops["block"].tolist()):
+    def _collect(self, crops: Crops, fetched: dict[int, tuple[int, bytes]]) -> list[bytes]:
+        self._blocks |= fetched
+        copies = zip(map(self._blocks.__getitem__, crops.blocks), crops.offsets, crops.sizes, strict=True)
+        jpegs = [data[offset - start : offset - start + size] for (start, data), offset, size in copies]
+        for block in set(crops.blocks):
             self._users[block] -= 1
             if not self._users[block]:
-                del self._users[block], self._fetches[block], self._copies[block]
+                self._users.pop(block)
+                self._blocks.pop(block)
         return jpegs
 
-    def _fetch(self, block: int, crops: Crops) -> LocalCopy:
-        store, extent = self._layout.block(block)
-        copy = store.load(extent, self._few_crops(block))
-        held = self._held_out._few_crops(block) if self._held_out and store.is_remote else None
-        if held is not None:
-            # That reader will say what is wrong, when it gets there.
-            with suppress(OcularshardsError):
-                store.locate(extent, held)
-        return copy
-
-    def _few_crops(self, block: int) -> Crops | None:
-        """This reader's crops in a block, if there are some, and they are a small part of it."""
-        if self._sparse_groups is None:
-            return None
-        crops = self._layout.places[self._rows[self._sparse_groups[block]]]
-        _, (_, start, end) = self._layout.block(block)
-        return crops if 0 < 3 * crops["size"].sum() < end - start else None
+    def _load(self, number: int) -> tuple[int, bytes]:
+        store, block = self._layout.block(number)
+        data = store.load(block)
+        if self._held_out:
+            rows, groups = self._held_out
+            if spans := self._layout.spans(rows[groups[number]]):
+                store.keep(block, spans, data)
+        return block.start, data
 
 
-class RandomReader(Reader):
-    """For any order. From a URL it fetches whole blocks if the cache can hold them all, and otherwise single crops."""
+class PickingReader(Reader[list[bytes]]):
+    """A reader that fetches for each batch only that batch's crops, or their block where they are much of it."""
+
+    def scan(self, rows: Rows) -> Iterator[tuple[NDArray[np.int32], list[bytes]]]:
+        """Yield block after block some places in `rows`, in ascending order, and those JPEGs."""
+        groups = self._layout.group(rows)
+        parts = [groups[block] for block in np.flatnonzero(np.diff(groups.starts)).tolist()]
+        fitting = DEPENDABLE_SHARE * self._layout.room() / self._layout.largest_fetch()
+        ahead = int(max(0, min(2 * self._threads, fitting - 2)))
+        yield from zip(parts, self.batches((rows[part] for part in parts), ahead), strict=True)
+
+    def _announce(self, crops: Crops) -> dict[int, Callable[[], list[bytes]]]:
+        spans: defaultdict[int, Spans] = defaultdict(list)
+        for block, offset, size in zip(*crops[:3], strict=True):
+            spans[block].append((offset, size))
+        return {block: partial(self._pick, block, own) for block, own in spans.items()}
+
+    def _collect(self, crops: Crops, fetched: dict[int, list[bytes]]) -> list[bytes]:
+        jpegs = {block: iter(own) for block, own in fetched.items()}
+        return [next(jpegs[block]) for block in crops.blocks]
+
+    def _pick(self, number: int, spans: Spans) -> list[bytes]:
+        store, block = self._layout.block(number)
+        return store.pick(block, spans)
+
+
+class FileReader(Reader[tuple[str, int]]):
+    """A reader for any order that keeps files open: the shards in a folder, or blocks in a cache that holds all."""
 
     def __init__(self, layout: Layout):
         super().__init__(layout)
-        self._keeps_blocks = all(store.room() > layout.size for store in layout.stores)
-        self._fetches: dict[int, Fetch] = {}
-        self._copies: dict[int, LocalCopy] = {}
+        self._files = OpenFiles(layout.shard_count)
+        # For each block, what `Store.locate` gives.
+        self._located: dict[int, tuple[str, int]] = {}
         for store, shard, blocks in layout.shards():
             if not store.is_remote:
-                self._copies |= dict.fromkeys(blocks, LocalCopy(store.where(shard)))
-        self._has_all = len(self._copies) == layout.block_count
+                self._located |= dict.fromkeys(blocks, (store.where(shard), 0))
 
     def read(self, rows: Rows) -> list[bytes]:
-        """One batch, at once."""
-        if self._has_all:
-            return self._read(self._layout.places[rows], self._copies)
-        (jpegs,) = self.batches([rows], 0)
-        return jpegs
+        """Return one batch at once, without threads where its blocks are at hand."""
+        crops = self._layout.crops(rows)
+        if all(block in self._located for block in crops.blocks):
+            return self._checked(crops, self._collect(crops, {}))
+        return super().read(rows)
 
-    def _announce(self, crops: Crops, pool: Background) -> dict[int, Fetch]:
-        fetches = {}
-        for block, size, offset, _ in crops.tolist():
-            if copy := self._copies.get(block):
-                self._files.will_need(copy.path, offset - copy.start, size)
-            elif block not in fetches:
-                fetches[block] = self._fetches.get(block) or pool.submit(partial(self._fetch, block, crops))
-        if self._keeps_blocks:
-            self._fetches |= fetches
-        return fetches
+    def _announce(self, crops: Crops) -> dict[int, Callable[[], tuple[str, int]]]:
+        for block, offset, size in zip(*crops[:3], strict=True):
+            if found := self._located.get(block):
+                self._files.will_need(found[0], offset - found[1], size)
+        return {block: partial(self._locate, block) for block in crops.blocks if block not in self._located}
 
-    def _collect(self, crops: Crops, fetches: dict[int, Fetch]) -> list[bytes]:
-        fetched = {block: self._await(block, crops, fetch) for block, fetch in fetches.items()}
-        if self._keeps_blocks:
-            self._copies |= fetched
-            return self._read(crops, self._copies)
-        jpegs = self._read(crops, self._copies | fetched)
-        for copy in fetched.values():
-            self._files.close(copy.path)
-        return jpegs
+    def _collect(self, crops: Crops, fetched: dict[int, tuple[str, int]]) -> list[bytes]:
+        self._located |= fetched
+        places = zip(map(self._located.__getitem__, crops.blocks), crops.offsets, crops.sizes, strict=True)
+        return [self._files.read(path, offset - start, size) for (path, start), offset, size in places]
 
-    def _fetch(self, block: int, crops: Crops) -> LocalCopy:
-        store, extent = self._layout.block(block)
-        return store.locate(extent, None if self._keeps_blocks else crops[crops["block"] == block])
+    def _forget(self, block: int) -> None:
+        self._files.close(self._located[block][0])
+
+    def _locate(self, number: int) -> tuple[str, int]:
+        store, block = self._layout.block(number)
+        return store.locate(block)
+
+
+def random_reader(layout: Layout) -> Reader[Any]:
+    """Return the reader for any order. From a URL it fetches whole blocks if the cache can hold them all."""
+    return FileReader(layout) if layout.fits() else PickingReader(layout)
 
 
 class OpenFiles:
-    """It reads no memory map, where a file that is cut short would end the process with a bus error."""
+    """Files that stay open for reading. A memory map would end the process if its file were cut short."""
 
     def __init__(self, expected: int):
         self._most = _most_open(expected)
@@ -339,14 +397,16 @@ class OpenFiles:
         weakref.finalize(self, _close_all, self._descriptors)
 
     def read(self, path: str, offset: int, size: int) -> bytes:
+        """Return those bytes, or none if the file cannot be read."""
         descriptor = self._descriptors.get(path)
-        if descriptor is None:
-            if len(self._descriptors) >= self._most:
-                with Path(path).open("rb", buffering=0) as file:
-                    file.seek(offset)
-                    return file.read(size)
-            descriptor = self._descriptors[path] = os.open(path, os.O_RDONLY)
-        return os.pread(descriptor, size, offset)
+        try:
+            if descriptor is None:
+                if len(self._descriptors) >= self._most:
+                    return read_spans(path, [(offset, size)])[0]
+                descriptor = self._descriptors[path] = os.open(path, os.O_RDONLY)
+            return os.pread(descriptor, size, offset)
+        except OSError:
+            return b""
 
     def will_need(self, path: str, offset: int, size: int) -> None:
         """Have the system start on a read from an open file, so that a cold disk serves many at once."""
@@ -364,7 +424,7 @@ def _close_all(descriptors: dict[str, int]) -> None:
 
 
 def _most_open(expected: int) -> int:
-    """A quarter of the process's files. A set may have more shards than the usual limit, so that is raised."""
+    """Return a quarter of the process's limit on files, which is raised for a set of more shards than usual."""
     if sys.platform == "win32":
         return 0
     import resource

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import cached_property, partial
-from itertools import count
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ocularshards.base.files import StrPath, is_url
+from ocularshards.base.memory import Allocate, shared_arrays
 from ocularshards.base.threads import Background
 from ocularshards.errors import OcularshardsError
-from ocularshards.shards.cache import DEPENDABLE_SHARE
 from ocularshards.shards.format import FACES, INDEX, decode_crop
-from ocularshards.shards.read import Layout, RandomReader, StreamReader
+from ocularshards.shards.read import Layout, PickingReader, Reader, map_index, random_reader
 from ocularshards.shards.remote import open_store
 from ocularshards.tables.names import name_key
 
@@ -34,7 +34,7 @@ class ShardSet:
     `shards[i]` is a pair: RGB pixels as a uint8 array of size × size × 3, and the identity's label.
 
     Args:
-        folder: The set's folder, or its fsspec URL.
+        folder: The set's folder, or its URL.
         cache: For a URL, the folder for what is fetched. Default: on the node's own disk.
         cache_limit: The most GB in that folder. Default: four fifths of the disk's room.
     """
@@ -58,20 +58,25 @@ class ShardSet:
 
     @cached_property
     def labels(self) -> NDArray[np.int32]:
-        return self.column("label")
+        def read(allocate: Allocate) -> None:
+            labels = allocate(len(self), np.int32)
+            for rows, part in map_index(self.store, ["label"], lambda rows, table: (rows, table["label"])):
+                labels[rows] = part
+
+        return shared_arrays(lambda: f"labels of {self.manifest.checksum}", len(self), read)[0]
 
     @property
     def paths(self) -> list[Path]:
-        """The tar files of a set in a folder. Each has DALI's index beside it, with the suffix .idx."""
+        """Return the tar files of a plain set in a folder. Each has DALI's index beside it, with the suffix .idx."""
         return [Path(self.store.where(shard)) for shard in self.manifest.shards]
 
     def index(self, *columns: str) -> pa.Table:
-        """The named columns of index.parquet, or all of them."""
+        """Return the named columns of index.parquet, or all of them."""
         return pq.ParquetFile(self._open(INDEX)).read(columns or None)
 
     @property
     def columns(self) -> list[str]:
-        """The names of the index's columns."""
+        """Return the names of the index's columns."""
         return list(pq.read_schema(self._open(INDEX)).names)
 
     def column(self, name: str) -> NDArray[Any]:
@@ -79,50 +84,61 @@ class ShardSet:
 
     @property
     def has_poses(self) -> bool:
-        """Whether the faces are those of a list that gives each a `pose` and a `position` within it."""
+        """Tell whether the faces are those of a list that gives each a `pose` and a `position` within it."""
         schema = pq.read_schema(self._open(INDEX))
         # Attributes of those names are text.
         return "position" in schema.names and pa.types.is_integer(schema.field("position").type)
 
     def table(self, name: str, **selection: Any) -> pa.Table:
-        """Another Parquet table of the set, checked against the manifest."""
+        """Read another Parquet table of the set, checked against the manifest."""
         return pq.read_table(self._open(name), partitioning=None, **selection)
 
     @cached_property
     def identities(self) -> dict[int, str]:
-        """The name of each label that has crops."""
-        names: dict[int, str] = {}
-        for batch in pq.ParquetFile(self._open(INDEX)).iter_batches(columns=["label", "identity"]):
-            labels, firsts = np.unique(batch["label"], return_index=True)
-            names.update(zip(labels.tolist(), batch["identity"].take(firsts).to_pylist(), strict=True))
-        return dict(sorted(names.items()))
+        """Return the name of each label that has crops."""
+        all_labels = self.labels
+
+        def names_in(rows: slice, table: pa.Table) -> dict[int, str]:
+            # An identity's crops mostly follow one another, so there is little left to sort.
+            labels, names = all_labels[rows], table["identity"].combine_chunks()
+            changes = np.append(0, np.flatnonzero(labels[1:] != labels[:-1]) + 1)
+            present, firsts = np.unique(labels[changes], return_index=True)
+            return dict(zip(present.tolist(), names.take(changes[firsts]).to_pylist(), strict=True))
+
+        parts = map_index(self.store, ["identity"], names_in)
+        return dict(sorted({label: name for part in parts for label, name in part.items()}.items()))
 
     def photo_checksums(self) -> NDArray[np.uint64]:
-        """For each crop, that of the photo that it was cut from."""
-        kept = self.table(FACES, columns=["photo_checksum"], filters=[("status", "=", "kept")])["photo_checksum"]
-        # Both tables are in the source's order, and each kept photo has the same number of crops.
-        return np.repeat(np.asarray(kept), len(self) // len(kept))
+        """Return for each crop the checksum of the photo that it was cut from."""
+        kept = self.kept_photos()
+        return np.repeat(kept, len(self) // len(kept))
+
+    def kept_photos(self) -> NDArray[np.uint64]:
+        """Return the checksum of each photo that gave crops. Each gave equally many, in the same order."""
+        faces = pq.ParquetFile(self._open(FACES), read_dictionary=["status"])
+        checksums, filled = np.empty(faces.metadata.num_rows, np.uint64), 0
+        for batch in faces.iter_batches(columns=["status", "photo_checksum"]):
+            is_kept = np.array([each == "kept" for each in batch["status"].dictionary.to_pylist()])
+            kept = batch["photo_checksum"].filter(is_kept[batch["status"].indices])
+            checksums[filled : filled + len(kept)] = kept
+            filled += len(kept)
+        return checksums[:filled]
 
     def jpegs(self, rows: Iterable[int] | NDArray[np.integer]) -> list[bytes]:
-        """The stored bytes of crops. Each is checked, so that no damaged JPEG reaches a decoder."""
+        """Return the stored bytes of crops. Each is checked, so that no damaged JPEG reaches a decoder."""
         return self._random_reader.read(np.asarray(rows, np.int64))
 
     def scan(self, rows: NDArray[np.integer]) -> Iterator[tuple[NDArray[np.int32], list[bytes]]]:
-        """Many crops, in the order in which they are stored. It gives some places in `rows`, and those JPEGs."""
-        groups = self.layout.group(rows)
-        parts = [groups[block] for block in np.flatnonzero(np.diff(groups.starts)).tolist()]
-        fitting = DEPENDABLE_SHARE * self.store.room() / self.layout.largest_fetch()
-        ahead = int(max(0, min(2 * self.store.threads, fitting - 2)))
-        batches = StreamReader(self.layout, rows).batches((rows[part] for part in parts), ahead)
-        yield from zip(parts, batches, strict=True)
+        """Read many crops in the order in which they are stored. Yield some places in `rows`, and those JPEGs."""
+        return PickingReader(self.layout).scan(rows)
 
     @cached_property
     def layout(self) -> Layout:
         return Layout([self.store])
 
     @cached_property
-    def _random_reader(self) -> RandomReader:
-        return RandomReader(self.layout)
+    def _random_reader(self) -> Reader[Any]:
+        return random_reader(self.layout)
 
     def _open(self, table: str) -> pa.NativeFile:
         return self.store.open_table(self.manifest.table(table))
@@ -158,6 +174,15 @@ class SetUnion:
     def checksum(self) -> str:
         return "+".join(each.manifest.checksum for each in self.sets)
 
+    @property
+    def key(self) -> str:
+        """Return a text that names the sets' content and whose people they hold."""
+        return repr([(each.manifest.checksum, each.manifest.people) for each in self.sets])
+
+    @property
+    def first_rows(self) -> list[int]:
+        return list(accumulate(map(len, self.sets[:-1]), initial=0))
+
     @cached_property
     def layout(self) -> Layout:
         return self.sets[0].layout if len(self.sets) == 1 else Layout([each.store for each in self.sets])
@@ -188,15 +213,15 @@ class SetUnion:
     def labels(self) -> NDArray[np.int32]:
         if len(self.sets) == 1:
             return self.sets[0].labels
-        parts = []
-        for each, labels in zip(self.sets, self._numbering[1], strict=True):
-            renumbered = np.zeros(each.manifest.counts.classes, np.int32)
-            renumbered[list(labels)] = list(labels.values())
-            parts.append(renumbered[each.column("label")])
-        return np.concatenate(parts)
 
-    def photo_checksums(self) -> NDArray[np.uint64]:
-        return np.concatenate([each.photo_checksums() for each in self.sets])
+        def renumber(allocate: Allocate) -> None:
+            parts = np.split(allocate(len(self), np.int32), self.first_rows[1:])
+            for each, labels, part in zip(self.sets, self._numbering[1], parts, strict=True):
+                renumbered = np.zeros(each.manifest.counts.classes, np.int32)
+                renumbered[list(labels)] = list(labels.values())
+                part[:] = renumbered[each.labels]
+
+        return shared_arrays(lambda: f"labels of {self.key}", len(self), renumber)[0]
 
     def _check(self, shards: ShardSet, earlier: Sequence[ShardSet]) -> None:
         for other in earlier:
@@ -212,7 +237,7 @@ class SetUnion:
 
 
 def stream(folder: StrPath, *, shuffle: int = 0, seed: int = 0) -> Any:
-    """One pass over a set, front to back, as a webdataset pipeline of (pixels, label).
+    """Return one pass over a set, front to back, as a webdataset pipeline of (pixels, label).
 
     Ranks and DataLoader workers each get their own shards, and so unequal numbers of crops. `Loader` gives equal ones.
 
@@ -236,7 +261,7 @@ def stream(folder: StrPath, *, shuffle: int = 0, seed: int = 0) -> Any:
 
 
 def _opened(data: StrPath, tars: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Each shard from memory, once it has been checked. The next is read meanwhile."""
+    """Yield each shard from memory, once it has been checked. The next is read meanwhile."""
     store, pool, reading = open_store(data), Background(1), deque[tuple[str, Future[io.BytesIO]]]()
     shards = {shard.name: shard for shard in store.manifest.shards}
 

@@ -40,7 +40,7 @@ def preview(folder: StrPath, sheet: StrPath) -> None:
 
 
 def write_sheet(path: Path, rows: Sequence[Sequence[NDArray[np.uint8] | str]], side: int = 96) -> None:
-    """A grid whose cells are crops, or short words in ASCII."""
+    """Write a grid whose cells are crops, or short words in ASCII."""
     cell = side + _GAP
     canvas = np.full((len(rows) * cell, max(map(len, rows)) * cell, 3), 255, np.uint8)
     for top, row in zip(range(0, len(canvas), cell), rows, strict=True):

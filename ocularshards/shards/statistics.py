@@ -1,7 +1,7 @@
 """What a model remembers of its training set: which way the crops face, and a sample of the photos' checksums.
 
-It keeps the least of them. So it is whole up to its size, and beyond that it is a uniform sample in which any photo
-below its greatest checksum can still be looked up exactly.
+The sample holds the least checksums. So it is whole up to its size, and beyond that it is a uniform sample in which any
+photo below its greatest checksum can still be looked up exactly.
 """
 
 from collections.abc import Sequence
@@ -12,40 +12,39 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocularshards.shards.format import decode_crop
-from ocularshards.shards.shardset import ShardSet
+from ocularshards.shards.read import Rows
+from ocularshards.shards.shardset import SetUnion, ShardSet
 
 OPPOSITE = -0.3
+# 1 MiB. Of 5M photos it holds one in 38, and so notices 175 shared ones 99 times in 100.
+SIZE = 1 << 17
 
 
 def sample_crops(shards: ShardSet, count: int) -> list[NDArray[np.uint8]]:
-    """Those that are stored first, which are a random sample, and take the least fetching."""
-    blocks = shards.layout.places["block"]
+    """Return the crops that are stored first, which are a random sample, and take the least fetching."""
+    blocks = shards.layout.blocks
     # No block has fewer than one crop.
     rows = np.flatnonzero(blocks < count)
-    rows = rows[np.lexsort((shards.layout.places["offset"][rows], blocks[rows]))][:count]
+    rows = rows[np.lexsort((shards.layout.offsets[rows], blocks[rows]))][:count]
     size = shards.manifest.options.size
     return [decode_crop(jpeg, size) for _, jpegs in shards.scan(rows) for jpeg in jpegs]
 
 
 def mean_crop(shards: ShardSet) -> NDArray[np.float32]:
-    """The mean of a fixed sample of up to 256 crops."""
+    """Return the mean of a fixed sample of up to 256 crops."""
     mean: NDArray[np.float32] = np.mean(sample_crops(shards, 256), 0, np.float32)
     return mean
 
 
 def asymmetry(shards: ShardSet) -> list[float]:
-    """The mean crop minus its mirror image, at 8×8. Two sets whose crops face opposite ways correlate negatively."""
+    """Return the mean crop minus its mirror image, at 8×8."""
     grey = cv2.resize(mean_crop(shards).mean(axis=2), (8, 8), interpolation=cv2.INTER_AREA)
     return [round(value, 2) for value in (grey - grey[:, ::-1]).ravel().tolist()]
 
 
 def facing_correlation(first: Sequence[float], second: Sequence[float]) -> float:
-    """Of two sets' `asymmetry`. Below `OPPOSITE`, their crops face opposite ways."""
+    """Return the correlation of two sets' `asymmetry`. Below `OPPOSITE`, their crops face opposite ways."""
     return float(np.dot(first, second) / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-9))
-
-
-# 1 MiB. Of 5M photos it holds one in 38, and so notices 175 shared ones 99 times in 100.
-SIZE = 1 << 17
 
 
 class Overlap(NamedTuple):
@@ -54,8 +53,21 @@ class Overlap(NamedTuple):
     exact: bool
 
 
+def photos_of(sets: SetUnion, *parts: Rows) -> NDArray[np.uint64]:
+    """Return the checksum of each photo that has a crop among some rows."""
+    is_used, photos = np.zeros(len(sets), bool), []
+    for rows in parts:
+        is_used[rows] = True
+    for shards, own in zip(sets.sets, np.split(is_used, sets.first_rows[1:]), strict=True):
+        kept = shards.kept_photos()
+        # A photo gives one crop or two.
+        crops = own.reshape(len(kept), -1)
+        photos.append(kept[crops[:, 0] | crops[:, -1]])
+    return photos[0] if len(photos) == 1 else np.concatenate(photos)
+
+
 def sample_of(checksums: NDArray[np.uint64], earlier: bytes = b"") -> bytes:
-    """Of these photos together with those of an `earlier` sample."""
+    """Return the sample of these photos together with those of an `earlier` sample."""
     if len(checksums) > 8 * SIZE:
         # Sorting them all would take seconds. Each photo is there at most twice, but for copies.
         least = checksums[checksums < np.uint64(2**64 * 8 * SIZE // len(checksums))]
@@ -64,7 +76,7 @@ def sample_of(checksums: NDArray[np.uint64], earlier: bytes = b"") -> bytes:
 
 
 def overlap(sample: bytes, checksums: NDArray[np.uint64]) -> Overlap:
-    """How many of these distinct photos are among those that were sampled."""
+    """Count how many of these distinct photos are among those that were sampled."""
     known = np.frombuffer(sample, "<u8")
     found = int(np.isin(checksums, known).sum())
     if len(known) < SIZE:

@@ -1,4 +1,4 @@
-"""Where a set's bytes come from. This is the store of a folder, and the base of `remote.RemoteStore`."""
+"""Where a set's bytes come from: the store of a folder, which is the base of `remote.RemoteStore`, and its retries."""
 
 import hashlib
 import math
@@ -8,26 +8,34 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from ocularshards.base.threads import Background
 from ocularshards.errors import OcularshardsError
-from ocularshards.shards.format import MANIFEST, File, Manifest, Shard, problem_with, read_manifest
+from ocularshards.shards.format import MANIFEST, File, Manifest, Shard, problem_with
 
-# Records with an `offset` and a `size` in a shard.
-Crops = NDArray[np.void]
-# How long a read is tried for, unless the user of the store decides otherwise.
+# How long a request is tried for, unless the user of the store decides otherwise.
 PATIENCE_SECONDS = 300.0
 # An attempt is given up after this long, plus the time of its bytes at the slowest rate. The next gets twice as long.
-_STALL_SECONDS, _SLOWEST_BYTES_PER_SECOND = 5.0, 1 << 20
+STALL_SECONDS, _SLOWEST_BYTES_PER_SECOND = 5.0, 1 << 20
 _LONGEST_PAUSE_SECONDS = 5.0
 CHUNK_BYTES = 8 << 20
+# Crops that are less than this share of their block are read one by one.
+_FEW = 1 / 8
+# The offset in its shard and the size of each of some crops.
+Spans = list[tuple[int, int]]
+
+
+class Unreachable(OcularshardsError):
+    """A failure of the whole store, and not of one file."""
+
+
+class WrongLength(Exception):
+    CAUSE = "it is not as long as it was built, and may have been copied in part"
 
 
 class Block(NamedTuple):
@@ -37,96 +45,137 @@ class Block(NamedTuple):
     start: int
     end: int
 
+    def is_more_than_needed_for(self, spans: Spans) -> bool:
+        return sum(size for _, size in spans) < _FEW * (self.end - self.start)
 
-class LocalCopy(NamedTuple):
-    """A block's crops, or the wanted ones, in a file on this node and perhaps in memory."""
-
-    path: str
-    # The offset in the shard of the copy's first byte.
-    start: int = 0
-    # For a copy of only some crops, where each offset in the shard has gone.
-    moved: dict[int, int] | None = None
-    data: bytes | None = None
+    def cut(self, data: bytes, spans: Spans) -> list[bytes]:
+        """Return some crops out of the block's bytes."""
+        return [data[offset - self.start : offset - self.start + size] for offset, size in spans]
 
 
-class Store:
-    is_remote = False
+class Storage:
+    """A folder or a URL, whose requests may fail or hang, and are tried again."""
+
+    verb = "read"
     # How many reads of wrong bytes it takes to call a file damaged.
     reads_until_damaged = 2
-    # How many blocks are read at once.
-    threads = 4
-    # The longest that reads have taken of late. On a slow link, those are no stalls.
+    # The longest that requests have taken of late. On a slow link, those are no stalls.
     _usual_seconds = 0.0
 
-    def __init__(self, name: str, manifest: Manifest):
+    def __init__(self, name: str):
         # The folder, or the URL without its secrets.
-        self.name, self.manifest = name, manifest
-        # From the seconds that a read has taken so far to whether to stop trying.
+        self.name = name
+        # From the seconds that a request has taken so far to whether to stop trying.
         self.gives_up: Callable[[float], bool] = lambda seconds: seconds > PATIENCE_SECONDS
+
+    def retrying[T](self, name: str, action: Callable[[float], T], size: int = 0) -> T:
+        """Call `action` with the seconds that it may take, until it succeeds, fails for good, or the store gives up."""
+        started, cause, wrong_lengths = time.monotonic(), "no answer", 0
+        allowed = max(STALL_SECONDS + size / _SLOWEST_BYTES_PER_SECOND, 3 * self._usual_seconds)
+
+        def ends_within(attempt: Future[T], seconds: float) -> bool:
+            deadline = time.monotonic() + seconds
+            while wait([attempt], max(0, min(0.25, deadline - time.monotonic()))).not_done:
+                if self.gives_up(time.monotonic() - started):
+                    raise Unreachable(f"Cannot {self.verb} {self.name}/{name}: {cause}.")
+                if time.monotonic() >= deadline:
+                    return False
+            return True
+
+        for number in count():
+            # On a thread of its own, because a request that hangs cannot be interrupted.
+            begun, attempt = time.monotonic(), Background(1).submit(partial(action, allowed))
+            has_ended = ends_within(attempt, math.inf if self._ends_by_itself() else allowed)
+            error = attempt.exception() if has_ended else TimeoutError()
+            if error is None:
+                self._usual_seconds = max(0.9 * self._usual_seconds, time.monotonic() - begun)
+                return attempt.result()
+            if isinstance(error, TimeoutError):
+                allowed *= 2
+            cause, lasting = self._explain(error)
+            wrong_lengths = wrong_lengths + 1 if cause == WrongLength.CAUSE else 0
+            message = f"Cannot {self.verb} {self.name}/{name}: {cause}."
+            if wrong_lengths >= self.reads_until_damaged or (lasting and isinstance(error, FileNotFoundError)):
+                raise OcularshardsError(message)
+            if lasting or self.gives_up(time.monotonic() - started):
+                raise Unreachable(message)
+            # A wait for nothing, so that the store can give up during the pause too.
+            ends_within(Future(), _pause_seconds(number))
+        raise AssertionError
+
+    def _ends_by_itself(self) -> bool:
+        """Tell whether an attempt that stalls fails without a deadline of ours."""
+        return False
+
+    def _explain(self, error: BaseException) -> tuple[str, bool]:
+        """Return the cause of a failed attempt, and whether waiting cannot mend it."""
+        raise NotImplementedError
+
+
+class Store(Storage):
+    """The files of a set in a folder."""
+
+    is_remote = False
+    # How many blocks are read at once.
+    threads = 4
+
+    def __init__(self, name: str, manifest: Manifest):
+        super().__init__(name)
+        self.manifest = manifest
         self._checked_tables: set[str] = set()
 
-    @classmethod
-    def of_folder(cls, folder: Path) -> Store:
-        return cls(str(folder), read_manifest(folder))
-
     def where(self, file: File) -> str:
-        return os.path.join(self.name, file.name)  # noqa: PTH118 (Path would spoil a URL)
+        return os.path.join(self.name, self._stored_name(file))  # noqa: PTH118 (Path would spoil a URL)
 
     def check_sizes(self) -> None:
-        """What can be checked at once."""
+        """Refuse a set with a file that is missing or cut short."""
         for file in self.manifest.files:
             if problem := problem_with(Path(self.name), file, content=False):
                 raise OcularshardsError(problem)
 
     def problem_with(self, file: File) -> str | None:
-        """How the whole file differs from the manifest, if it does."""
+        """Say how the whole file differs from the manifest, if it does."""
         return problem_with(Path(self.name), file, content=True)
 
     def open_table(self, file: File) -> pa.NativeFile:
-        """Checked against the manifest."""
+        """Open a table, which is checked against the manifest the first time."""
         if file.name not in self._checked_tables and (problem := self.problem_with(file)):
             raise OcularshardsError(problem)
         self._checked_tables.add(file.name)
         return pa.OSFile(self.where(file))
 
     def extent(self, block: Block) -> Block:
-        """What has to be fetched to get a block."""
+        """Return what has to be fetched to get a block."""
         return block
 
     def room(self) -> float:
-        """How many bytes of the set this node can hold."""
+        """Return how many bytes of the set this node can hold."""
         return math.inf
 
-    def locate(self, block: Block, crops: Crops | None = None) -> LocalCopy:
-        """A file on this node that holds the block, or at least these `crops` of it."""
-        return LocalCopy(self.where(block.shard))
+    def locate(self, block: Block) -> tuple[str, int]:
+        """Return a file on this node that holds the block, and the offset in the shard of that file's first byte."""
+        return self.where(block.shard), 0
 
-    def load(self, block: Block, crops: Crops | None = None) -> LocalCopy:
-        """The same in memory."""
-        path = self.where(block.shard)
-        if crops is None:
-            return LocalCopy(path, block.start, data=self.read(*block))
-        data = self.retrying(block.shard.name, lambda _: read_spans(path, spans_of(crops)))
-        return LocalCopy(path, moved=packed_places(crops), data=data)
+    def load(self, block: Block) -> bytes:
+        """Return the block's bytes, unchecked."""
+        return self.read(*block)
 
-    def discard(self, block: Block, copy: LocalCopy) -> None:
-        """Forget a copy that has given wrong bytes."""
+    def pick(self, block: Block, spans: Spans) -> list[bytes]:
+        """Return some crops of a block, unchecked."""
+        if block.is_more_than_needed_for(spans):
+            return self.retrying(block.shard.name, lambda _: read_spans(self.where(block.shard), spans))
+        return block.cut(self.load(block), spans)
+
+    def keep(self, block: Block, spans: Spans, data: bytes) -> None:
+        """Note that these crops of a block, whose bytes are at hand, will be picked much later."""
+
+    def discard(self, block: Block) -> None:
+        """Forget any copy of a block that has given wrong bytes."""
 
     def read(self, file: File, start: int, end: int) -> bytes:
         """Return those bytes, after as many attempts as that takes."""
         data = self._request(file, start, end, end - start)
         return data if len(data) == end - start else data[start:end]
-
-    def _request(self, file: File, start: int, end: int, most: int) -> bytes:
-        """Return those bytes, or the whole file if a server sends that. An attempt gets the time for `most` bytes."""
-
-        def attempt(seconds: float) -> bytes:
-            data = self._read_once(file, start, end, seconds)
-            if len(data) not in (end - start, file.size):
-                raise WrongLength
-            return data
-
-        return self.retrying(file.name, attempt, most)
 
     def copy(self, file: File, target: BinaryIO | None, *, threads: int = 1) -> None:
         """Read a whole file in order, check it, and write it to `target` if there is one."""
@@ -143,44 +192,26 @@ class Store:
                 return
         raise OcularshardsError(f"{self.where(file)} is damaged: its checksum is not the manifest's.")
 
-    def retrying[T](self, name: str, action: Callable[[float], T], size: int = 0) -> T:
-        """Call `action` with the seconds that it may take, until it succeeds, fails for good, or the store gives up."""
-        started, cause = time.monotonic(), "no answer"
-        allowed = max(_STALL_SECONDS + size / _SLOWEST_BYTES_PER_SECOND, 3 * self._usual_seconds)
+    def _stored_name(self, file: File) -> str:
+        return file.name
 
-        def succeeds_or_fails(attempt: Future[T], seconds: float) -> bool:
-            deadline = time.monotonic() + seconds
-            while wait([attempt], max(0, min(0.25, deadline - time.monotonic()))).not_done:
-                if self.gives_up(time.monotonic() - started):
-                    raise Unreachable(f"Cannot read {self.name}/{name}: {cause}.")
-                if time.monotonic() >= deadline:
-                    return False
-            return True
+    def _request(self, file: File, start: int, end: int, most: int) -> bytes:
+        """Return those bytes, or the whole file if a server sends that. An attempt gets the time for `most` bytes."""
 
-        wrong_lengths = 0
-        for number in count():
-            # On a thread of its own, because a read that hangs cannot be interrupted.
-            begun, attempt = time.monotonic(), Background(1).submit(partial(action, allowed))
-            error = attempt.exception() if succeeds_or_fails(attempt, allowed) else TimeoutError()
-            if error is None:
-                self._usual_seconds = max(0.9 * self._usual_seconds, time.monotonic() - begun)
-                return attempt.result()
-            if isinstance(error, TimeoutError):
-                allowed *= 2
-            wrong_lengths = wrong_lengths + 1 if isinstance(error, WrongLength) else 0
-            cause, lasting = self._explain(name, error)
-            if wrong_lengths >= self.reads_until_damaged or (lasting and isinstance(error, FileNotFoundError)):
-                raise OcularshardsError(f"Cannot read {self.name}/{name}: {cause}.")
-            if lasting or self.gives_up(time.monotonic() - started):
-                raise Unreachable(f"Cannot read {self.name}/{name}: {cause}.")
-            # A wait for nothing, so that the store can give up during the pause too.
-            succeeds_or_fails(Future(), _pause_seconds(number))
-        raise AssertionError
+        def attempt(seconds: float) -> bytes:
+            data = self._read_once(file, start, end, seconds)
+            if len(data) not in (end - start, file.size):
+                raise WrongLength
+            return data
+
+        return self.retrying(self._stored_name(file), attempt, most)
+
+    def _chunk_starts(self, file: File) -> Iterable[int]:
+        return range(0, file.size, CHUNK_BYTES)
 
     def _chunks(self, file: File, threads: int) -> Iterator[bytes]:
         pool, reading = Background(threads), deque[Future[bytes]]()
-        for start in range(0, file.size, CHUNK_BYTES):
-            end = min(file.size, start + CHUNK_BYTES)
+        for start, end in pairwise([*self._chunk_starts(file), file.size]):
             reading.append(pool.submit(partial(self.read, file, start, end)))
             if len(reading) > threads:
                 yield reading.popleft().result()
@@ -191,11 +222,10 @@ class Store:
             opened.seek(start)
             return opened.read(end - start)
 
-    def _explain(self, name: str, error: BaseException) -> tuple[str, bool]:
-        """The cause of a failed attempt, and whether waiting cannot mend it."""
+    def _explain(self, error: BaseException) -> tuple[str, bool]:
         if isinstance(error, WrongLength):
             self.check_sizes()
-            return "it is not as long as it was built, and may have been copied in part", False
+            return WrongLength.CAUSE, False
         if isinstance(error, TimeoutError):
             return "no answer", False
         if not isinstance(error, OSError):
@@ -205,31 +235,14 @@ class Store:
         return str(error.strerror), is_mounted and isinstance(error, FileNotFoundError | PermissionError)
 
 
-def spans_of(crops: Crops, start: int = 0) -> list[tuple[int, int]]:
-    """The offset from `start` and the size of each."""
-    return [(offset - start, size) for offset, size in crops[["offset", "size"]].tolist()]
-
-
-def packed_places(crops: Crops) -> dict[int, int]:
-    """Where each offset goes when the crops are put one after another."""
-    return dict(zip(crops["offset"].tolist(), (crops["size"].cumsum() - crops["size"]).tolist(), strict=True))
-
-
-def read_spans(path: str, spans: Iterable[tuple[int, int]]) -> bytes:
+def read_spans(path: str, spans: Spans, start: int = 0) -> list[bytes]:
+    """Return parts of a shard from a file that holds it from byte `start` on."""
     parts = []
     with Path(path).open("rb", buffering=0) as file:
         for offset, size in spans:
-            file.seek(offset)
+            file.seek(offset - start)
             parts.append(file.read(size))
-    return b"".join(parts)
-
-
-class Unreachable(OcularshardsError):
-    """The trouble is the store's, and not one file's."""
-
-
-class WrongLength(Exception):
-    pass
+    return parts
 
 
 def _pause_seconds(attempt: int) -> float:
@@ -237,5 +250,5 @@ def _pause_seconds(attempt: int) -> float:
 
 
 def pause_before(attempt: int) -> None:
-    if attempt:
+    if attempt > 0:
         time.sleep(_pause_seconds(attempt))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,19 +13,30 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ocularshards.base.files import StrPath
+from ocularshards.base.memory import Allocate, shared_arrays
 from ocularshards.base.progress import log
+from ocularshards.base.threads import map_ahead
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import TrainOptions
 from ocularshards.shards.format import FOLDS, OPEN_WORLD
+from ocularshards.shards.read import Groups, chunks, map_index
 from ocularshards.shards.shardset import SetUnion, ShardSet
 from ocularshards.training.config import RunConfig
 from ocularshards.training.objectives import UNLABELLED, read_targets
 
+Indices = NDArray[np.int32]
+Mask = NDArray[np.bool_]
+_UNUSED, _TRAIN, _VALIDATE = range(3)
+# About this many faces are sorted at a time, which the processor's cache holds.
+_SORTED_FACES = 1 << 15
+
 
 class TrainingData:
+    """The sets that a run's options name."""
+
     def __init__(self, data: Sequence[StrPath], options: TrainOptions):
         def opened(names: Sequence[StrPath]) -> list[ShardSet]:
-            """In the order of their content, so that the order of the options changes nothing."""
+            """Open sets in the order of their content, so that the order of the options changes nothing."""
             sets = [ShardSet(name, options.cache, options.cache_limit) for name in names]
             return sorted(sets, key=lambda each: (each.manifest.people, each.manifest.checksum))
 
@@ -36,7 +48,7 @@ class TrainingData:
         self.eval_set = None if options.eval_data is None else opened([options.eval_data])[0]
 
     def parts(self, config: RunConfig, device: torch.device) -> tuple[Split, Tensor | None]:
-        """With the labels that the loader gives, and the teacher's table."""
+        """Return the split, with the labels that the loader gives, and the teacher's table."""
         parts = split(self.labelled, config)
         if shared := sum(len(each.identities) for each in self.labelled.sets) - len(self.labelled.identities):
             log.info("%s identities are in more than one set of the same name, and count once.", f"{shared:,}")
@@ -64,11 +76,6 @@ class TrainingData:
         return people
 
 
-Indices = NDArray[np.int32]
-Mask = NDArray[np.bool_]
-_UNUSED, _TRAIN, _VALIDATE = range(3)
-
-
 @dataclass(frozen=True, slots=True)
 class Part:
     rows: Indices
@@ -77,7 +84,7 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class Split:
-    # For each class, whose people it is of, and its identity's name there.
+    # The data set that each class comes from, and its identity's name there.
     identities: list[tuple[str, str]]
     train: Part
     validation: Part
@@ -95,57 +102,88 @@ class _Lists(NamedTuple):
 
 
 def split(sets: SetUnion, config: RunConfig) -> Split:
-    """The eyes of a face stay together. The identities that are left are numbered from 0."""
-    labels, starts = sets.labels, np.concatenate([_face_starts(each) for each in sets.sets])
-    face_labels, face_of_crop = labels[starts], np.cumsum(starts, dtype=np.int32) - 1
-    lists = _fold_lists(sets, config.fold)
-    eligible = np.zeros(len(face_labels), bool)
-    eligible[face_of_crop if lists is None else face_of_crop[lists.train]] = True
-    chosen, faces, quotas = _choose_faces(sets, config, face_labels, np.flatnonzero(eligible))
-    classes = np.full(max(sets.identities) + 1, -1, np.int32)
+    """Choose the crops to train and validate on, and number their identities from 0. A face's eyes stay together."""
+    least = {
+        each.manifest.people: config.min_faces or config.recipe.min_faces(each.manifest.dataset) for each in sets.sets
+    }
+    chosen, *parts = shared_arrays(
+        lambda: f"split of {sets.key} by {config}", len(sets), lambda allocate: _split(sets, config, least, allocate)
+    )
+    identities = sets.identities
+    return Split([identities[label] for label in chosen.tolist()], Part(*parts[:2]), Part(*parts[2:]))
+
+
+def _split(sets: SetUnion, config: RunConfig, least: dict[str, int], allocate: Allocate) -> None:
+    """Allocate and fill the chosen labels, and the rows and classes of each part. Little is held for each crop."""
+    labels, lists = sets.labels, _fold_lists(sets, config.fold)
+    starts = np.concatenate([_face_starts(each) for each in sets.sets])
+    face_labels = labels[starts]
+    is_eligible = None if lists is None else np.logical_or.reduceat(lists.train, np.flatnonzero(starts))
+    chosen, faces, quotas = _choose_faces(sets, config, least, face_labels, is_eligible)
+    allocate(len(chosen), np.int32)[:] = chosen
+    classes = np.full(len(quotas), -1, np.int32)
     classes[chosen] = np.arange(len(chosen))
     roles = np.full(len(face_labels), _UNUSED, np.int8)
     roles[faces] = _TRAIN
     # An identity's only face is never held out.
-    candidates = faces[np.repeat(quotas, quotas) > 1]
+    faces = faces[np.repeat(quotas > 1, quotas)]
     if lists is not None:
-        candidates = candidates[~lists.has_folds[starts][candidates]]
-    roles[held_out(candidates, config.recipe.validation)] = _VALIDATE
-    crop_roles = roles[face_of_crop]
+        faces = faces[~lists.has_folds[starts][faces]]
+    roles[held_out(faces, config.recipe.validation)] = _VALIDATE
+    del faces, face_labels
+    parts = chunks(len(labels))
+    faces_before = accumulate((np.count_nonzero(starts[part]) for part in parts), initial=-1)
+    jobs = zip(parts, faces_before, strict=False)
+    crop_roles = np.concatenate(list(map_ahead(lambda job: roles.take(starts[job[0]].cumsum() + job[1]), jobs)))
     training, validating = crop_roles == _TRAIN, crop_roles == _VALIDATE
     if lists is not None:
         training &= lists.train
-        validating |= lists.validation & (classes[labels] >= 0)
+        validating |= lists.validation & (classes >= 0)[labels]
     if config.recipe.validation and not validating.any():
         raise OcularshardsError(f"{sets.name} has no face to validate on: each identity has only one.")
-    train, validation = (
-        Part(np.flatnonzero(mask).astype(np.int32), classes[labels[mask]]) for mask in (training, validating)
-    )
-    return Split([sets.identities[label] for label in chosen.tolist()], train, validation)
+    for mask in (training, validating):
+        _list_crops(mask, labels, classes, allocate)
+
+
+def _list_crops(mask: Mask, labels: Indices, classes: Indices, allocate: Allocate) -> None:
+    """Allocate and fill the rows of a mask's crops, and their classes."""
+    parts = chunks(len(mask))
+    edges = list(accumulate((int(np.count_nonzero(mask[part])) for part in parts), initial=0))
+    rows, row_classes = allocate(edges[-1], np.int32), allocate(edges[-1], np.int32)
+
+    def fill(at: int) -> None:
+        found, place = np.flatnonzero(mask[parts[at]]), slice(edges[at], edges[at + 1])
+        row_classes[place] = classes.take(labels[parts[at]].take(found))
+        rows[place] = found + parts[at].start
+
+    list(map_ahead(fill, range(len(parts))))
 
 
 def _face_starts(shards: ShardSet) -> Mask:
-    """Which crops are a face's first. Those of one face are neighbours in the index."""
-    faces = shards.column("face")
-    return np.concatenate([[True], faces[1:] != faces[:-1]])
+    """Return which crops are a face's first. Those of one face are neighbours in the index."""
+    starts, last = np.empty(len(shards), bool), None
+    for rows, faces in map_index(shards.store, ["face"], lambda rows, table: (rows, np.asarray(table["face"]))):
+        starts[rows.start], last = faces[0] != last, faces[-1]
+        np.not_equal(faces[1:], faces[:-1], out=starts[rows][1:])
+    return starts
 
 
 def _choose_faces(
-    sets: SetUnion, config: RunConfig, face_labels: Indices, eligible: NDArray[np.integer]
-) -> tuple[Indices, NDArray[np.integer], NDArray[np.integer]]:
-    """The labels that are trained on, their faces by identity, and how many each has."""
-    rng = np.random.default_rng([config.seed, 0, 2])
-    # By identity, and in a random order within each.
-    sort_keys = face_labels[eligible].astype(np.int64) << 31 | rng.integers(2**31, size=len(eligible))
-    order = eligible[np.argsort(sort_keys, kind="stable")]
-    del sort_keys
-    present, firsts, counts = np.unique(face_labels[order], return_index=True, return_counts=True)
-    least = {
-        each.manifest.people: config.min_faces or config.recipe.min_faces(each.manifest.dataset) for each in sets.sets
-    }
-    identities, excluded = [sets.identities[label] for label in present.tolist()], set(config.excluded)
-    is_allowed = np.array([each not in excluded for each in identities], bool)
-    chosen = np.flatnonzero(is_allowed & (counts >= [least[people] for people, _ in identities]))
+    sets: SetUnion, config: RunConfig, least: dict[str, int], face_labels: Indices, is_eligible: Mask | None
+) -> tuple[NDArray[np.integer], Indices, NDArray[np.integer]]:
+    """Return the labels that are trained on, their faces by identity, and how many each label has."""
+    rng, identities, excluded = np.random.default_rng([config.seed, 0, 2]), sets.identities, set(config.excluded)
+    eligible_labels = face_labels if is_eligible is None else face_labels[is_eligible]
+    order, counts = _shuffled_by_label(eligible_labels, max(identities) + 1, rng)
+    if is_eligible is not None:
+        order = np.flatnonzero(is_eligible).astype(np.int32)[order]
+    chosen = np.array(
+        [
+            label
+            for label, identity in sorted(identities.items())
+            if identity not in excluded and counts[label] >= max(1, least[identity[0]])
+        ]
+    )
     chosen = np.sort(rng.permutation(chosen)[: config.max_identities])
     if len(chosen) < 2:
         most = max(least.values())
@@ -153,20 +191,40 @@ def _choose_faces(
         raise OcularshardsError(f"{sets.name} has {len(chosen)} identities{limit}. Training needs two or more.")
     quotas = np.zeros_like(counts)
     quotas[chosen] = np.minimum(counts[chosen], config.max_faces or counts.max())
-    place_in_identity = np.arange(len(order)) - np.repeat(firsts, counts)
-    return present[chosen], order[place_in_identity < np.repeat(quotas, counts)], quotas
+    is_within_quota = np.repeat(np.tile([True, False], len(counts)), np.column_stack([quotas, counts - quotas]).ravel())
+    return chosen, order[is_within_quota], quotas
+
+
+def _shuffled_by_label(labels: Indices, count: int, rng: np.random.Generator) -> tuple[Indices, NDArray[np.int64]]:
+    """Return the places in `labels` by label, in a random order within each, and how many each label has."""
+    draws, groups = rng.integers(2**31, size=len(labels), dtype=np.int32), Groups.of(labels, np.array([0, count]))
+
+    def shuffle(span: tuple[int, int]) -> None:
+        members = groups.members[slice(*span)]
+        keys = labels.take(members).astype(np.int64) << 31 | draws.take(members)
+        order = np.argsort(keys)
+        # A stable sort is several times slower, and only matters where two draws are equal.
+        members[:] = members.take(order if np.diff(keys.take(order)).all() else np.argsort(keys, kind="stable"))
+
+    edges = groups.starts[np.searchsorted(groups.starts, range(0, len(labels), _SORTED_FACES))]
+    list(map_ahead(shuffle, pairwise(sorted({*edges.tolist(), len(labels)}))))
+    return groups.members, np.diff(groups.starts)
 
 
 def held_out(faces: NDArray[np.integer], share: float) -> NDArray[np.integer]:
-    """Evenly spaced among faces sorted by identity, so that fractions of a face carry over to the next."""
-    if not share:
-        return faces[:0]
-    picked = np.floor(np.arange(1, len(faces) + 1) * share + 1e-9)
-    return faces[np.diff(picked, prepend=0) > 0] if len(faces) * share >= 1 else faces[-1:]
+    """Pick faces evenly spaced among those sorted by identity, so that fractions of a face carry over to the next."""
+    if len(faces) * share < 1:
+        return faces[-1:] if share else faces[:0]
+
+    def pick(part: slice) -> NDArray[np.integer]:
+        picked = np.floor(np.arange(part.start, part.stop + 1) * share + 1e-9)
+        return faces[part][picked[1:] > picked[:-1]]
+
+    return np.concatenate(list(map_ahead(pick, chunks(len(faces)))))
 
 
 def _fold_lists(sets: SetUnion, fold: int | None) -> _Lists | None:
-    """None where no set has folds."""
+    """Return what the fold's lists allow, or None where no set has folds."""
     for each in sets.sets:
         if each.manifest.has_only_pairs:
             raise OcularshardsError(
@@ -189,7 +247,7 @@ def _fold_lists(sets: SetUnion, fold: int | None) -> _Lists | None:
 
 
 def _listed(shards: ShardSet, fold: int) -> tuple[Mask, Mask]:
-    """The crops in the fold's training list, and in its validation list."""
+    """Return the crops in the fold's training list, and in its validation list."""
     sources, masks = shards.index("source")["source"], []
     for part in ("train", "val"):
         wanted = [("protocol", "=", OPEN_WORLD), ("fold", "=", fold), ("part", "=", part)]

@@ -6,11 +6,11 @@ from pathlib import Path
 from ocularshards.base.files import StrPath, home_cache
 from ocularshards.errors import needs
 from ocularshards.options import SIZE
-from ocularshards.shards.remote import download
+from ocularshards.shards.transfer import download
 
 
 def prefetch(data: Sequence[StrPath] = (), nets: Sequence[str] = (), cache: StrPath | None = None) -> list[Path]:
-    """Download what nodes without a network will need. Returns the sets' local folders.
+    """Download what nodes without a network will need, and return the sets' local folders.
 
     Args:
         data: The URLs of sets.

@@ -19,7 +19,7 @@ from ocularshards.options import TrainOptions
 from ocularshards.shards.format import decode_crop
 from ocularshards.shards.read import RandomReader
 from ocularshards.shards.shardset import SetUnion
-from ocularshards.shards.statistics import OPPOSITE, asymmetry, facing_correlation, sample_of
+from ocularshards.shards.statistics import OPPOSITE, asymmetry, facing_correlation, photos_of, sample_of
 from ocularshards.training.config import RunConfig, family, starting_model
 from ocularshards.training.data import Split
 from ocularshards.training.face_models import start_from_face_model
@@ -102,7 +102,7 @@ def completed_card(card: Card, sets: SetUnion, parts: Split) -> Card:
     for people, names in parts.unlabelled.items():
         card = replace(card, earlier=card.earlier | {people: sorted({*card.earlier.get(people, ()), *names})})
     if card.photos is None or not card.asymmetry:
-        checksums = sets.photo_checksums()[np.append(parts.train.rows, parts.validation.rows)]
+        checksums = photos_of(sets, parts.train.rows, parts.validation.rows)
         card = replace(card, photos=sample_of(checksums, card.photos or b""))
     if not card.asymmetry:
         largest, *others = sorted(sets.sets, key=len, reverse=True)

@@ -88,23 +88,14 @@ class Validation:
     def _start_loading(self) -> SequentialLoader:
         """Start the loader. This waits for the end of an epoch, so that validation fetches nothing early."""
         batches, rows = self._loader.batches, self._part.rows
-        blocks = batches.sets.layout.places["block"][rows]
+        blocks = batches.sets.layout.blocks[rows]
         if batches.window == WHOLE_SET:
             mine = np.arange(self._ranks.rank, len(rows), self._ranks.size)
         else:
             epoch = (self._loader.step - 1) // len(batches)
             mine = np.flatnonzero(np.isin(blocks, batches.order.blocks_of(batches.share, epoch)))
-        mine = mine[np.argsort(blocks[mine], kind="stable")]
-        assert batches.held_out is not None
-        return SequentialLoader(
-            batches.held_out,
-            rows[mine],
-            self._part.classes[mine],
-            batches.sets.geometry,
-            len(batches.share),
-            self._ranks.device,
-            self._decoder,
-        )
+        classes, batch_size = self._part.classes[mine], len(batches.share)
+        return SequentialLoader(batches.sets, rows[mine], classes, batch_size, self._ranks.device, self._decoder)
 
 
 def eer_monitor(model: Model, shards: ShardSet, device: torch.device) -> Callable[[Callable[[], None]], float]:

@@ -20,6 +20,7 @@ COMMANDS = {
     "build": ["set-images", "new-set", "--format", "eyes"],
     "info": ["set"],
     "verify": ["set"],
+    "push": ["set", "set"],
     "preview": ["set", "sheet.png"],
     "split": ["set", "one", "two"],
     "overlap": ["set", "set", "shared.csv"],

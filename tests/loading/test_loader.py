@@ -12,7 +12,7 @@ from ocularshards.loading import loader as pipeline
 from ocularshards.loading.augmentation import DRAWS
 from ocularshards.loading.loader import SequentialLoader
 from ocularshards.shards.format import Geometry
-from ocularshards.shards.read import StreamReader
+from ocularshards.shards.shardset import SetUnion
 
 EVERYTHING = Augmentation(10, 0.1, 0.1, 0.3, 0.3, 0.3, 10, 0.2, 0.5, 0.5, 0.5, 0.5, random_crop=True)
 
@@ -67,11 +67,12 @@ def test_turning_and_scaling_keep_the_eye_in_place():
 
 def test_a_sweep_gives_each_crop_exactly_once_every_time(test_set):
     shards, rows = ShardSet(test_set), np.arange(3, 40)
-    sweep = SequentialLoader(
-        StreamReader(shards.layout, rows), rows, rows, shards.manifest.options.geometry, 16, torch.device("cpu"), "cpu"
-    )
+    sweep = SequentialLoader(SetUnion([shards]), rows, rows, 16, torch.device("cpu"), "cpu")
     for _ in range(3):
-        assert torch.cat([labels for _, labels in sweep]).tolist() == rows.tolist()
+        images, labels = map(torch.cat, zip(*sweep, strict=True))
+        assert sorted(labels.tolist()) == rows.tolist()
+        stored = np.array([shards[row][0] for row in labels.tolist()])
+        assert np.abs(images.permute(0, 2, 3, 1).numpy() * 128 + 127.5 - stored).mean() < 0.1
 
 
 @pytest.mark.parametrize("decoder", ["hybrid", "hardware", "cpu"])

@@ -140,7 +140,7 @@ def test_each_node_fetches_its_share_once_for_all_its_ranks(many_shards, tmp_pat
 @RANGES
 @pytest.mark.parametrize("fault", ["stall", "drop", "garble", 503])
 def test_a_store_that_fails_now_and_then_costs_only_time(many_shards, tmp_path, monkeypatch, fault, ranges):
-    monkeypatch.setattr(store, "_STALL_SECONDS", 0.3)
+    monkeypatch.setattr(store, "STALL_SECONDS", 0.3)
     requests = count()
 
     def at_times(path):

@@ -55,6 +55,16 @@ def test_training_from_s3_and_no_credential_anywhere(bucket, tmp_path, monkeypat
     assert SECRET not in output and not any(SECRET.encode() in data for data in contents(tmp_path).values())
 
 
+def test_a_set_is_pushed_to_s3_once_and_read_from_there(bucket, train_set, test_set, tmp_path):
+    assert "holds all" in cli("push", train_set, "s3://bucket/pushed set")
+    assert "holds this set already" in cli("push", train_set, "s3://bucket/pushed set/")
+    assert "holds another set" in cli("push", test_set, "s3://bucket/pushed set", fails=True)
+    assert "holds this set uncompressed" in cli("push", train_set, "s3://bucket/set", fails=True)
+    assert "there is no such bucket" in cli("push", train_set, "s3://absent/set", fails=True)
+    assert len(bucket.ls("bucket/pushed set", refresh=True)) == len(list(train_set.iterdir()))
+    assert all_crops("s3://bucket/pushed set", tmp_path) == all_crops(train_set)
+
+
 def test_a_node_fetches_each_file_once_retries_and_keeps_a_urls_secrets(train_set, tmp_path):
     requests = []
 
@@ -186,7 +196,7 @@ def test_a_url_is_no_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("fault", [403, 404, 500, "drop", "garble"])
 @pytest.mark.parametrize("file", ["manifest", "index", "shard"])
 def test_no_failure_shows_a_urls_secrets(train_set, tmp_path, monkeypatch, caplog, file, fault):
-    monkeypatch.setattr(remote, "_OPENING_SECONDS", 0.3)
+    monkeypatch.setattr(remote, "OPENING_SECONDS", 0.3)
     monkeypatch.setattr(store, "PATIENCE_SECONDS", 0.3)
     monkeypatch.setattr(store, "_LONGEST_PAUSE_SECONDS", 0.01)
     with serving(train_set, fault=lambda path: fault if file in path else None) as server:
