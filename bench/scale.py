@@ -50,13 +50,19 @@ for step in range(order.steps_per_epoch):
 """
 _SHARD_CROPS = 8192
 # In a small process of its own, because a child's peak memory starts at its parent's.
-_MEASURE = (
-    "import resource, subprocess, sys, time\n"
-    "started = time.perf_counter()\n"
-    "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)\n"
-    "peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss\n"
-    "print(f'{time.perf_counter() - started:.1f} s, {peak / 1e6:.2f} GB')"
-)
+_MEASURE = """
+import pathlib, re, resource, subprocess, sys, time
+started, own = time.perf_counter(), 0
+with subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL) as process:
+    while process.poll() is None:
+        found = re.search(r"RssAnon:\\s+(\\d+)", pathlib.Path(f"/proc/{process.pid}/status").read_text())
+        own = max(own, int(found[1]) if found else 0)
+        time.sleep(0.02)
+seconds, used = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
+print(f"{seconds:.1f} s, {used.ru_utime + used.ru_stime:.1f} s of CPU, {used.ru_maxrss / 1e6:.2f} GB,", end=" ")
+print(f"of which {own / 1e6:.2f} GB cannot be shared")
+sys.exit(process.returncode)
+"""
 
 
 def measured(*command: object, folder: Path | None = None) -> str:

@@ -5,6 +5,7 @@ from dataclasses import fields
 from itertools import islice
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from msgspec.structs import replace
@@ -64,7 +65,11 @@ class Feed:
 
     def read_into(self, images: Tensor, labels: Tensor) -> None:
         """Copy the next batch, in the order of the current stream. DLPack would let DALI's threads break a capture."""
-        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+        if self._device.type == "cpu":
+            for target, source in zip((images, labels), self.read(len(labels), images.shape[-1]), strict=True):
+                target.copy_(source)
+            return
+        stream = torch.cuda.current_stream(self._device)
         for output, target in zip(self._pipeline.run(stream), (images.permute(0, 2, 3, 1), labels), strict=True):
             feed_ndarray(output.as_tensor(), target, stream)
 
@@ -72,10 +77,18 @@ class Feed:
         """Return the next batch in tensors of its own. On the CPU those are DALI's, which it does not use again."""
         if self._device.type == "cpu":
             images, labels = (from_dlpack(output.as_tensor()) for output in self._pipeline.run())
-            return images.permute(0, 3, 1, 2), labels
+            return (_normalised(images) if images.dtype == torch.uint8 else images).permute(0, 3, 1, 2), labels
         batch = empty_batch(crops, size, self._device)
         self.read_into(*batch)
         return batch
+
+
+def _normalised(images: Tensor) -> Tensor:
+    """Return exactly what DALI's operator would, which on a CPU takes two thirds as long as decoding does."""
+    pixels = images.numpy().reshape(len(images), -1)
+    return torch.from_numpy(cv2.addWeighted(pixels, 1 / STD, pixels, 0, -MEAN / STD, dtype=cv2.CV_32F)).view(
+        images.shape
+    )
 
 
 def _as_arrays(inputs: Inputs) -> list[Any]:
@@ -225,7 +238,8 @@ def define(
 ) -> Pipeline:
     """Define the pipeline for batches of JPEGs, labels and the named arguments. Without a `decoder` it uses no GPU.
 
-    It gives HWC images, float16 on a GPU (which holds the normalised values exactly) and float32 on the CPU.
+    It gives HWC images, float16 on a GPU (which holds the normalised values exactly) and float32 on the CPU. There,
+    crops that are not varied stay uint8, for `Feed` to normalise.
     """
     pipeline = Pipeline(batch_size, threads, device_id, exec_dynamic=True, prefetch_queue_depth=4)
     with pipeline:
@@ -235,14 +249,15 @@ def define(
         if geometry.crop == "face":
             place = {"crop_pos_x": arguments.get("crop_x", 0.5), "crop_pos_y": arguments.get("crop_y", 0.5)}
             images = fn.crop(images, crop=(geometry.size, geometry.size), **place)
-        images = fn.crop_mirror_normalize(
-            _augment(images, arguments, geometry.size),
-            mean=MEAN,
-            std=STD,
-            mirror=arguments.get("mirror", 0),
-            dtype=types.FLOAT16 if decoder else types.FLOAT,
-            output_layout="HWC",
-        )
+        if decoder or arguments:
+            images = fn.crop_mirror_normalize(
+                _augment(images, arguments, geometry.size),
+                mean=MEAN,
+                std=STD,
+                mirror=arguments.get("mirror", 0),
+                dtype=types.FLOAT16 if decoder else types.FLOAT,
+                output_layout="HWC",
+            )
         pipeline.set_outputs(images, labels.gpu() if decoder else labels)
     return pipeline
 

@@ -17,7 +17,7 @@ from ocularshards.models.card import FORMAT_VERSION, Card, is_face_model, read_c
 from ocularshards.models.model import Model, start_from
 from ocularshards.options import TrainOptions
 from ocularshards.shards.format import decode_crop
-from ocularshards.shards.read import RandomReader
+from ocularshards.shards.read import random_reader
 from ocularshards.shards.shardset import SetUnion
 from ocularshards.shards.statistics import OPPOSITE, asymmetry, facing_correlation, photos_of, sample_of
 from ocularshards.training.config import RunConfig, family, starting_model
@@ -82,10 +82,9 @@ def new_model(
 
 def _some_crops(sets: SetUnion, rows: NDArray[np.int32]) -> Pixels:
     """Return a sample of the training crops, from the blocks that hold the first few."""
-    blocks = sets.layout.places["block"][rows]
-    rows = rows[np.argsort(blocks, kind="stable")[: 16 * _SAMPLE]]
+    rows = rows[sets.layout.group(rows).members[: 16 * _SAMPLE]]
     rows = np.random.default_rng(0).permutation(rows)[:_SAMPLE]
-    return np.stack([decode_crop(jpeg, sets.geometry.size) for jpeg in RandomReader(sets.layout).read(rows)])
+    return np.stack([decode_crop(jpeg, sets.geometry.size) for jpeg in random_reader(sets.layout).read(rows)])
 
 
 def resumed_model(card: Card, config: RunConfig, checkpoint: Path) -> Model:

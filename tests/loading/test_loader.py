@@ -59,6 +59,11 @@ def test_each_augmentation_changes_crops_and_next_to_none_of_it_changes_nothing(
     assert change(1e-6) < 0.05
 
 
+def test_plain_crops_are_normalised_to_the_bit_as_varied_ones_are(test_set):
+    plain, mirrored = (Loader(test_set, 24, augmentation=each, device="cpu") for each in (None, Augmentation(flip=1)))
+    assert torch.equal(next(iter(plain))[0], next(iter(mirrored))[0].flip(3))
+
+
 def test_turning_and_scaling_keep_the_eye_in_place():
     draws = np.random.default_rng(0).random((50, DRAWS))
     matrices = Augmentation(turn=30, scale=0.3).arguments(draws, 113)["matrix"]
