@@ -14,7 +14,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shar
 OTHER_PROCESS = """
 import os
 from ocularshards.base.memory import shared_arrays
-print(shared_arrays(lambda: "key", 1 << 30, lambda allocate: allocate(3, "i4").fill(2))[0], flush=True)
+arrays = shared_arrays(lambda: "key", 1 << 30, lambda allocate: [allocate(3, "i4").fill(2) for _ in range(2)])
+print(arrays[0], flush=True)
 os._exit(0)
 """
 
@@ -25,7 +26,10 @@ def own_folder(monkeypatch, tmp_path):
 
 
 def filled(value, key="key"):
-    return memory.shared_arrays(lambda: key, 1 << 30, lambda allocate: allocate(3, np.int32).fill(value))[0]
+    """Return one of two arrays, and let go of the other."""
+    return memory.shared_arrays(
+        lambda: key, 1 << 30, lambda allocate: [allocate(3, "i4").fill(value) for _ in range(2)]
+    )[0]
 
 
 def test_another_process_maps_the_arrays_for_as_long_as_their_maker_holds_them(tmp_path):
