@@ -1,9 +1,6 @@
 """One photo to its crops: the path that a build and a model in use both take."""
 
-import os
-import secrets
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -35,7 +32,8 @@ from ocularshards.sources.catalog import Face, Read
 _CPU_GROUP, _GPU_GROUP, _GROUP_PIXELS = 64, 256, 32_000_000
 # The eye distance over the height of a face is about 0.35 from the front, and 0.2 for those that are turned away.
 _FRONTAL_EYES = 0.25
-_SECRET = secrets.token_bytes(32)
+# Each worker that detects on a card holds its own copy of the network there, and CUDA's context.
+_WORKERS_PER_GPU = 8
 # What becomes of a photo with several large faces: the most central is taken without a look at the others; or the
 # photo is rejected where another face might as well be meant; or it is rejected in any case.
 SeveralFaces = Literal["take", "refuse if in doubt", "refuse"]
@@ -46,8 +44,6 @@ class Detector:
     path: Path
     # How many GPUs the workers share; 0 for the CPU.
     gpus: int
-    # It travels with the tasks, and by it the workers of a node find their one copy of the network on each GPU.
-    secret: bytes = field(default=_SECRET, repr=False)
 
     @property
     def name(self) -> str:
@@ -189,12 +185,7 @@ def load_network(detector: Detector) -> FaceNetwork:
     with needs("infer"):
         from ocularshards.cropping.detector.network import Network
 
-    if not detector.gpus:
-        return Network(detector.path)
-    gpu = worker_slot() % detector.gpus
-    # A cluster's workers may each be shown another card as their first.
-    copy = f"{detector.path} {os.environ.get('CUDA_VISIBLE_DEVICES')} {gpu}".encode()
-    return Network(detector.path, gpu, detector.secret + copy if sys.platform == "linux" else None)
+    return Network(detector.path, worker_slot() % detector.gpus if detector.gpus else None)
 
 
 # Where insightface 2.1 gets its packs.
@@ -204,6 +195,8 @@ PACKS = "https://github.com/deepinsight/insightface/releases/download/model-zoo/
 def prepare_detector(options: LandmarkOptions, workers: Workers) -> Detector:
     # A worker is asked, because the node that starts a cluster's build seldom has a GPU itself.
     gpus, advice = next(workers.map(_gpus, [options.device]))
+    if gpus:
+        workers.at_most(_WORKERS_PER_GPU * gpus)
     name = str(options.detector)
     path = _on_disk(name) or _download(name)
     if not Path(name).is_file():

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Executor, Future, wait
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -25,17 +25,21 @@ _AGAIN = "Run the same command again to go on from the finished shards."
 
 @dataclass(slots=True)
 class Pool:
+    """Workers that are given a few tasks at a time, and whose loss ends the work with a clear error."""
+
     executor: Executor
     size: Callable[[], int]
     # What the executor raises when a worker or its connection is lost.
     losses: tuple[type[BaseException], ...]
     # How long it waits once all its workers have left.
     timeout: float = math.inf
+    # Replaces the processes by so many new ones. None where their number is the user's choice.
+    restart: Callable[[int], tuple[Executor, Callable[[], int]]] | None = None
     # A cluster's first workers may be hours in a queue.
     _had_workers: bool = False
 
     def map(self, function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
-        """Results as they finish. Only a few tasks exist at a time, so memory does not grow with their number."""
+        """Yield results as they finish. Only a few tasks exist at a time, so they take little memory."""
         tasks = iter(tasks)
         running: set[Future[Any]] = set()
         deserted_at = None
@@ -60,33 +64,46 @@ class Pool:
             cause = " ".join(str(error).split()) or type(error).__name__
             raise OcularshardsError(f"A worker died. {_AGAIN} The cause given: {cause}") from None
 
+    def at_most(self, count: int) -> None:
+        if self.restart and count < self.size():
+            self.executor, self.size = self.restart(count)
+
 
 class InProcess:
-    """For so few photos that starting a worker would take longer."""
+    """Runs tasks in the calling process, for so few photos that starting a worker would take longer."""
+
+    def at_most(self, count: int) -> None:
+        """Do nothing: there is only one process."""
 
     def map(self, function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
         return map(function, tasks)
 
 
 def workers(count: int | None, scheduler: str | None, timeout: float = math.inf) -> AbstractContextManager[Pool]:
-    return _cluster(scheduler, timeout) if scheduler else _local(count or usable_cores())
+    """Return the workers of the Dask cluster at `scheduler`, or without one `count` processes of this machine."""
+    return _cluster(scheduler, timeout) if scheduler else _local(count)
 
 
 @contextmanager
-def _local(count: int) -> Iterator[Pool]:
-    import loky
+def _local(count: int | None) -> Iterator[Pool]:
+    """Yield processes of this machine: `count` of them, or one for each core until fewer are asked for."""
 
-    # Forking spares each worker its imports, and is safe where there is one thread. Elsewhere loky starts new
-    # interpreters, which unlike those of multiprocessing do not run the caller's script again.
-    alone = sys.platform == "linux" and len(list(Path("/proc/self/task").iterdir())) == 1
-    start = {"context": multiprocessing.get_context("fork")} if alone else {"env": NO_IDLE_THREADS}
-    executor = loky.ProcessPoolExecutor(count, initializer=_start_worker, initargs=(os.getpid(),), **start)
-    try:
+    def start(size: int) -> tuple[Executor, Callable[[], int]]:
+        import loky
+
+        # Forking spares each worker its imports, and is safe where there is one thread. Elsewhere loky starts new
+        # interpreters, which unlike those of multiprocessing do not run the caller's script again.
+        alone = sys.platform == "linux" and len(list(Path("/proc/self/task").iterdir())) == 1
+        how = {"context": multiprocessing.get_context("fork")} if alone else {"env": NO_IDLE_THREADS}
+        running.close()
+        executor = loky.ProcessPoolExecutor(size, initializer=_start_worker, initargs=(os.getpid(),), **how)
+        running.callback(executor.shutdown, kill_workers=True)
         # The workers start now, before planning gives this process threads and a large table.
         executor.submit(int)
-        yield Pool(executor, lambda: count, (BrokenExecutor,))
-    finally:
-        executor.shutdown(kill_workers=True)
+        return executor, lambda: size
+
+    with ExitStack() as running:
+        yield Pool(*start(count or usable_cores()), (BrokenExecutor,), restart=None if count else start)
 
 
 def _start_worker(parent: int) -> None:

@@ -19,7 +19,10 @@ class Workers(Protocol):
     """Processes that run tasks, here or on a cluster."""
 
     def map(self, function: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
-        """Results in the order in which they finish."""
+        """Yield the results in the order in which they finish."""
+
+    def at_most(self, count: int) -> None:
+        """Go on with no more than `count` processes, unless the user has chosen their number."""
 
 
 def cores_of_rank() -> int:

@@ -1,24 +1,24 @@
-"""The detector's batches, its one copy for many workers, and its download. Synthetic faces suffice for these."""
+"""The detector's batches, its workers on a card, and its download. Synthetic faces suffice for these."""
 
 import io
-import json
 import os
 import sys
 import threading
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import numpy as np
 import onnx
 import pytest
 from onnx_edits import in_front
 from onnxruntime.transformers.float16 import convert_float_to_float16
-from support import contents, face_model, run, started
+from support import contents, face_model, run
 
 from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, build
 from ocularshards.building import cropper as detectors
-from ocularshards.building.workers import InProcess
+from ocularshards.building.workers import InProcess, Pool, workers
 from ocularshards.cropping.detector.batching import View, run_alone, run_together
 from ocularshards.cropping.detector.network import Network
 from ocularshards.cropping.detector.search import detect
@@ -148,47 +148,14 @@ def test_detected_sets_have_the_same_bytes_on_any_number_of_workers(photos, reti
     assert contents(tmp_path / "1") == contents(tmp_path / "2")
 
 
-WORKER = """
-import json, os, sys
-from ocularshards.cropping.detector.sharing import Shared
-from ocularshards.errors import OcularshardsError
-shared = Shared(lambda number: [os.getpid(), 6 / number], sys.argv[1].encode())
-for line in sys.stdin:
-    try:
-        print(json.dumps(shared(int(line))), flush=True)
-    except OcularshardsError as error:
-        print(json.dumps(str(error)), flush=True)
-"""
-
-
-def test_one_worker_serves_the_others_and_another_takes_over_when_it_dies(tmp_path):
-    def ask(process, number):
-        print(number, file=process.stdin, flush=True)
-        return json.loads(process.stdout.readline())
-
-    worker = partial(started, sys.executable, "-c", WORKER, stdin=-1)
-    with (
-        worker(tmp_path) as first,
-        worker(tmp_path) as second,
-        worker(tmp_path) as third,
-        worker(tmp_path / "x") as other,
-    ):
-        assert [ask(first, 1), ask(second, 2), ask(third, 3)] == [[first.pid, 6], [first.pid, 3], [first.pid, 2]]
-        assert ask(other, 1) == [other.pid, 6]
-        assert "ZeroDivisionError" in ask(second, 0)
-        first.kill()
-        first.wait()
-        assert [ask(third, 1), ask(second, 2)] == [[third.pid, 6], [third.pid, 3]]
-
-
-def test_a_shared_network_finds_the_same_faces(photos, retinaface, tmp_path):
-    paths, secret = sorted(photos.glob("test/*/*"))[:6], bytes(tmp_path)
-    server, client = Network(retinaface, secret=secret), Network(retinaface, secret=secret)
-    expected = found_in(server, paths, together=True)
-    assert client._takes_batches
-    client._sessions.clear()
-    np.testing.assert_array_equal(found_in(client, paths, together=True), expected)
-    assert not client._sessions
+@pytest.mark.parametrize(("asked", "left"), [(None, 1), (2, 2)])
+def test_few_workers_use_each_card_unless_the_user_asks_for_more(retinaface, monkeypatch, asked, left):
+    monkeypatch.setattr("ocularshards.building.workers.usable_cores", lambda: 2)
+    monkeypatch.setattr(detectors, "_WORKERS_PER_GPU", 1)
+    with workers(asked, None) as pool:
+        with mock.patch.object(Pool, "map", return_value=iter([(1, None)])):
+            assert detectors.prepare_detector(LandmarkOptions(detector=retinaface), pool).gpus == 1
+        assert pool.size() == left and sorted(pool.map(abs, [-1, -2])) == [1, 2]
 
 
 @pytest.mark.gpu

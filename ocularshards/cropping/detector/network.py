@@ -1,7 +1,7 @@
 """Face detection networks: insightface's kind (SCRFD) and RetinaFace. Points are complex numbers, x + yi."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, cached_property
 from itertools import compress, cycle, pairwise
 from pathlib import Path
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from ocularshards.cropping.detector.batching import CLOSE_UP, COARSE, FAINTEST, Candidates, Shape
-from ocularshards.cropping.detector.sharing import Shared
 from ocularshards.cropping.jpeg import Pixels
 from ocularshards.errors import OcularshardsError, one_line
 from ocularshards.hardware.onnx import open_session
@@ -57,15 +56,14 @@ class _Form(NamedTuple):
 
 
 class Network:
-    """On the calling thread, or on the GPU numbered `gpu`. Processes with one `secret` share one copy of it."""
+    """A detector's ONNX file, which runs on the calling thread or on the GPU numbered `gpu`."""
 
-    def __init__(self, path: Path, gpu: int | None = None, secret: bytes | None = None):
+    def __init__(self, path: Path, gpu: int | None = None):
         self._path, self._gpu, self._checksum = path, gpu, whole_checksum(path, _quick_checksum)
         self._sessions: dict[Any, Any] = {}
         self._form = cached(self._checksum, _Form, self._examine)
         self.fixed_shape, self.step = self._form.fixed_shape, self._form.step
         self.is_discerning = bool(self._form.levels)
-        self._run: Callable[..., list[Floats]] = self._run_here if secret is None else Shared(self._run_here, secret)
 
     def __call__(self, inputs: Sequence[Pixels], *, large: bool) -> list[Candidates]:
         height, width, _ = inputs[0].shape
@@ -89,7 +87,7 @@ class Network:
         outputs = [np.concatenate(each) for each in zip(*parts, strict=True)]
         return _scrfd(outputs, height, width, levels) if levels else _retinaface(outputs, height, width)
 
-    def _run_here(self, form: _Form, pixels: Pixels, shape: Shape | None, gpu: int | None) -> list[Floats]:
+    def _run(self, form: _Form, pixels: Pixels, shape: Shape | None, gpu: int | None) -> list[Floats]:
         """Return each output as images × anchors × values. A `shape` gets a session of its own, which is faster."""
         if (key := (form, shape, gpu)) not in self._sessions:
             channels, usual = _SCRFD_INPUT if form.levels else _RETINAFACE_INPUT
@@ -114,7 +112,7 @@ class Network:
 
         def attempt(height: int, width: int) -> _Form | str:
             try:
-                outputs = self._run_here(whole, np.zeros((1, height, width, 4), np.uint8), None, None)
+                outputs = self._run(whole, np.zeros((1, height, width, 4), np.uint8), None, None)
             except Exception as error:  # ONNX Runtime's errors share no narrower base.
                 return f"it fails on a picture of {width} × {height} ({one_line(error)})"
             shapes = [each.shape[1:] for each in outputs]
@@ -137,7 +135,7 @@ class Network:
         """Some exporters build a batch of one into the graph. That fails on two, or mixes them up."""
         pixels = np.random.default_rng(0).integers(256, size=(2, *(self.fixed_shape or (64, 96)), 4), dtype=np.uint8)
         try:
-            outputs = [self._run_here(self._form, part, None, None) for part in (pixels, pixels[:1], pixels[1:])]
+            outputs = [self._run(self._form, part, None, None) for part in (pixels, pixels[:1], pixels[1:])]
             return all(
                 np.allclose(both, np.concatenate(apart), atol=1e-4) for both, *apart in zip(*outputs, strict=True)
             )
