@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Polygon
 
+from ocularshards.cropping.batching import run_alone
 from ocularshards.cropping.crops import cut_eyes
 from ocularshards.cropping.geometry import eye_strip
 from ocularshards.cropping.jpeg import Pixels
@@ -34,7 +35,7 @@ def _show_photo(axes: Axes, photo: Pixels, landmarks: list[float]) -> None:
 
 
 def _show_crop(axes: Axes, photo: Pixels, landmarks: list[float], side: str) -> None:
-    axes.imshow(cut_eyes(Photo(photo), landmarks, SIZE, SIZE)[side][..., :3])
+    axes.imshow(run_alone(None, cut_eyes(Photo(photo), landmarks, SIZE, SIZE))[side][..., :3])
     axes.set(xticks=[], yticks=[])
     for spine in axes.spines.values():
         spine.set(color=_COLOURS[side], lw=2)

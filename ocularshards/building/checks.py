@@ -14,8 +14,8 @@ import numpy as np
 from ocularshards.base.progress import log
 from ocularshards.building.cropper import Cropper, detector_at_hand, prepare_detector
 from ocularshards.building.plan import Plan, make_plan, resolve, when_to_detect
+from ocularshards.cropping.batching import run_alone
 from ocularshards.cropping.crops import eyes_inside
-from ocularshards.cropping.detector.batching import run_alone
 from ocularshards.cropping.detector.search import Verdict, check_landmarks
 from ocularshards.cropping.geometry import LANDMARKS, Affine
 from ocularshards.cropping.photo import Photo

@@ -14,8 +14,8 @@ import numpy as np
 from ocularshards.base.files import local_path, locked
 from ocularshards.base.progress import log
 from ocularshards.cropping import crops, jpeg
+from ocularshards.cropping.batching import FaceNetwork, next_step, run_together
 from ocularshards.cropping.detector import covered
-from ocularshards.cropping.detector.batching import FaceNetwork, run_together
 from ocularshards.cropping.detector.search import Detection, check_landmarks, detect, other_faces
 from ocularshards.cropping.geometry import box_around, screen
 from ocularshards.cropping.photo import Photo
@@ -29,7 +29,7 @@ from ocularshards.shards.format import SetOptions
 from ocularshards.sources.catalog import Face, Read
 
 # The photos that are searched together: at most so many on a CPU and on a GPU, with at most so many pixels.
-_CPU_GROUP, _GPU_GROUP, _GROUP_PIXELS = 64, 256, 32_000_000
+_GROUP, _CPU_GROUP, _GPU_GROUP, _GROUP_PIXELS = 32, 64, 256, 32_000_000
 # The eye distance over the height of a face is about 0.35 from the front, and 0.2 for those that are turned away.
 _FRONTAL_EYES = 0.25
 # Each worker that detects on a card holds its own copy of the network there, and CUDA's context.
@@ -74,7 +74,7 @@ class Cropper:
 
     def crop_all(self, reads: Iterable[Read]) -> Iterator[tuple[Read, Outcome]]:
         """In order. Those that need the detector go through it in batches."""
-        most = 1 if self.detector is None else _GPU_GROUP if self.detector.gpus else _CPU_GROUP
+        most = _GROUP if self.detector is None else _GPU_GROUP if self.detector.gpus else _CPU_GROUP
         group: list[tuple[Read, Photo | Status]] = []
         pixels = 0
         for read in reads:
@@ -110,7 +110,9 @@ class Cropper:
             # Landmarks that fit say which face is meant.
             if self.several_faces != "take" and outcome.detection and (not face.landmarks or not self.detects(face)):
                 outcome.detail = await self._check_other_faces(photo, outcome.detection)
-            outcome.jpegs = {side: jpeg.encode(pixels) for side, pixels in self._cut(photo, face, outcome).items()}
+            cut = await self._cut(photo, face, outcome)
+            await next_step()
+            outcome.jpegs = {side: jpeg.encode(pixels) for side, pixels in cut.items()}
         except Rejected as rejection:
             outcome.status, outcome.detail = rejection.status, rejection.detail
         return outcome
@@ -165,19 +167,19 @@ class Cropper:
         elif status:
             raise Rejected(Status(int(status)))
 
-    def _cut(self, photo: Photo, face: Face, outcome: Outcome) -> dict[str, jpeg.Pixels]:
+    async def _cut(self, photo: Photo, face: Face, outcome: Outcome) -> dict[str, jpeg.Pixels]:
         size, landmarks = self.options.size, (outcome.detection or face).landmarks
         if face.side is not None:
-            return crops.resize_eye(photo, face.side, size)
+            return await crops.resize_eye(photo, face.side, size)
         if self.options.crop == "face" and (self.aligned or (face.box and not outcome.detection)):
-            return crops.cut_face(photo, face.box, size)
+            return await crops.cut_face(photo, face.box, size)
         if landmarks is None:
             raise Rejected(Status.no_landmarks)
         if self.options.crop == "aligned":
-            return crops.cut_aligned(photo, landmarks, size)
+            return await crops.cut_aligned(photo, landmarks, size)
         if self.options.crop == "face":
-            return crops.cut_face(photo, box_around(landmarks), size)
-        return crops.cut_eyes(photo, landmarks, size, round(self.options.eye_spacing * (face.spacing or 1)))
+            return await crops.cut_face(photo, box_around(landmarks), size)
+        return await crops.cut_eyes(photo, landmarks, size, round(self.options.eye_spacing * (face.spacing or 1)))
 
 
 @cache

@@ -1,17 +1,17 @@
 """A photo in any format, seen upright and resampled without aliasing."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from ocularshards.cropping import jpeg
+from ocularshards.cropping.batching import next_step
 from ocularshards.cropping.geometry import Affine
 from ocularshards.cropping.jpeg import Pixels
+from ocularshards.cropping.resizing import bicubic
 from ocularshards.cropping.status import MAX_SIDE, Rejected, Status, check_size
 from ocularshards.errors import OcularshardsError
 
@@ -22,6 +22,19 @@ MAX_BYTES = 512 << 20
 _ORIENTATION = 0x0112
 _OVERVIEW_SIDE = 256
 _UPRIGHT = Affine(1, 0, 0, 0, 1, 0)
+_INVERSE_LINEAR = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+
+
+class _Warp(NamedTuple):
+    """How much of a photo is decoded for a view of it, and how that is resampled."""
+
+    shrink: int
+    rows: int
+    matrix: NDArray[np.float64]
+    width: int
+    height: int
+    # The samples along each side of a pixel.
+    samples: int
 
 
 class Photo:
@@ -38,8 +51,10 @@ class Photo:
         if self._header is None:
             from ocularshards.cropping.decoding import decode
 
-            with _memory_for(name):
+            try:
                 self._image = decode(data, None)
+            except (MemoryError, cv2.error) as error:
+                raise self._failure(error) from None
             width, height = self._image.size
             orientation = self._image.info["orientation"]
         else:
@@ -51,16 +66,30 @@ class Photo:
         self._whole: dict[int, Pixels] = {}
 
     def warp(self, view: Affine, width: int, height: int, *, exact: bool = True) -> Pixels:
-        """RGBX pixels of a picture whose coordinates `view` takes to the photo's. Outside the photo it is black.
+        """Return RGBX pixels of a picture whose coordinates `view` takes to the photo's. Outside the photo it is black.
 
         A detector, which minds neither a little aliasing nor fine detail, saves time with `exact=False`.
         """
+        warp = self._plan(view, width, height, exact)
+        return self._resample(self._pixels(warp.shrink, warp.rows), warp)
+
+    async def warp_in_turn(self, view: Affine, width: int, height: int, *, exact: bool = True) -> Pixels:
+        """Return what `warp` does, in steps that all the photos of a group take together."""
+        warp = self._plan(view, width, height, exact)
+        await next_step()
+        pixels = self._pixels(warp.shrink, warp.rows)
+        await next_step()
+        warped = self._resample(pixels, warp)
+        await next_step()
+        return warped
+
+    def _plan(self, view: Affine, width: int, height: int, exact: bool) -> _Warp:
         view = view if self._to_stored is _UPRIGHT else self._to_stored.after(view)
         scale = view.scale
         # Inexact views decode the whole photo, and no coarser than an overview, so that most share one decode.
         shrink = _shrink_for(scale if exact else min(scale, max(self.width, self.height) / _OVERVIEW_SIDE))
         lowest = view.f + max(view.d * -0.5, view.d * (width - 0.5)) + max(view.e * -0.5, view.e * (height - 0.5))
-        pixels = self._pixels(shrink, math.ceil(lowest) + 2 * shrink if exact else MAX_SIDE)
+        rows = math.ceil(lowest) + 2 * shrink if exact else MAX_SIDE
         # A warp reads the four nearest pixels only, so whatever shrinking is left is done by supersampling.
         # Up to 1.3, those four smooth about as much as the mean over the pixel's whole area would.
         samples = max(1, math.ceil(scale / shrink - 0.3)) if exact else 1
@@ -68,40 +97,39 @@ class Photo:
             view = Affine.zoom(1 / shrink).after(view)
         if samples > 1:
             view = view.after(Affine.zoom(1 / samples))
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        warped = cv2.warpAffine(
-            pixels, np.array((view[:3], view[3:])), (width * samples, height * samples), flags=flags
-        )
+        return _Warp(shrink, rows, np.array((view[:3], view[3:])), width, height, samples)
+
+    def _resample(self, pixels: Pixels, warp: _Warp) -> Pixels:
+        _, _, matrix, width, height, samples = warp
+        warped = cv2.warpAffine(pixels, matrix, (width * samples, height * samples), flags=_INVERSE_LINEAR)
         if samples > 1:
             warped = cv2.resize(warped, (width, height), interpolation=cv2.INTER_AREA)
         return cast(Pixels, cv2.cvtColor(warped, cv2.COLOR_BGRA2RGBA) if self._swapped else warped)
 
-    def resized(self, size: int) -> Pixels:
-        """RGB pixels of the whole photo in the middle of a black square, through the API that Pillow-SIMD speeds up."""
-        from PIL import Image
-
+    async def resized(self, size: int) -> Pixels:
+        """Return RGB pixels of the whole photo in the middle of a black square, as Pillow's bicubic filter gives."""
         longest = max(self.width, self.height)
         shrink = _shrink_for(longest / (2 * size))
+        await next_step()
         pixels = self._pixels(shrink, MAX_SIDE)
-        turn = self._to_stored
-        across, down = (turn.a, turn.e) if turn.a else (turn.b, turn.d)
-        pixels = pixels[:: int(down), :: int(across)]
-        pixels = np.ascontiguousarray(pixels if turn.a else pixels.transpose(1, 0, 2))
-        image = Image.frombytes(
-            "RGB", (pixels.shape[1], pixels.shape[0]), pixels, "raw", "BGRX" if self._swapped else "RGBX"
-        )
-        box = (0, 0, self.width / shrink, self.height / shrink)
+        await next_step()
+        if (turn := self._to_stored) is not _UPRIGHT:
+            across, down = (turn.a, turn.e) if turn.a else (turn.b, turn.d)
+            pixels = pixels[:: int(down), :: int(across)]
+            pixels = np.ascontiguousarray(pixels if turn.a else pixels.transpose(1, 0, 2))
         width, height = (max(1, round(size * side / longest)) for side in (self.width, self.height))
+        rgb = cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_BGRA2RGB if self._swapped else cv2.COLOR_RGBA2RGB))
+        resized = bicubic(rgb, self.width / shrink, self.height / shrink, width, height)
+        await next_step()
         left, top = (size - width) // 2, (size - height) // 2
-        square = np.zeros((size, size, 3), np.uint8)
-        resized = image.resize((width, height), Image.Resampling.BICUBIC, box)
-        square[top : top + height, left : left + width] = np.asarray(resized)
-        return square
+        square = cv2.copyMakeBorder(resized, top, size - height - top, left, size - width - left, cv2.BORDER_CONSTANT)
+        return cast(Pixels, square)
 
     def _pixels(self, shrink: int, rows: int) -> Pixels:
+        """Return RGBX pixels of the stored photo at 1/`shrink` size, for at least its top `rows` rows."""
         if (pixels := self._whole.get(shrink)) is not None:
             return pixels
-        with _memory_for(self._name):
+        try:
             if self._header is not None and (pixels := jpeg.decode(self._data, self._header, shrink, rows)) is not None:
                 if len(pixels) * shrink < self._header.height:
                     return pixels
@@ -110,19 +138,16 @@ class Photo:
 
                 self._image = self._image or decode(self._data, self._header)
                 pixels = reduced(self._image, shrink)
+        except (MemoryError, cv2.error) as error:
+            raise self._failure(error) from None
         self._whole[shrink] = pixels
         return pixels
 
-
-@contextmanager
-def _memory_for(name: str) -> Iterator[None]:
-    """Stop with an error where memory runs out. To drop the photo would make a set depend on its machine."""
-    try:
-        yield
-    except (MemoryError, cv2.error) as error:
+    def _failure(self, error: MemoryError | cv2.error) -> Exception:
+        """Return the error for a failed decode. To drop a photo for lack of memory would tie a set to its machine."""
         if isinstance(error, cv2.error) and error.code != cv2.Error.StsNoMem:
-            raise Rejected(Status.corrupt) from None
-        raise OcularshardsError(f"There is not enough memory to decode {name}. Shrink it, or allow more.") from None
+            return Rejected(Status.corrupt)
+        return OcularshardsError(f"There is not enough memory to decode {self._name}. Shrink it, or allow more.")
 
 
 def _shrink_for(scale: float) -> int:

@@ -23,7 +23,7 @@ from ocularshards.base.progress import Progress, log
 from ocularshards.building.cropper import Cropper, Detector, Outcome, SeveralFaces, detector_at_hand, prepare_detector
 from ocularshards.building.plan import Plan, check_eye_options, resolve
 from ocularshards.building.workers import InProcess
-from ocularshards.cropping.detector.batching import run_alone
+from ocularshards.cropping.batching import run_alone
 from ocularshards.cropping.geometry import screen
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import MEANINGS, Rejected, Status

@@ -12,8 +12,8 @@ from support import cli, smooth_picture, statuses
 from ocularshards import BuildOptions, OcularshardsError, build
 from ocularshards.building import cropper
 from ocularshards.building.plan import resolve
+from ocularshards.cropping.batching import run_alone, run_together
 from ocularshards.cropping.crops import eyes_inside
-from ocularshards.cropping.detector.batching import run_alone, run_together
 from ocularshards.cropping.detector.network import Network
 from ocularshards.cropping.detector.search import Detection, detect
 from ocularshards.cropping.geometry import LANDMARKS

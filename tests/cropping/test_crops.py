@@ -11,6 +11,7 @@ from support import smooth_picture
 
 from bench.quality import exact_crop
 from ocularshards.cropping import jpeg
+from ocularshards.cropping.batching import run_alone
 from ocularshards.cropping.crops import cut_eyes, cut_face, resize_eye
 from ocularshards.cropping.geometry import Affine, eye_strip, screen
 from ocularshards.cropping.photo import Photo
@@ -26,7 +27,12 @@ def saved(image, kind="JPEG", **options):
 
 
 def eyes_of(data, eyes=EYES):
-    return {side: crop[..., :3].astype(float) for side, crop in cut_eyes(Photo(data), eyes, 113, 113).items()}
+    crops = run_alone(None, cut_eyes(Photo(data), eyes, 113, 113))
+    return {side: crop[..., :3].astype(float) for side, crop in crops.items()}
+
+
+def resized(data, size):
+    return run_alone(None, Photo(data).resized(size))
 
 
 def face_at(x, y, distance, angle, nose=0.0):
@@ -145,7 +151,7 @@ def test_landmarks_are_those_of_the_upright_photo(orientation, kind):
     data = saved(smooth_picture(300, 260), kind, exif=exif)
     upright = saved(ImageOps.exif_transpose(Image.open(io.BytesIO(data))), "PNG")
     assert np.abs(eyes_of(data)["left"] - eyes_of(upright)["left"]).mean() < 1
-    assert np.abs(Photo(data).resized(64).astype(float) - Photo(upright).resized(64)).mean() < 1.5
+    assert np.abs(resized(data, 64).astype(float) - resized(upright, 64)).mean() < 1.5
 
 
 @pytest.mark.parametrize(
@@ -215,7 +221,7 @@ def test_a_crop_is_given_every_row_that_it_reads(distance, degrees, y):
 def test_a_face_crop_is_the_widened_box_with_a_short_side_of_129():
     pixels = np.zeros((400, 400, 3), np.uint8)
     pixels[100:250, 150:250] = 255
-    face = cut_face(Photo(saved(Image.fromarray(pixels), "PNG")), (150, 100, 100, 150), 113)["face"]
+    face = run_alone(None, cut_face(Photo(saved(Image.fromarray(pixels), "PNG")), (150, 100, 100, 150), 113))["face"]
     rows, columns = np.nonzero(face[..., 0] > 127)
     assert face.shape[:2] == (194, 129)
     assert (columns.min(), columns.max(), rows.min(), rows.max()) == pytest.approx((15, 113, 22, 171), abs=1)
@@ -227,12 +233,22 @@ def test_an_eye_that_is_cut_out_already_is_resized_without_aliasing_and_mirrored
     pixels = np.tile(np.arange(side) % 2 * 200, (side, 1)).astype(np.uint8)
     pixels[:, : side // 6] = 255
     photo = Photo(saved(Image.fromarray(pixels), kind))
-    right, left = resize_eye(photo, "right", 113)["right"], resize_eye(photo, "left", 113)["left"]
+    right, left = (run_alone(None, resize_eye(photo, side, 113))[side] for side in ("right", "left"))
     assert right[:, 30:-3].std() < 3
     scene = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8)).resize((side, side))
     exact = Image.open(io.BytesIO(data := saved(scene, kind))).resize((113, 113), Image.Resampling.BICUBIC)
-    assert cv2.PSNR(Photo(data).resized(113), np.asarray(exact)) > 39
+    assert cv2.PSNR(resized(data, 113), np.asarray(exact)) > 39
     np.testing.assert_array_equal(left, right[:, ::-1])
+
+
+@pytest.mark.parametrize("size", [(256, 256), (300, 170), (40, 90), (113, 113), (1, 1), (7, 200), (120, 200)])
+def test_a_resized_eye_is_within_two_levels_of_pillow(size):
+    # Black and white noise is the worst case, because the filter overshoots everywhere.
+    image = Image.fromarray(255 * np.random.default_rng(0).integers(0, 2, (*size[::-1], 3), np.uint8))
+    exact = ImageOps.contain(image, (113, 113), Image.Resampling.BICUBIC)
+    left, top = (113 - exact.width) // 2, (113 - exact.height) // 2
+    inside = resized(image, 113)[top : top + exact.height, left : left + exact.width]
+    assert np.abs(inside.astype(int) - exact).max() <= 2
 
 
 def before_each_restart(data, filler):

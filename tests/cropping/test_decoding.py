@@ -14,6 +14,7 @@ from support import face_model, run, smooth_picture
 
 from ocularshards import LandmarkOptions, Matcher, OcularshardsError
 from ocularshards.cropping import decoding
+from ocularshards.cropping.batching import run_alone
 from ocularshards.cropping.geometry import Affine
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected
@@ -115,7 +116,7 @@ def test_a_damaged_deep_file_gives_pixels_or_a_rejection(kind, at, value, cut):
     data = bytearray(stored(with_noise(COLOUR, 10), kind))
     data[at] = value
     try:
-        Photo(bytes(data[:at] if cut else data)).resized(16)
+        run_alone(None, Photo(bytes(data[:at] if cut else data)).resized(16))
     except Rejected:
         return
     assert not cut
@@ -133,10 +134,11 @@ def test_strips_give_the_pixels_of_the_whole_picture(monkeypatch, shrink):
 UNDER_A_CAP = """
 import pathlib, resource, sys, psutil
 import ocularshards.cropping.decoding
+from ocularshards.cropping.batching import run_alone
 from ocularshards.cropping.photo import Photo
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + int(sys.argv[2]),) * 2)
 try:
-    print(Photo(pathlib.Path(sys.argv[1]).read_bytes(), "large.png").resized(64).max())
+    print(run_alone(None, Photo(pathlib.Path(sys.argv[1]).read_bytes(), "large.png").resized(64)).max())
 except ocularshards.OcularshardsError as error:
     print(error)
 """
@@ -170,7 +172,8 @@ def test_a_matcher_takes_deep_files_arrays_and_images_of_pillow(matcher, tmp_pat
         (b"\x1a\x45\xdf\xa3", "is a video"),
         (b"\0\0\0\x18ftypheic", "Convert it to JPEG or PNG"),
         (b"%PDF-1.7", "is a PDF"),
-        (b"<html>Not found</html>", "is text"),
+        (b"<html>Not found</html>", "is (a web page|text)"),
+        (b"Not found\n", "is text"),
         (b"\x89PNG\r\n\x1a\n\0\0", "cut off"),
     ],
 )

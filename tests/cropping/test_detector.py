@@ -19,7 +19,7 @@ from support import contents, face_model, run
 from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, build
 from ocularshards.building import cropper as detectors
 from ocularshards.building.workers import InProcess, Pool, workers
-from ocularshards.cropping.detector.batching import View, run_alone, run_together
+from ocularshards.cropping.batching import View, run_alone, run_together
 from ocularshards.cropping.detector.network import Network
 from ocularshards.cropping.detector.search import detect
 from ocularshards.cropping.photo import Photo

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from ocularshards.cropping.detector.batching import CLOSE_UP, COARSE, FAINTEST, Candidates, Shape
+from ocularshards.cropping.batching import CLOSE_UP, COARSE, FAINTEST, Candidates, Shape
 from ocularshards.cropping.jpeg import Pixels
 from ocularshards.errors import OcularshardsError, one_line
 from ocularshards.hardware.onnx import open_session

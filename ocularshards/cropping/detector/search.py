@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ocularshards.cropping.batching import CLOSE_UP, COARSE, FAINTEST, Candidates, FaceNetwork, Shape, View
 from ocularshards.cropping.crops import eye_pattern, eyes_inside
 from ocularshards.cropping.detector import covered
-from ocularshards.cropping.detector.batching import CLOSE_UP, COARSE, FAINTEST, Candidates, FaceNetwork, Shape, View
 from ocularshards.cropping.geometry import ROUGH_SHARE, Affine, box_around, screen
 from ocularshards.cropping.photo import Photo
 
@@ -276,7 +276,7 @@ class _Search:
         if not _LEAST_DISTANCE / 2 < distance < max(self.photo.width, self.photo.height):
             return None
         view = self._view(middle, span * distance, CLOSE_UP, line / distance)
-        pixels = self.photo.warp(*view, exact=False)
+        pixels = await self.photo.warp_in_turn(*view, exact=False)
         if drawn:
             pixels = covered.with_drawn_face(pixels, self.photo, view[0], distance)
         return next(_nearest_first(await View(pixels, large=True), middle, view[0]), None)
@@ -306,7 +306,7 @@ class _Search:
     ) -> Iterator[Detection]:
         """Return the faces in a view of the photo, those nearest `target` first."""
         view = self._view(middle, extent, shape, turn)
-        return _nearest_first(await View(self.photo.warp(*view, exact=False), large), target, view[0])
+        return _nearest_first(await View(await self.photo.warp_in_turn(*view, exact=False), large), target, view[0])
 
     def _view(self, middle: complex, extent: float, shape: Shape, turn: complex) -> tuple[Affine, int, int]:
         """Return the view, width and height of an input whose long side covers `extent` pixels around `middle`."""

@@ -1,10 +1,11 @@
-"""Searching many photos at once, so that the network gets their inputs in batches.
+"""Working on many photos at once, so that each step is taken for all of them in a row.
 
-A search is a coroutine that awaits a `View` whenever it needs the network. There is no event loop: `run_together`
-takes all searches to their next view, runs the views of each shape as one batch, and goes on until all have ended.
-The batches depend only on the searches and their order.
+The work on a photo is a coroutine. It awaits a `View` whenever it needs the detector's network, and `next_step` between
+other steps. There is no event loop: `run_together` takes all coroutines to their next wait, runs the views of each
+shape as one batch, and goes on until all have ended. The batches depend only on the coroutines and their order.
 """
 
+import types
 from collections import defaultdict
 from collections.abc import Coroutine, Generator, Sequence
 from dataclasses import dataclass
@@ -42,7 +43,15 @@ class View:
         return (yield self)
 
 
+@types.coroutine
+def next_step() -> Generator[None, Any]:
+    """Let the other photos come this far. Code that runs for all in a row stays in the processor's caches."""
+    yield
+
+
 class FaceNetwork(Protocol):
+    """A face detector's network."""
+
     # Set where the network takes no other size. Otherwise an input's sides are multiples of `step`.
     fixed_shape: Shape | None
     step: int
@@ -60,14 +69,16 @@ def run_together[T](network: FaceNetwork | None, searches: Sequence[Search[T]]) 
     try:
         while answers:
             batches: defaultdict[tuple[Any, bool], dict[int, Pixels]] = defaultdict(dict)
-            for number, answer in answers.items():
+            waiting, answers = answers, {}
+            for number, answer in waiting.items():
                 try:
-                    view: View = searches[number].send(answer)
+                    view: View | None = searches[number].send(answer)
                 except StopIteration as end:
                     results[number] = end.value
-                else:
+                    continue
+                answers[number] = None
+                if view:
                     batches[view.pixels.shape, view.large][number] = view.pixels
-            answers = {}
             for (_, large), inputs in batches.items():
                 assert network is not None
                 answers.update(zip(inputs, network(list(inputs.values()), large=large), strict=True))
