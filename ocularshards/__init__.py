@@ -7,7 +7,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ocularshards.errors import OcularshardsError, needs
+from ocularshards.errors import OcularshardsError, UnusablePhoto, needs
 
 if TYPE_CHECKING:
     from ocularshards.building.run import build
@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from ocularshards.evaluation.overlap import overlap
     from ocularshards.exporting import export
     from ocularshards.inference.embed import embed
-    from ocularshards.inference.gallery import Gallery
-    from ocularshards.inference.matcher import Matcher, compare, search
+    from ocularshards.inference.enrolment import Enrolment, enrol
+    from ocularshards.inference.gallery import Gallery, Match
+    from ocularshards.inference.matcher import Comparison, Matcher, Ranking, compare, search
     from ocularshards.loading.augmentation import Augmentation
     from ocularshards.loading.loader import Loader
     from ocularshards.models.model import load_model
@@ -47,22 +48,28 @@ __version__ = "0.3.0"
 __all__ = [
     "Augmentation",
     "BuildOptions",
+    "Comparison",
+    "Enrolment",
     "EvaluateOptions",
     "Gallery",
     "LandmarkOptions",
     "Loader",
+    "Match",
     "Matcher",
     "OcularshardsError",
     "OverlapOptions",
+    "Ranking",
     "ShardSet",
     "SplitOptions",
     "TrainOptions",
     "TuneOptions",
+    "UnusablePhoto",
     "build",
     "compare",
     "demo",
     "doctor",
     "embed",
+    "enrol",
     "evaluate",
     "export",
     "info",
@@ -98,6 +105,11 @@ _HOMES = {
     "search": ("inference.matcher", None),
     "Matcher": ("inference.matcher", None),
     "Gallery": ("inference.gallery", None),
+    "Match": ("inference.gallery", None),
+    "Comparison": ("inference.matcher", None),
+    "Ranking": ("inference.matcher", None),
+    "Enrolment": ("inference.enrolment", None),
+    "enrol": ("inference.enrolment", None),
     "demo": ("demonstration", "train"),
     "doctor": ("diagnosis", None),
     "embed": ("inference.embed", None),

@@ -1,4 +1,4 @@
-"""The one exception that users see, and the advice for a missing dependency."""
+"""The exceptions that users see, and the advice for a missing dependency."""
 
 import re
 from collections.abc import Iterator
@@ -20,6 +20,10 @@ class OcularshardsError(Exception):
 
     def __init__(self, message: object = ""):
         super().__init__(hide_secrets(str(message)))
+
+
+class UnusablePhoto(OcularshardsError):
+    """A photo gives no decision: its eyes are not found, or cannot be recognised. Another photo may do."""
 
 
 def without_secrets(location: object) -> str:

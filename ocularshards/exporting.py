@@ -22,6 +22,7 @@ from ocularshards.base.files import OVERWRITE, SIGNATURE, StrPath, guard_file, l
 from ocularshards.base.progress import Progress, log
 from ocularshards.cropping.jpeg import Pixels
 from ocularshards.errors import OcularshardsError, one_line
+from ocularshards.evaluation.calibration import Scored
 from ocularshards.evaluation.candidates import seen_before
 from ocularshards.evaluation.protocols.pairs import distinct_photos, pairs_among
 from ocularshards.evaluation.statistics import Bootstrap, Roc, interval, sorted_scores
@@ -30,7 +31,7 @@ from ocularshards.hardware.onnx import open_session
 from ocularshards.inference.descriptors import Floats
 from ocularshards.inference.onnx import Metadata, OnnxDescriber, read_metadata
 from ocularshards.inference.provenance import Provenance, check_agreement, check_geometry, mirroring
-from ocularshards.inference.thresholds import Thresholds, as_stored, by_cosines, load_thresholds
+from ocularshards.inference.thresholds import Thresholds, as_stored, by_cosines, deciding, load_thresholds
 from ocularshards.models.card import fingerprint, is_onnx, model_path
 from ocularshards.models.model import Model, load_model
 from ocularshards.shards.shardset import ShardSet
@@ -89,8 +90,10 @@ def export(
     card = model.card
     thresholds = as_stored(by_cosines(load_thresholds(path, own), card.geometry))
     metadata = Metadata(card.geometry, card.asymmetry, card.fold, card.teacher_length, card.was_taught, own, thresholds)
-    if metadata.thresholds is None:
-        log.warning("%s has no thresholds, so the file will give scores without decisions. Evaluate it first.", run)
+    if not deciding(by_cosines(thresholds, card.geometry)):
+        log.warning(
+            "%s has no thresholds that decide, so the file will give scores without decisions. Evaluate it first.", run
+        )
     if data is not None:
         return _export_int8(model, metadata, str(run), ShardSet(data), out)
     graph, difference = to_onnx(model, run)
@@ -119,9 +122,10 @@ def _export_int8(model: Model, metadata: Metadata, name: str, shards: ShardSet, 
         files = Path(scratch, "float32.onnx"), Path(scratch, "int8.onnx")
         save(to_onnx(model, name)[0], metadata, files[0])
         quantize(*files, shards, mirrored=mirrored is not None)
-        change, scores = measure(files, shards, trials, mirrored=mirrored is not None)
+        change, (before, after) = measure(files, shards, trials, mirrored=mirrored is not None)
         if thresholds:
-            metadata = replace(metadata, thresholds=carried_over(thresholds, *scores))
+            moved = carried_over(thresholds, before.scores, after.scores)
+            metadata = replace(metadata, thresholds=replace(moved, quality=thresholds.quality and after.quality))
         with publishing(out) as partial:
             save(onnx.load(files[1]), metadata, partial)
     return change
@@ -240,32 +244,41 @@ def sample_trials(shards: ShardSet) -> Trials:
 
 def measure(
     files: tuple[Path, Path], shards: ShardSet, trials: Trials, *, mirrored: bool
-) -> tuple[Int8Change, tuple[Floats, Floats]]:
+) -> tuple[Int8Change, tuple[Scored, ...]]:
     """Return the change from the first file to the second, and each one's scores."""
     rows = rows_needed([trials], len(shards))
     bootstrap = Bootstrap(trials, shards.labels, 1000, 0)
 
-    def test(path: Path) -> tuple[Floats, float, float]:
+    def test(path: Path) -> tuple[Scored, float, float]:
         model, started = OnnxDescriber(path, "cpu"), time.perf_counter()
         descriptors = model.describe_rows(shards, rows, progress.advance, mirrored=mirrored)
         rate = len(rows) / (time.perf_counter() - started)
         scores = score_trials(trials, rows, descriptors, ["cosine"], "cpu")["cosine"]
-        return scores, 100 * Roc.of_sorted(*sorted_scores(scores, trials.genuine)).eer, rate
+        scored = Scored(lambda: model, shards, mirrored, trials, rows, descriptors, scores)
+        return scored, 100 * Roc.of_sorted(*sorted_scores(scores, trials.genuine)).eer, rate
 
     # A remote set is fetched before either is timed.
     for _ in shards.scan(rows):
         pass
     with Progress("Comparing int8 with float32", 2 * len(rows), "crops") as progress:
-        scores, eers, rates = zip(*map(test, files), strict=True)
-    before, after = (bootstrap(each).get("eer", np.empty(0)) for each in scores)
-    return Int8Change(len(rows) // len(trials.first), eers, interval(after - before), rates), scores
+        scored, eers, rates = zip(*map(test, files), strict=True)
+    before, after = (bootstrap(each.scores).get("eer", np.empty(0)) for each in scored)
+    return Int8Change(len(rows) // len(trials.first), eers, interval(after - before), rates), scored
 
 
 def carried_over(thresholds: Thresholds, before: Floats, after: Floats) -> Thresholds:
-    """Each threshold moves as far as the scores of its rank have moved, so that it passes as many pairs."""
+    """Move each threshold as far as the scores of its rank have moved, so that it passes as many pairs."""
     before, after = np.sort(before), np.sort(after)
-    points = {
-        name: replace(point, score=point.score + float(np.interp(point.score, before, after - before)))
-        for name, point in thresholds.points.items()
-    }
-    return replace(thresholds, points=points, measured_on=f"{thresholds.measured_on} That was before quantizing.")
+
+    def moved(score: float) -> float:
+        return score + float(np.interp(score, before, after - before))
+
+    tail = thresholds.tail
+    return replace(
+        thresholds,
+        measured_on=f"{thresholds.measured_on} That was before quantizing.",
+        points={name: replace(point, score=moved(point.score)) for name, point in thresholds.points.items()},
+        tail=tail and replace(tail, scores=(moved(tail.scores[0]), moved(tail.scores[1]))),
+        genuine=tuple(map(moved, thresholds.genuine)),
+        one_eye=thresholds.one_eye and carried_over(thresholds.one_eye, before, after),
+    )

@@ -11,6 +11,8 @@ from ocularshards.base.records import check_fields
 
 SIZE, ALIGNED_SIZE = 113, 112
 DEFAULT_RECIPE, FACE_MODEL_RECIPE = "arcface", "finetune"
+DEFAULT_FPIR = 0.01
+Degradation = Literal["mask", "blur", "pixels", "dark"]
 Device = Literal["auto", "cpu", "cuda"]
 Decoder = Literal["hybrid", "hardware", "cpu"]
 Seed = Annotated[int, Meta(ge=0, le=2**32 - 1)]
@@ -224,6 +226,9 @@ class EvaluateOptions(Options):
         "DESCRIPTORS.parquet",
     )
     by: str | None = option(None, "Also give the rates of each group in this column of the set's index.", "COLUMN")
+    degrade: tuple[Degradation, ...] = option(
+        (), "Also give the rates with a painted mask, blur, few pixels or poor light. May be repeated."
+    )
     max_pairs: Annotated[int, Meta(ge=100, le=200_000_000)] = option(
         10_000_000, "all-pairs takes a seeded sample past this many.", "N"
     )
@@ -234,7 +239,7 @@ class EvaluateOptions(Options):
     fusion: bool = option(True, "Also add up the scores of several models.")
     pictures: bool = option(True, "Show the worst errors in report.html. These are faces.")
     calibrate: bool | None = option(
-        None, "Replace the thresholds that `compare` uses. Default: only those measured on the training people."
+        None, "Replace the model's thresholds. Default: only those from the training people, or that decide nothing."
     )
     cache: str | Path | None = option(None, CACHE, "DIR")
     cache_limit: Gigabytes | None = option(None, CACHE_LIMIT, "GB")

@@ -23,7 +23,7 @@ from ocularshards.options import Options, flag
 
 _INPUTS = (
     *("data", "eval_data", "labels", "pattern", "landmarks", "pose_list", "split", "fold"),
-    *("exclude", "protocol", "gallery", "faces", "by"),
+    *("exclude", "protocol", "gallery", "faces", "by", "identity"),
 )
 
 
@@ -118,6 +118,8 @@ def options_of[F: Callable[..., Any]](record: type[Options]) -> Callable[[F], F]
 
 
 def _click_type(kind: inspect.Type) -> Any:
+    if isinstance(kind, inspect.VarTupleType):
+        return _click_type(kind.item_type)
     if isinstance(kind, inspect.LiteralType):
         return click.Choice(kind.values, case_sensitive=False)
     return {inspect.BoolType: bool, inspect.IntType: int, inspect.FloatType: float}.get(type(kind), str)

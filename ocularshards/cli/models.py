@@ -6,7 +6,10 @@ import click
 
 import ocularshards
 from ocularshards.cli.common import command, options_of
-from ocularshards.options import CACHE, CACHE_LIMIT, TRUST_CODE, EvaluateOptions, LandmarkOptions
+from ocularshards.options import CACHE, CACHE_LIMIT, DEFAULT_FPIR, TRUST_CODE, EvaluateOptions, LandmarkOptions
+
+if TYPE_CHECKING:
+    from ocularshards.inference.thresholds import Threshold
 
 
 @command("ocularshards evaluate run other-run --data test-set --out report")
@@ -27,13 +30,6 @@ def evaluate(runs: tuple[str, ...], data: str, out: str, **options: Any) -> None
     click.echo(f"Wrote {out}/report.html and results.json.")
 
 
-if TYPE_CHECKING:
-    from ocularshards.inference.thresholds import Threshold
-
-_NO_DECISION = (
-    "No decision: this model has no threshold for such images at an FMR of 1% or less. "
-    "`ocularshards evaluate` measures one on 1,000 impostor pairs or more of the same kind."
-)
 _overwrite = click.option("--overwrite", is_flag=True, help="Replace OUT even where something in it would be lost.")
 _trust_code = click.option("--trust-code", is_flag=True, help=TRUST_CODE)
 
@@ -84,15 +80,50 @@ def embed(
 def compare(run: str, first: str, second: str, fmr: float | None, trust_code: bool, **options: Any) -> None:
     """Score two photos, and decide whether they show one person.
 
-    The threshold is one that `evaluate` has measured for this model.
+    The threshold is one that `evaluate` has measured for this model. A photo that cannot be recognised is refused.
     """
     found = ocularshards.compare(run, first, second, LandmarkOptions(**options), fmr=fmr, trust_code=trust_code)
     click.echo(f"Cosine: {found.score:.4f}")
     if (threshold := found.threshold) is None:
-        click.echo(_NO_DECISION)
+        click.echo(f"No decision: {found.undecided}")
         return
     decision = "the same person" if found.same else "different people"
-    click.echo(f"Decision: {decision}, at the threshold {threshold.score:.4f}.\n{_rates(threshold, found.measured_on)}")
+    click.echo(f"Quality: {found.quality:.2f}\nDecision: {decision}, at the threshold {threshold.score:.4f}.")
+    click.echo(_rates(threshold, found.measured_on))
+
+
+@command("ocularshards enrol model.onnx gallery.parquet ann-1.jpg ann-2.jpg --identity Ann")
+@click.argument("run")
+@click.argument("gallery", metavar="GALLERY.parquet")
+@click.argument("photos", metavar="[PHOTOS]...", nargs=-1)
+@click.option("--identity", metavar="NAME", help="The one person whom all PHOTOS show.")
+@click.option("--remove", multiple=True, metavar="NAME", help="Remove this person. May be repeated.")
+@options_of(LandmarkOptions)
+@_trust_code
+def enrol(
+    run: str,
+    gallery: str,
+    photos: tuple[str, ...],
+    identity: str | None,
+    remove: tuple[str, ...],
+    trust_code: bool,
+    **options: Any,
+) -> None:
+    """Add people to a gallery, list them, or remove them.
+
+    PHOTOS is a folder with a folder for each person, unless --identity is given. With neither PHOTOS nor --remove, it
+    lists each person with the number of their photos.
+    """
+    done = ocularshards.enrol(
+        run, gallery, photos, LandmarkOptions(**options), identity=identity, remove=remove, trust_code=trust_code
+    )
+    if photos:
+        click.echo(f"Enrolled {len(done.added):,} new photo(s), and refused {len(done.refused):,}.")
+    elif remove:
+        click.echo(f"Removed {', '.join(map(_as_text, done.removed))}.")
+    elif done.people:
+        click.echo("\n".join(f"{count:6,}  {_as_text(name)}" for name, count in done.people.items()))
+    click.echo(f"{gallery} has {sum(done.people.values()):,} photo(s) of {len(done.people):,} people.")
 
 
 @command("ocularshards search model.onnx gallery.parquet photo.jpg --top 10")
@@ -100,36 +131,54 @@ def compare(run: str, first: str, second: str, fmr: float | None, trust_code: bo
 @click.argument("gallery", metavar="GALLERY.parquet")
 @click.argument("photo", metavar="PHOTO")
 @click.option("--top", type=click.IntRange(1), default=5, show_default=True, metavar="N", help="How many to list.")
-@click.option("--fmr", type=float, metavar="RATE", help="0.01, 0.001 or 0.0001. Default: the least that was measured.")
+@click.option(
+    "--fpir", type=float, metavar="RATE", help=f"The share of strangers who may match anyone. Default: {DEFAULT_FPIR}."
+)
+@click.option(
+    "--fmr", type=float, metavar="RATE", help="In place of that, a rate for each photo: 0.01, 0.001 or 0.0001."
+)
 @options_of(LandmarkOptions)
 @_trust_code
-def search(run: str, gallery: str, photo: str, top: int, fmr: float | None, trust_code: bool, **options: Any) -> None:
-    """List the photos of a gallery that are most like one photo.
+def search(
+    run: str,
+    gallery: str,
+    photo: str,
+    top: int,
+    fpir: float | None,
+    fmr: float | None,
+    trust_code: bool,
+    **options: Any,
+) -> None:
+    """Say which person of a gallery a photo shows, and list the nearest.
 
-    The gallery is a file that `embed` wrote with the same model.
+    The gallery is a file that `enrol` wrote with the same model. For one that `embed` wrote, it lists photos.
     """
     found = ocularshards.search(
-        run, gallery, photo, LandmarkOptions(**options), top=top, fmr=fmr, trust_code=trust_code
+        run, gallery, photo, LandmarkOptions(**options), top=top, fpir=fpir, fmr=fmr, trust_code=trust_code
     )
-    passing = len(found.passing or [])
-    click.echo("rank   cosine  passes  photo")
+    named = any(match.identity for match in found.matches)
+    click.echo(f"rank   cosine  passes  {'person (photo)' if named else 'photo'}")
     for rank, match in enumerate(found.matches, 1):
-        passes = "-" if found.threshold is None else "yes" if rank <= passing else "no"
-        # A name is printed as text, and never steers the terminal.
-        name = match.source if match.source.isprintable() else repr(match.source)
-        click.echo(f"{rank:4}  {match.score:7.4f}  {passes:6}  {name}")
+        passes = {None: "-", True: "yes", False: "no"}[match.passes]
+        name = f"{match.identity} ({match.source})" if named else match.source
+        click.echo(f"{rank:4}  {match.score:7.4f}  {passes:6}  {_as_text(name)}")
     if (threshold := found.threshold) is None:
-        click.echo(_NO_DECISION)
+        click.echo(f"No decision: {found.undecided}")
         return
-    if passing:
-        by_chance = 1 - (1 - threshold.fmr) ** found.searched
-        click.echo(
-            f"{passing} of these pass the threshold {threshold.score:.4f}. "
-            f"A stranger would match one of the {found.searched:,} photos up to {by_chance:.1%} of the time."
-        )
+    if found.identity:
+        click.echo(f"Identity: {_as_text(found.identity)}")
+    if found.passing:
+        click.echo(f"{len(found.passing)} of these pass the threshold {threshold.score:.4f}.")
     else:
         click.echo(f"No match: none of the {found.searched:,} photos passes the threshold {threshold.score:.4f}.")
-    click.echo(_rates(threshold, found.measured_on))
+    by_chance = 1 - (1 - threshold.fmr) ** found.searched
+    click.echo(f"A stranger would match one of the {found.searched:,} photos about {100 * by_chance:.3g}% of the time.")
+    click.echo(_rates(threshold, found.measured_on) if fmr else f"That is estimated from {found.measured_on}")
+
+
+def _as_text(name: str) -> str:
+    """Return a name in a form that cannot steer the terminal."""
+    return name if name.isprintable() else repr(name)
 
 
 def _rates(threshold: Threshold, measured_on: str | None) -> str:

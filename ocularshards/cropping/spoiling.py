@@ -66,11 +66,16 @@ def _shake(canvas: Canvas, length: float, upright: bool) -> NDArray[np.floating]
     return np.asarray(cv2.blur(canvas.pixels, (1, steps) if upright else (steps, 1)), np.float32)
 
 
-def _few_pixels(canvas: Canvas, between_eyes: int) -> NDArray[np.floating]:
+def _few_pixels(canvas: Canvas, between_eyes: int, enlarging: int = cv2.INTER_CUBIC) -> NDArray[np.floating]:
     size = len(canvas.pixels)
     side = max(2, round(size * between_eyes / canvas.eye_distance))
     small = cv2.resize(canvas.pixels, (side, side), interpolation=cv2.INTER_AREA)
-    return np.asarray(cv2.resize(small, (size, size), interpolation=cv2.INTER_CUBIC), np.float32)
+    return np.asarray(cv2.resize(small, (size, size), interpolation=enlarging), np.float32)
+
+
+def _glare(canvas: Canvas) -> NDArray[np.floating]:
+    glow = 255 * np.exp(-((np.hypot(canvas.outwards, canvas.below) / 0.4) ** 2))
+    return np.asarray(canvas.pixels + glow[..., None])
 
 
 def _light(canvas: Canvas, gain: float, noise: float = 0, haze: float = 0) -> NDArray[np.floating]:
@@ -99,6 +104,8 @@ RUINS: tuple[Spoiling, ...] = (
     *(partial(_blur, sigma=sigma) for sigma in (0.08, 0.2)),
     *(partial(_shake, length=0.45, upright=upright) for upright in (False, True)),
     *(partial(_few_pixels, between_eyes=count) for count in (4, 7)),
+    partial(_few_pixels, between_eyes=5, enlarging=cv2.INTER_NEAREST),
+    _glare,
     partial(_light, gain=0.06),
     partial(_light, gain=0.1, noise=5),
     partial(_light, gain=1, noise=50),
@@ -108,4 +115,5 @@ RUINS: tuple[Spoiling, ...] = (
     partial(_lenses, colour=_LENS, radius=0.3, opacity=0.9),
     partial(_lenses, colour=_GLINT, radius=0.35),
     *(partial(_hand, height=height) for height in (0.45, 0.9)),
+    lambda canvas: canvas.painted(canvas.below < 0.25, np.median(canvas.pixels, axis=(0, 1))),
 )

@@ -79,7 +79,7 @@ class Candidate:
         if self.file:
             known = self.file.rows_in(shards)
             return self.file.batches(np.where(np.isin(known, rows), known, -1))
-        described = self._model(shards, device, as_faces=as_faces).scan(shards, rows, mirrored=mirrored)
+        described = self.model(shards, device, as_faces=as_faces).scan(shards, rows, mirrored=mirrored)
         return ((rows[places], values) for places, values in described)
 
     def warnings(self, shards: ShardSet, rows: NDArray[np.integer]) -> Warnings:
@@ -92,7 +92,7 @@ class Candidate:
         notes += [Note(mirrored)] if mirrored else []
         return Warnings(notes, is_unseen=not seen, mirrored=mirrored is not None)
 
-    def _model(self, shards: ShardSet, device: Device, *, as_faces: bool = False) -> Describer:
+    def model(self, shards: ShardSet, device: Device, *, as_faces: bool = False) -> Describer:
         geometry = shards.manifest.options.geometry
         if self.baseline and as_faces:
             raise OcularshardsError(f"{self.name} has had no teacher, so it cannot be matched with faces.")
@@ -105,7 +105,7 @@ class Candidate:
         return EyeBand(model, geometry) if self.baseline else model
 
     def _describe(self, shards: ShardSet, rows: NDArray[np.integer], device: Device, mirrored: bool) -> Floats:
-        model = self._model(shards, device)
+        model = self.model(shards, device)
         with Progress(f"Describing with {self.name}", len(rows), "crops") as progress:
             return model.describe_rows(shards, rows, progress.advance, mirrored=mirrored)
 

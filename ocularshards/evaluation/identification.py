@@ -163,7 +163,7 @@ def _summary(model: str, outcomes: _Outcomes, enrolled: Indices, resamples: int,
     _, subjects = np.unique(outcomes.labels[mated], return_inverse=True)
     by_subject = np.stack([np.bincount(subjects), *(np.bincount(subjects, each) for each in hits.values())], axis=1)
 
-    def rates_of(totals: NDArray[np.floating]) -> NDArray[np.float64]:
+    def rates_of(totals: NDArray[np.number]) -> NDArray[np.float64]:
         return np.asarray(100 * totals[..., 1:] / totals[..., :1])
 
     rates = dict(zip(hits, rates_of(by_subject.sum(axis=0)).tolist(), strict=True))

@@ -1,7 +1,7 @@
 """What an evaluation finds: results, their means over folds and seeds, their order, and the notes on them."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
 from itertools import combinations
 from typing import Any, Literal
@@ -133,6 +133,32 @@ class Identification:
         return about | self.rates | intervals | self.counts | {"cmc": self.cmc, "cmc_interval": self.cmc_interval}
 
 
+# The shares of the photos, poorest first, that are left out for `Degraded.eers_by_refusal`.
+REFUSED_SHARES = np.linspace(0, 0.5, 11)
+
+
+@dataclass(frozen=True, slots=True)
+class Degraded:
+    """A model's rates by cosine, in percent, with both sides of each pair spoilt in one way or clean."""
+
+    model: str
+    subset: str
+    degradation: str
+    eer: float
+    eer_interval: list[float] | None
+    # At the threshold that `compare` would take from the clean pairs.
+    fmr: float
+    fnmr: float
+    # The photos that `compare` would refuse, and the impostor pairs that it would still pass.
+    refused: float
+    fmr_after_refusal: float
+    # It ends early where no genuine or no impostor pair is left.
+    eers_by_refusal: list[float]
+
+    def as_row(self) -> dict[str, Any]:
+        return asdict(self) | {"subset": f"{self.subset}, {self.degradation}", "metric": "cosine", "kind": "degraded"}
+
+
 @dataclass(slots=True)
 class Findings:
     """All that an evaluation has found, from which its report is written."""
@@ -141,6 +167,7 @@ class Findings:
     sweeps: list[WeightSweep] = field(default_factory=list)
     curves: list[Curves] = field(default_factory=list)
     groups: list[GroupResult] = field(default_factory=list)
+    degraded: list[Degraded] = field(default_factory=list)
     identifications: list[Identification] = field(default_factory=list)
     mistakes: dict[str, list[Mistake]] = field(default_factory=dict)
     # The attribute that `groups` are of.

@@ -54,6 +54,12 @@ class Trials:
         first, second = self.first[:, mask], self.second[:, mask]
         return replace(self, first=first, second=second, genuine=self.genuine[mask], folds=folds)
 
+    def by_eye(self) -> list[Trials]:
+        return [
+            replace(self, first=one[None], second=other[None])
+            for one, other in zip(self.first, self.second, strict=True)
+        ]
+
     def among(self, available: NDArray[np.bool_]) -> Trials:
         """Without the trials that lack a crop, or a descriptor for one."""
         usable = np.append(available, False)

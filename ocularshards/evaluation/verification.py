@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,9 @@ from ocularshards.base.threads import map_ahead
 from ocularshards.errors import OcularshardsError, needs
 from ocularshards.evaluation import protocols
 from ocularshards.evaluation.analysis import BEST_PAIRED, MOST_MODELS, Analysis
-from ocularshards.evaluation.calibration import measure_thresholds
+from ocularshards.evaluation.calibration import Scored, measure_thresholds
 from ocularshards.evaluation.candidates import Candidate, Experiment, data_notes, fold_siblings, seed_families
+from ocularshards.evaluation.degradation import degraded
 from ocularshards.evaluation.groups import Grouping
 from ocularshards.evaluation.results import (
     MODEL_NAME,
@@ -42,6 +44,7 @@ from ocularshards.evaluation.trials import (
     score_trials,
 )
 from ocularshards.inference.descriptors import Floats
+from ocularshards.inference.provenance import has_other_spacing
 from ocularshards.models.card import is_onnx
 from ocularshards.options import Device, EvaluateOptions
 from ocularshards.shards.shardset import ShardSet
@@ -93,14 +96,16 @@ def _score(
     scoring_on: str,
     findings: Findings,
 ) -> None:
-    """Save a candidate's scores, and add its notes and thresholds to the findings."""
-    candidate, shards, cache = experiment.candidates[number], experiment.shards, experiment.out / "descriptors"
+    """Save a candidate's scores, and add its notes, its thresholds and its rates on spoilt crops to the findings."""
+    candidate, shards, options = experiment.candidates[number], experiment.shards, experiment.options
     mine = [each for each in saved if candidate.takes(each.trials)]
     if not mine:
         raise OcularshardsError(f"{shards.name} has no pairs for the fold that {candidate.name} was trained on.")
     needed = rows_needed([each.trials for each in mine], len(shards))
     warnings, is_unseen, mirrored = candidate.warnings(shards, needed)
-    rows, descriptors = candidate.descriptors(shards, needed, cache, experiment.options.device, mirrored=mirrored)
+    rows, descriptors = candidate.descriptors(
+        shards, needed, experiment.out / "descriptors", options.device, mirrored=mirrored
+    )
     metrics = metrics_for(descriptors)
     # `compare` averages both eyes, so its thresholds come from a list that does.
     calibrating = max(reversed(mine), key=lambda each: len(each.trials.first))
@@ -112,20 +117,23 @@ def _score(
             scores = score_trials(each.trials, rows, descriptors, metrics, scoring_on)
             computed = each.trials, scores
         each.write(each.name(number, candidate.name), scores)
-        if each is calibrating and candidate.card:
-            # This travels with an export, so it names no person.
-            said = [] if is_unseen else ["Some of those people or photos were in the model's training set."]
-            said += [note.about(candidate.name) for note in warnings if note.severity != Severity.INVALID]
-            where = " ".join([f"{each.trials.counts[1]:,} impostor pairs of {shards.manifest.people}.", *said])
-            thresholds = measure_thresholds(
-                candidate.path,
-                scores["cosine"],
-                each.trials.genuine,
-                where,
-                unseen=is_unseen,
-                cosines=len(each.trials.first),
-            )
-            findings.thresholds |= {candidate.name: thresholds} if thresholds else {}
+        if each is calibrating:
+            model = partial(candidate.model, shards, options.device)
+            own = np.isin(rows, rows_needed([each.trials], len(shards)))
+            part = descriptors if own.all() else descriptors[own]
+            scored = Scored(model, shards, mirrored, each.trials, rows[own], part, scores["cosine"])
+    if candidate.card and not has_other_spacing(candidate.card, shards):
+        # This travels with an export, so it names no person.
+        said = [] if is_unseen else ["Some of those people or photos were in the model's training set."]
+        said += [note.about(candidate.name) for note in warnings if note.severity != Severity.INVALID]
+        where = " ".join([f"{scored.trials.counts[1]:,} impostor pairs of {shards.manifest.people}.", *said])
+        thresholds = measure_thresholds(candidate, scored, where, unseen=is_unseen, regardless=options.calibrate)
+        findings.thresholds |= {candidate.name: thresholds} if thresholds else {}
+    if options.degrade and candidate.file:
+        warnings.append(Note(f"{MODEL_NAME} is a file of descriptors, so its crops cannot be degraded."))
+    elif options.degrade:
+        bootstrap = Bootstrap(scored.trials, shards.labels, options.resamples, options.seed)
+        findings.degraded += degraded(candidate.name, scored, options.degrade, bootstrap)
     if "chi2" not in metrics:
         warnings.append(Note(f"{MODEL_NAME} has signed descriptors, on which χ² means nothing."))
     findings.own_notes[candidate.name] = warnings

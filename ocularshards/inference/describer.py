@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ocularshards.base.files import StrPath
 from ocularshards.base.threads import map_ahead
 from ocularshards.cropping.jpeg import Pixels
+from ocularshards.cropping.spoiling import Spoiling, spoilt
 from ocularshards.errors import OcularshardsError, needs
 from ocularshards.inference.descriptors import Floats, check_descriptors
 from ocularshards.inference.thresholds import Thresholds
@@ -47,13 +48,18 @@ class Describer(ABC):
     def forward(self, crops: Pixels) -> Floats:
         """Describe RGB crops, N × size × size × 3. Several threads may call it at once."""
 
-    def describe(self, jpegs: Iterable[bytes], *, mirrored: bool = False) -> Iterator[Floats]:
+    def describe(
+        self, jpegs: Iterable[bytes], *, mirrored: bool = False, spoiling: Spoiling | None = None
+    ) -> Iterator[Floats]:
         """Yield the descriptors in batches, in the order given."""
-        size = self.card.geometry.size
+        geometry = self.card.geometry
 
         def work(part: Sequence[bytes]) -> Floats:
-            crops = np.stack([decode_crop(jpeg, size)[:, :: -1 if mirrored else 1] for jpeg in part])
-            return check_descriptors(self.forward(crops), self.name)
+            crops = [decode_crop(jpeg, geometry.size)[:, :: -1 if mirrored else 1] for jpeg in part]
+            if spoiling:
+                spacing = geometry.eye_spacing if geometry.crop == "eyes" else None
+                crops = [spoilt(crop, spoiling, spacing) for crop in crops]
+            return check_descriptors(self.forward(np.stack(crops)), self.name)
 
         # A few crops are spread over the threads too.
         batch = min(self.batch, math.ceil(length_hint(jpegs) / self.threads) or self.batch)
@@ -62,7 +68,7 @@ class Describer(ABC):
         return map_ahead(work, parts, self.threads)
 
     def scan(
-        self, shards: ShardSet, rows: NDArray[np.integer], *, mirrored: bool = False
+        self, shards: ShardSet, rows: NDArray[np.integer], *, mirrored: bool = False, spoiling: Spoiling | None = None
     ) -> Iterator[tuple[list[int], Floats]]:
         """Yield some places in `rows` and the descriptors of those crops, in the order of the set's storage."""
         places: deque[int] = deque()
@@ -72,7 +78,7 @@ class Describer(ABC):
                 places.extend(part.tolist())
                 yield from stored
 
-        for batch in self.describe(jpegs(), mirrored=mirrored):
+        for batch in self.describe(jpegs(), mirrored=mirrored, spoiling=spoiling):
             yield [places.popleft() for _ in batch], batch
 
     def describe_rows(
@@ -82,9 +88,10 @@ class Describer(ABC):
         advance: Callable[[int], None] = lambda count: None,
         *,
         mirrored: bool = False,
+        spoiling: Spoiling | None = None,
     ) -> Floats:
         found = None
-        for places, batch in self.scan(shards, rows, mirrored=mirrored):
+        for places, batch in self.scan(shards, rows, mirrored=mirrored, spoiling=spoiling):
             if found is None:
                 found = np.empty((len(rows), batch.shape[1]), np.float32)
             found[places] = batch

@@ -1,5 +1,6 @@
 """Descriptors as arrays with a row for each, in their Parquet file, and in a spool on the disk."""
 
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ _LONGEST = 1e15
 
 
 def lengths(descriptors: Floats) -> Floats:
-    """To divide by: that of a row of zeros is just above 0."""
+    """Return each row's length, to divide by: that of a row of zeros is just above 0."""
     return np.asarray(np.maximum(np.sqrt(np.einsum("ij,ij->i", descriptors, descriptors)), np.float32(1e-30)))
 
 
@@ -45,7 +46,7 @@ def unit_length(descriptors: Floats) -> Floats:
 
 
 SIDES = ("left", "right", "face", "unknown")
-PHOTO = "photo_checksum"
+PHOTO, IDENTITY = "photo_checksum", "identity"
 _MODEL, _GEOMETRY, _MIRRORED = b"ocularshards.model", b"ocularshards.geometry", b"ocularshards.mirrored"
 
 
@@ -66,7 +67,7 @@ def write_descriptors(
 
     Args:
         path: The file to write.
-        parts: Tables of `source`, `side` and perhaps `photo_checksum`, each with the descriptors of its rows.
+        parts: Tables of `source`, `side` and perhaps `photo_checksum` and `identity`, each with its descriptors.
         model: The fingerprint of the model that gave them.
         geometry: How its crops were cut.
         mirrored: Whether they were mirrored for it.
@@ -75,6 +76,10 @@ def write_descriptors(
     said = {_MODEL: model, _GEOMETRY: geometry and msgspec.json.encode(geometry), _MIRRORED: mirrored and "true"}
     rows = 0
     with publishing(path) as partial:
+        if path.exists():
+            # Whoever could not read the earlier file cannot read this one.
+            partial.touch()
+            shutil.copymode(path, partial)
         writer = None
         for keys, values in parts:
             table = keys.add_column(2, "descriptor", pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1]))
@@ -99,11 +104,12 @@ class DescriptorFile:
             raise OcularshardsError(f"There is no file of descriptors at {self.path}. `ocularshards embed` writes one.")
         with self._reading() as file:
             said, schema = file.metadata.metadata or {}, file.schema_arrow
-            geometry = msgspec.json.decode(said.get(_GEOMETRY, b"null"), type=Geometry | None)
-            self.provenance = Provenance.of(self.path, geometry, said.get(_MODEL, b"").decode() or None)
+            self.geometry = msgspec.json.decode(said.get(_GEOMETRY, b"null"), type=Geometry | None)
+            self.provenance = Provenance.of(self.path, self.geometry, said.get(_MODEL, b"").decode() or None)
             self.mirrored = _MIRRORED in said
             keys = file.read(["source", "side"])
             self.sources, sides = (keys[name].cast(pa.string()) for name in ("source", "side"))
+            self.identities = file.read([IDENTITY])[0].cast(pa.string()) if IDENTITY in schema.names else None
             # For each row, its photo's checksum, or 0 where the file does not say.
             self.photos = np.zeros(len(keys), np.uint64)
             if PHOTO in schema.names and schema.field(PHOTO).type == pa.uint64():
@@ -189,6 +195,8 @@ class DescriptorFile:
 
 
 class DescriptorSpool:
+    """A nameless file that takes descriptors in any order, and gives them back in the order of their places."""
+
     def __init__(self, folder: Path):
         self._folder = folder
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115 (closed by __exit__)

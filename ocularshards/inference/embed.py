@@ -3,7 +3,7 @@
 import tempfile
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from ocularshards.building.cropper import Cropper
 from ocularshards.building.plan import Plan
 from ocularshards.building.workers import InProcess, workers
 from ocularshards.errors import OcularshardsError
+from ocularshards.hardware.cpu import Workers
 from ocularshards.inference.describer import Describer, open_model
 from ocularshards.inference.descriptors import PHOTO, DescriptorFile, DescriptorSpool, Floats, write_descriptors
 from ocularshards.inference.photos import Crop, as_trained, crops_of
@@ -69,28 +70,38 @@ def embed(
     model = open_model(run, options.device, trust_code=trust_code, as_faces=as_faces)
     output = _Output(out, model, overwrite)
     out.parent.mkdir(parents=True, exist_ok=True)
-    if is_url(data) or any((local_path(data) / name).exists() for name in (MANIFEST, UNFINISHED)):
+    if is_set(data):
         shards = ShardSet(data, cache, cache_limit)
         check_geometry(model.card, shards, run)
         if note := mirroring(str(run), model.card, shards):
             log.warning("%s `search` mirrors its photo in the same way.", note)
         parts = _of_set(model, shards, out.parent, mirrored=note is not None)
         return output.write(shards.index("source")["source"], parts, mirrored=note is not None)
-    data = Path(data)
+    with planned(model, Path(data), options, out.parent) as (plan, cropper, pool):
+        return output.write(plan.catalog.faces["source"], described(model, crops_of(plan, cropper, pool, Path(data))))
 
-    cropping = as_trained(model.card.geometry, options)
-    is_photo_file = data.is_file() and is_photo(data.name)
-    layout = None if is_photo_file or archive_of(data) else sources.recognise(data, options)
-    in_place = is_photo_file or (layout is not None and sources.FORMATS[layout].is_plain_folder(data))
-    few = in_place and (is_photo_file or len(list(islice(walk(data), _FEW_PHOTOS))) < _FEW_PHOTOS)
+
+def is_set(data: StrPath) -> bool:
+    return is_url(data) or any((local_path(data) / name).exists() for name in (MANIFEST, UNFINISHED))
+
+
+def is_photo_file(path: Path) -> bool:
+    return path.is_file() and is_photo(path.name)
+
+
+@contextmanager
+def planned(
+    model: Describer, data: Path, options: LandmarkOptions, scratch: Path
+) -> Iterator[tuple[Plan, Cropper, Workers]]:
+    """Yield what `crops_of` needs to cut some photos for a model. Those of an archive may be unpacked in `scratch`."""
+    layout = None if is_photo_file(data) or archive_of(data) else sources.recognise(data, options)
+    in_place = is_photo_file(data) or (layout is not None and sources.FORMATS[layout].is_plain_folder(data))
+    few = in_place and (is_photo_file(data) or len(list(islice(walk(data), _FEW_PHOTOS))) < _FEW_PHOTOS)
     with ExitStack() as stack:
         pool = InProcess() if few else stack.enter_context(workers(None, None))
-        # For the photos of an archive.
-        scratch = out.parent
         if not in_place:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".photos-", dir=out.parent)))
-        plan, cropper = _planned(Request(data, cropping, scratch, pool))
-        return output.write(plan.catalog.faces["source"], _of_crops(model, crops_of(plan, cropper, pool, data)))
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".photos-", dir=scratch)))
+        yield *_planned(Request(data, as_trained(model.card.geometry, options), scratch, pool)), pool
 
 
 class _Output:
@@ -99,6 +110,8 @@ class _Output:
     def __init__(self, path: Path, model: Describer, overwrite: bool):
         self._path, self._model = path, model
         self._earlier = DescriptorFile(path) if not overwrite and path.exists() and path.stat().st_size else None
+        if self._earlier and self._earlier.identities is not None:
+            raise OcularshardsError(f"{path} is a gallery of people, which `enrol` adds to. {OVERWRITE}")
         if self._earlier:
             own = Provenance.of(model.name, model.card.geometry, model.fingerprint)
             check_agreement(own, self._earlier.provenance, OVERWRITE)
@@ -133,10 +146,10 @@ class _Output:
 def _planned(request: Request) -> tuple[Plan, Cropper]:
     with sources.opened(request) as request:
         path, options = request.path, request.options
-        layout = "folders" if path.is_file() and is_photo(path.name) else sources.recognise(path, options)
+        layout = "folders" if is_photo_file(path) else sources.recognise(path, options)
         needs_no_template = options.crop == "eyes" and options.detect != "never"
         if layout in ("folders", "eyes") or (sources.FORMATS[layout].is_plain_folder(path) and needs_no_template):
-            # Identities do not matter here, so folders may be arranged in any way.
+            # `embed` needs no identities, so folders may be arranged in any way.
             catalog = unlabelled.read(path, options)
         else:
             catalog = sources.read(request)
@@ -144,7 +157,7 @@ def _planned(request: Request) -> tuple[Plan, Cropper]:
 
 
 def _of_set(model: Describer, shards: ShardSet, folder: Path, *, mirrored: bool) -> Iterator[tuple[pa.Table, Floats]]:
-    """In the order of the index. They are computed in the stored order, and wait in `folder`."""
+    """Yield a set's parts in the order of its index. They are computed in the stored order, and wait in `folder`."""
     keys = shards.index("source", "side").append_column(PHOTO, [shards.photo_checksums()])
     with DescriptorSpool(folder) as spool, Progress("Describing", len(shards), "crops") as progress:
         for places, batch in model.scan(shards, np.arange(len(shards)), mirrored=mirrored):
@@ -154,7 +167,8 @@ def _of_set(model: Describer, shards: ShardSet, folder: Path, *, mirrored: bool)
             yield keys.slice(start, _PART), spool.read(start, min(start + _PART, len(shards)))
 
 
-def _of_crops(model: Describer, crops: Iterator[Crop]) -> Iterator[tuple[pa.Table, Floats]]:
+def described(model: Describer, crops: Iterator[Crop]) -> Iterator[tuple[pa.Table, Floats]]:
+    """Yield the keys and the descriptors of crops, in parts as `write_descriptors` takes them."""
     keys: deque[tuple[str, str, int]] = deque()
 
     def jpegs() -> Iterator[bytes]:

@@ -27,7 +27,7 @@ from ocularshards.cropping.batching import run_alone
 from ocularshards.cropping.geometry import screen
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import MEANINGS, Rejected, Status
-from ocularshards.errors import OcularshardsError
+from ocularshards.errors import OcularshardsError, UnusablePhoto
 from ocularshards.hardware.cpu import Workers
 from ocularshards.options import BuildOptions, LandmarkOptions
 from ocularshards.shards.format import Geometry
@@ -169,7 +169,7 @@ class PhotoCropper:
                 raise Rejected(outcome.status, outcome.detail)
         except Rejected as rejection:
             cause = _other_file(rejection.status, path or image) or _explain(rejection.status, rejection.detail)
-            raise OcularshardsError(f"Cannot use {name}{f' with {table}' if table else ''}: {cause}") from None
+            raise UnusablePhoto(f"Cannot use {name}{f' with {table}' if table else ''}: {cause}") from None
         if outcome.detection and cropper.checks_each_face:
             log.warning("The landmarks for %s do not fit it, so its face is detected again.", name)
         if outcome.detail:

@@ -1,20 +1,30 @@
-"""Decision thresholds, measured by an evaluation and kept beside the model for `compare`."""
+"""Decision thresholds, measured by an evaluation and kept beside the model for `compare` and `search`."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from ocularshards.base.files import sha256
 from ocularshards.base.records import Record, decode
+from ocularshards.inference.quality import Quality
 from ocularshards.shards.format import Geometry
 
 if TYPE_CHECKING:
     from ocularshards.inference.describer import Describer
 
 FORMAT_VERSION = 3
+# A tail is fitted from this share of the scores up to the third highest.
+_TAIL, _FEWEST_ABOVE = 0.02, 3
+# A search's threshold needs pairs that would give this many false matches at it. Beyond that, a tail is a guess.
+_LEAST_EXPECTED = 0.01
+# With so many people, a gallery's own tail counts as much as the evaluation's.
+_PEOPLE = 30
 
 
 class Threshold(Record, frozen=True):
@@ -25,7 +35,33 @@ class Threshold(Record, frozen=True):
     fnmr: float
 
 
+class Tail(Record, frozen=True):
+    """The highest impostor scores, as a line: the arctanh of a threshold grows evenly as its FMR falls tenfold."""
+
+    # The thresholds at FMRs of 0.01 and 0.0001.
+    scores: tuple[float, float]
+    pairs: int
+
+    @classmethod
+    def fit(cls, impostor: NDArray[np.floating]) -> Tail:
+        """Fit the line to sorted scores."""
+        ranks = np.unique(np.geomspace(_FEWEST_ABOVE, max(_TAIL * len(impostor), 4 * _FEWEST_ABOVE), 30).astype(int))
+        line = np.polyfit(-np.log10(ranks / len(impostor)), _stretched(impostor[-ranks]), 1)
+        near, far = np.tanh(np.polyval(line, [2, 4])).tolist()
+        return cls((near, far), len(impostor))
+
+    def stretched_at(self, fmr: float) -> float:
+        near, far = _stretched(np.array(self.scores)).tolist()
+        return float(near + (far - near) * (-math.log10(fmr) - 2) / 2)
+
+
+def _stretched(scores: NDArray[np.floating]) -> NDArray[np.float64]:
+    return np.arctanh(scores.astype(np.float64).clip(-1 + 1e-7, 1 - 1e-7))
+
+
 class Thresholds(Record, frozen=True):
+    """What an evaluation has measured for one kind of comparison."""
+
     model_checksum: str
     measured_on: str
     # At the EER, then at each FMR that the pairs sufficed for.
@@ -37,9 +73,51 @@ class Thresholds(Record, frozen=True):
     cosines: int | None = None
     # The fingerprint of the whole model, whose weights may lie in other files too. Formats 1 and 2 do not say.
     model: str | None = None
+    # Formats 1 and 2 lack these three, and so decide nothing. The last holds evenly spaced quantiles.
+    quality: Quality | None = None
+    tail: Tail | None = None
+    genuine: tuple[float, ...] = ()
+    # For faces of which only one eye is usable.
+    one_eye: Thresholds | None = None
     # In a file, those for other numbers of cosines.
     others: tuple[Thresholds, ...] = ()
     format_version: int = FORMAT_VERSION
+
+    def named(self, name: str) -> Levels:
+        return (self.one_eye or self).points[name], self.points[name]
+
+    def for_search(self, fpir: float, photos: int, people: int, own: Tail | None) -> Levels | None:
+        """Return the thresholds at which `fpir` of strangers match anyone in a gallery, if the pairs support them.
+
+        The evaluation's tail takes each photo for another chance of a false match. The gallery's `own` is of its very
+        cameras and people, and moves the thresholds the further, the more people it has.
+        """
+        fmr, per_person = (-math.expm1(math.log1p(-fpir) / max(1, count)) for count in (photos, people))
+        assert self.tail
+        if self.tail.pairs * fmr + (own.pairs * per_person if own else 0) < _LEAST_EXPECTED:
+            return None
+        shift = (own.stretched_at(per_person) - self.tail.stretched_at(fmr)) * people / (people + _PEOPLE) if own else 0
+
+        def moved(kind: Thresholds) -> Threshold:
+            assert kind.tail
+            score = math.tanh(kind.tail.stretched_at(fmr) + shift)
+            return Threshold(score, fmr, float(np.interp(score, kind.genuine, np.linspace(0, 1, len(kind.genuine)))))
+
+        return moved(self.one_eye or self), moved(self)
+
+
+# The threshold for a score of one cosine, and that for a mean of two.
+Levels = tuple[Threshold, Threshold]
+
+
+def level_for(levels: Levels, used: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """Return each pair's threshold, by how many of its eyes are `used`. With none, no score reaches it."""
+    return np.asarray(np.array([2, levels[0].score, levels[1].score], np.float32)[used.sum(axis=-1)])
+
+
+def deciding(kinds: Mapping[int, Thresholds]) -> dict[int, Thresholds]:
+    """Return the kinds that come with a measure of quality. Without it, strangers in poor photos would pass."""
+    return {cosines: each for cosines, each in kinds.items() if each.quality}
 
 
 def by_cosines(stored: Thresholds | None, geometry: Geometry) -> dict[int, Thresholds]:

@@ -13,7 +13,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from ocularshards.evaluation.analysis import SCALINGS, WEIGHTS
 from ocularshards.evaluation.results import (
+    REFUSED_SHARES,
     Curves,
+    Degraded,
     Findings,
     Identification,
     Result,
@@ -51,6 +53,10 @@ def plots(findings: Findings, origins: Mapping[str, Origin], data: str) -> Itera
         yield from _of_pairs(findings, order, data)
     if findings.groups:
         yield from _of_groups(findings, order, data)
+    if findings.degraded:
+        caption = "The EER by cosine among the photos that are left, when those of the lowest quality are refused."
+        models = grouped(sorted(findings.degraded, key=lambda each: order[each.model]), lambda each: each.model)
+        yield Plot("refusal", caption, refusal(f"Error against refusal on {data}", models[:NAMED]), leads=True)
     histories = {model: origin.history for model, origin in origins.items() if origin.history}
     if len(histories) > 1 and any("loss" in rows[0] for rows in histories.values()):
         caption = "From each run's metrics.jsonl. Losses compare only under one head, margin and objective."
@@ -266,6 +272,18 @@ def cmc(title: str, results: Sequence[Identification]) -> Figure:
     axes.set(xlabel="Rank", ylabel="Identification rate (%)", xticks=marked)
     axes.grid()
     sheet.legend(_legend(lines))
+    return sheet.finish()
+
+
+def refusal(title: str, models: Sequence[Sequence[Degraded]]) -> Figure:
+    sheet, legend = Sheet(title, [own[0].model for own in models], 1.8), Legend()
+    for axes, own in zip(sheet.panels, models, strict=True):
+        for place, each in enumerate(own):
+            shares = 100 * REFUSED_SHARES[: len(each.eers_by_refusal)]
+            (legend[each.degradation],) = axes.plot(shares, each.eers_by_refusal, **look(place))
+        axes.set(xlabel="Photos refused (%)", ylabel="Equal error rate (%)", ylim=(0, None))
+        axes.grid()
+    sheet.legend(legend)
     return sheet.finish()
 
 

@@ -43,13 +43,13 @@ from ocularshards.report.figures import Plot, plots
 from ocularshards.report.formats import METRIC_NAMES, Document, Table, latex, markdown
 from ocularshards.report.layout import NAMED, STYLE
 from ocularshards.report.opening import Origin, data_name, origins_table, read_origins, summary
-from ocularshards.report.tables import group_table, identification_table, make_tables
+from ocularshards.report.tables import degradation_table, group_table, identification_table, make_tables
 from ocularshards.shards.shardset import ShardSet
 
 RESULTS = "results.json"
 _BY_METRIC = ("det", "roc", "scores", "sweeps", "fusion")
 _FIGURES = [f"figures/{name}-{metric}.pdf" for name in _BY_METRIC for metric in METRICS]
-_FIGURES += [f"figures/{name}.pdf" for name in ("cmc", "ranking", "training", "groups")]
+_FIGURES += [f"figures/{name}.pdf" for name in ("cmc", "ranking", "training", "groups", "refusal")]
 _DOCUMENTS = ["comparisons.json", "results.md", "results.tex", "report.html"]
 
 
@@ -74,6 +74,8 @@ def evaluate(
     identifies = str(options.protocol).lower() == protocols.IDENTIFICATION or (has_gallery and not options.protocol)
     if has_gallery and not identifies:
         raise OcularshardsError(f"--gallery and --faces are for --protocol {protocols.IDENTIFICATION}.")
+    if identifies and options.degrade:
+        raise OcularshardsError(f"--degrade is for the protocols of pairs, and not for {protocols.IDENTIFICATION}.")
     with replacing_report(out) as staging:
         if identifies:
             findings = evaluate_identification(experiment, faces)
@@ -124,11 +126,14 @@ def write_results(out: Path, experiment: Experiment, findings: Findings) -> Eval
         rows = [each.as_row() for each in findings.identifications]
         tables = [identification_table(findings.identifications)]
     else:
-        rows = [*(result.as_row() for result in findings.results), *map(asdict, findings.groups)]
+        rows = [*(each.as_row() for each in findings.results), *map(asdict, findings.groups)]
+        rows += [each.as_row() for each in findings.degraded]
         comparisons = {"differences": findings.differences, "weights": WEIGHTS, "sweeps": findings.sweeps}
         publish(out / "comparisons.json", encode(comparisons))
         synthetic = shards.manifest.synthetic or any(each.card and each.card.is_synthetic for each in candidates)
         tables = make_tables(findings.results, findings.differences, None if synthetic else protocol)
+        if findings.degraded:
+            tables.insert(1, degradation_table(findings.degraded, places(findings)))
         if options.by is not None:
             tables.insert(1, group_table(options.by, findings.groups, places(findings)))
     if (

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ocularshards.evaluation.groups import GroupResult
 from ocularshards.evaluation.protocols.ufpr import AS_LISTED
 from ocularshards.evaluation.results import (
+    Degraded,
     Difference,
     Findings,
     Identification,
@@ -204,6 +205,23 @@ def group_table(column: str, results: Sequence[GroupResult], order: Mapping[str,
     in_terminal = len(set(order.values())) <= _FEW or len(rows) <= _TERMINAL_ROWS
     table = Table("Error rates by group (%)", header, rows, 4, caption, in_terminal, optional=2)
     return table.without_constant("model", "subset", "metric")
+
+
+def degradation_table(results: Sequence[Degraded], order: Mapping[str, int]) -> Table:
+    rows = [
+        [
+            *(each.model, each.subset, each.degradation, percent(each.eer, each.eer_interval)),
+            *map(percent, (each.fmr, each.fnmr, each.refused, each.fmr_after_refusal)),
+        ]
+        for each in sorted(results, key=lambda each: order[each.model])
+    ]
+    caption = (
+        "By cosine, with both sides of each pair spoilt. FMR and FNMR are at the threshold that gives the clean pairs "
+        "an FMR of 0.1%, or where those are too few, of 1% or the EER. The last two are the photos that `compare` "
+        "would refuse, and the impostor pairs that it would still pass."
+    )
+    header = ["model", "subset", "crops", "EER", "FMR", "FNMR", "refused", "FMR then"]
+    return Table("Error rates on degraded crops (%)", header, rows, 3, caption).without_constant("model", "subset")
 
 
 def identification_table(results: Sequence[Identification]) -> Table:

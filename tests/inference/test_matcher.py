@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import cli, compare, run
+from support import cli, compare, pixel_export, run
 
 from ocularshards import EvaluateOptions, Gallery, LandmarkOptions, Matcher, OcularshardsError, search
 from ocularshards.inference.descriptors import write_descriptors
@@ -73,9 +73,8 @@ def test_what_is_no_photo_is_refused_by_its_cause(shipped, landmarks, retinaface
     )
     pixels = np.asarray(Image.open(path))
     for photo, given_points, message in (
-        (pixels / 255, None, "must be uint8"),
         (pixels.transpose(2, 0, 1), None, r"These are uint8, of \(3,"),
-        (Image.open(path), None, "not a JpegImageFile"),
+        (pixels.tolist(), None, "not a list"),
         (path.read_bytes()[:900], None, "cut off, damaged"),
         (np.zeros_like(pixels), None, "found no face"),
         (pixels, points[:3], "not 3 numbers"),
@@ -153,7 +152,7 @@ def test_a_gallery_of_another_model_or_a_damaged_one_is_refused(shipped, photos,
         ((keys, values * np.nan), None, "not finite"),
         ((keys.set_column(1, "side", [["face"]]), values), None, "has only face"),
         ((pa.concat_tables([keys, keys]), np.vstack([values, values])), None, "two rows for a, side left"),
-        ((keys.set_column(1, "side", [["up"]]), values), None, "needs a source, and a side"),
+        ((keys.set_column(1, "side", [["up"]]), values), None, "needs a source, a side"),
     ):
         write_descriptors(path, [parts], model)
         assert message in cli(*arguments, fails=True)
@@ -161,8 +160,15 @@ def test_a_gallery_of_another_model_or_a_damaged_one_is_refused(shipped, photos,
     assert "'\\x1b[2Ja'" in cli(*arguments)
 
 
+@pytest.fixture(scope="module")
+def unevaluated(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pixels") / "model.onnx"
+    pixel_export(path)
+    return Matcher(path)
+
+
 @given(st.integers(0, 999), st.sampled_from([("left", "right"), ("left",), ("unknown",)]))
-def test_each_eye_meets_only_its_own_side(tmp_path_factory, seed, own):
+def test_each_eye_meets_only_its_own_side(unevaluated, tmp_path_factory, seed, own):
     rng, path = np.random.default_rng(seed), tmp_path_factory.mktemp("gallery") / "g.parquet"
     kinds = [("left", "right"), ("left",), ("right",), ("unknown",)]
     keys = [(f"p{photo}", side) for photo in range(9) for side in kinds[rng.integers(4) if photo > 3 else photo]]
@@ -177,6 +183,7 @@ def test_each_eye_meets_only_its_own_side(tmp_path_factory, seed, own):
         if met:
             scores.setdefault(photo, []).append(max(met))
     expected = {photo: np.mean(each) for photo, each in scores.items()}
-    matches, searched, _ = Gallery(path).best(probe, 4)
+    found = unevaluated.search(path, probe, top=4)
+    matches, searched = found.matches, found.searched
     assert searched == len(expected) and [name for name, _ in matches] == sorted(expected, key=expected.get)[::-1][:4]
     assert [score for _, score in matches] == pytest.approx([expected[name] for name, _ in matches], abs=1e-5)
