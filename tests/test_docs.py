@@ -80,6 +80,7 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
     shutil.copytree(vgg / "train", "my-photos")
     for name, photo in zip(("a.jpg", "b.jpg"), sorted(vgg.glob("train/*/*")), strict=False):
         shutil.copy(photo, name)
+    shutil.copytree(next(vgg.glob("test/n*")), "more-photos")
     shutil.copytree(model, "other-run")
     face_model(tmp_path / "face-model.onnx", ["N", 3, 112, 112])
     Path("my_parts.py").write_text(*python_in((ROOT / "docs/extending.md").read_text()))
@@ -90,6 +91,7 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
         "embed": detector,
         "compare": detector,
         "search": detector,
+        "enrol": detector,
         "overlap": ["--trust-code"],
     }
     places = {"/data/": "data/", "/scratch/": "scratch/", "s3://bucket": tmp_path.as_uri(), "imagenet": "scratch"}
@@ -141,7 +143,7 @@ def test_the_tutorial_from_photos_ends_in_a_model_that_decides(retinaface, tmp_p
     shutil.copy(retinaface, pack / "det_500m.onnx")
     write_tutorial_photos(tmp_path)
     output = follow(TUTORIALS[0])
-    assert "Decision: " in output and "yes     bob/01" in output and "[Match(source='bob/01'" in output
+    assert "Decision: " in output and "   bob (bob/" in output and "[Match(source='bob/" in output
 
 
 def write_tutorial_photos(folder):
@@ -150,6 +152,9 @@ def write_tutorial_photos(folder):
         (person := folder / "photos" / {0: "ann", 1: "bob"}.get(number, f"person{number}")).mkdir(parents=True)
         for shot, path in enumerate(sorted(album.iterdir()), 1):
             path.rename(person / f"{shot:02d}.jpg")
+    masked = Image.open(folder / "photos/bob/01.jpg")
+    masked.paste((160, 200, 230), (0, round(0.62 * masked.height), masked.width, masked.height))
+    masked.save(folder / "masked.jpg")
 
 
 def trainable_face_model(path):
