@@ -22,7 +22,7 @@ _cleanup = ExitStack()
 
 
 def races(settings: Settings) -> Iterator[Race]:
-    """Each side has a process of its own, or the second would reuse the graph that was compiled for the first."""
+    """Yield the races, with a process for each side, or the second would reuse the first one's compiled graph."""
     for options, batch_size, case in settings.trainings((128,) if torch.cuda.is_available() else (CPU_BATCH,)):
         contenders: dict[str, Contender] = {}
         routes: dict[str, float | str] = {}
@@ -40,7 +40,7 @@ def _round_in(process: ProcessPoolExecutor) -> float:
 
 
 def _prepare(options: TrainOptions, batch_size: int, joined: bool) -> str:
-    """Returns the route."""
+    """Prepare this process's step, and return its route."""
     ranks = _cleanup.enter_context(join("auto", options.timeout))
     if joined:
         ranks = _cleanup.enter_context(group_of_one(ranks.device))

@@ -23,7 +23,7 @@ _MEASURES: list[Measure[Epoch]] = [
 
 
 def races(settings: Settings) -> Iterator[Race]:
-    """Opening the set is timed too."""
+    """Yield the races from a cold disk. Opening the set is timed too."""
     if not settings.wants(_CASE):
         return
     if sys.platform != "linux":

@@ -20,7 +20,7 @@ EAGER = "eager PyTorch"
 
 
 def eager(model_file: Path, data: Path, out: Path) -> float:
-    """Channels-last, without gradients, at the batch that is fastest here, and with our setting of the allocator."""
+    """Time eager PyTorch: channels-last, without gradients, at its fastest batch, and with our allocator setting."""
     keep_freed_memory()
     device = choose_device("auto")
     model, on_gpu = load_model(model_file, device), device.type == "cuda"

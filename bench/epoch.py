@@ -60,7 +60,7 @@ class Epoch:
 
 
 def isolated(python: Path | str, *arguments: object, scratch: Path, variables: Mapping[str, str] | None = None) -> str:
-    """The last line that `python` prints. It has an empty home folder, and calls no one of its own accord."""
+    """Return the last line that `python` prints. It has an empty home folder, and calls no one of its own accord."""
     with tempfile.TemporaryDirectory(dir=scratch) as home:
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         done = subprocess.run(
@@ -77,7 +77,7 @@ def isolated(python: Path | str, *arguments: object, scratch: Path, variables: M
 
 
 def run(job: Job, python: Path | str, scratch: Path, variables: Mapping[str, str] | None = None) -> Epoch:
-    """From an empty cache, and with nothing of an earlier run left to write."""
+    """Read an epoch into an empty cache, with nothing of an earlier run left to write."""
     os.sync()
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "job.json")

@@ -15,7 +15,7 @@ _CHUNK = 32
 
 
 def fold_pairs(eyes: int) -> tuple[Rows, Rows]:
-    """Each eye's images with each other, and images of the same number across eyes."""
+    """Pair each eye's images with each other, and images of the same number across eyes."""
     images = np.arange(eyes * _IMAGES, dtype=np.int32).reshape(eyes, _IMAGES)
     within, across = np.triu_indices(_IMAGES, 1), np.triu_indices(eyes, 1)
     first, second = (np.append(images[:, within[side]], images[across[side]]) for side in (0, 1))

@@ -51,7 +51,7 @@ def races(settings: Settings) -> Iterator[Race]:
 
 
 def measure(net: str, rounds: int) -> tuple[list[float], int]:
-    """Steps a second in each round, and Triton's launches in a step."""
+    """Return the steps a second in each round, and Triton's launches in a step."""
     torch.set_num_threads(1)
     images, labels = empty_batch(2, 33, torch.device("cpu"))
     step = paper_step(untrained(net, 8, 33), images.zero_(), labels.zero_())

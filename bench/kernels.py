@@ -53,7 +53,7 @@ class LaunchLog:
 
 
 def profiled(step: Step, steps: int) -> list[Launch]:
-    """Every launch of so many steps, in order."""
+    """Return every launch of so many steps, in order."""
     gpu = step.images.is_cuda
     with profile(activities=[ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU], acc_events=True) as profiler:
         for _ in range(steps):
@@ -84,7 +84,7 @@ def with_traffic(launches: Sequence[Launch], log: LaunchLog, steps: int) -> Iter
 def ranking(
     title: str, launches: Sequence[Launch], name: Callable[[Launch], str], steps: int, bandwidth: float | None
 ) -> Table:
-    """A row for the launches of each `name`, for one step. `bandwidth` is in GB/s."""
+    """Return a row for the launches of each `name`, for one step. `bandwidth` is in GB/s."""
 
     def microseconds(group: Sequence[Launch]) -> float:
         return sum(launch.microseconds for launch in group)
@@ -102,7 +102,7 @@ def ranking(
 
 
 def _card(device: torch.device) -> tuple[str, float | None]:
-    """Its description, and its memory's nominal GB/s."""
+    """Return its description, and its memory's nominal GB/s."""
     if device.type != "cuda":
         return "CPU", None
     card = torch.cuda.get_device_properties(device)

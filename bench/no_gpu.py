@@ -13,7 +13,7 @@ from triton.compiler import CompiledKernel
 
 @contextmanager
 def stand_in_driver(launched: Callable[..., None]) -> Iterator[None]:
-    """`launched` gets a kernel's source with its specialisation, its options, and what the driver would be given.
+    """Replace Triton's driver. `launched` gets a kernel's specialised source, its options and its arguments.
 
     Triton keeps the stand-in compiler in its kernels, so a process that has used this cannot run those on a GPU.
     """

@@ -70,7 +70,7 @@ def _chart(races: Sequence[Race], path: Path) -> None:
 
 
 def write(out: Path, races: Sequence[Race], environment: dict[str, Any]) -> str:
-    """Returns the Markdown."""
+    """Write the results, and return the Markdown."""
     out.mkdir(parents=True, exist_ok=True)
     for race in races:
         race.facts |= _derived(race, races, environment["hardware"]["gpu"] or "")

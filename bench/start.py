@@ -22,7 +22,7 @@ _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 def races(settings: Settings) -> Iterator[Race]:
-    """A round is two new runs. The first fills empty caches, and the second, which counts as ours, finds them full."""
+    """Yield races of two new runs. The first fills empty caches, and the second, which is ours, finds them full."""
     data = inputs.shard_set(settings).name
     for options, batch_size, case in settings.trainings((128,) if torch.cuda.is_available() else (CPU_BATCH,)):
         arguments = ["--data", data, "--net", options.net, "--recipe", settings.recipe, "--batch-size", str(batch_size)]
@@ -37,7 +37,7 @@ def races(settings: Settings) -> Iterator[Race]:
 
 
 def _seconds_to_first_step(arguments: list[str], run: Path, caches: Path) -> float:
-    """A run writes its first row of metrics once the device has finished that step."""
+    """Time a run until its first row of metrics, which it writes once the device has finished that step."""
     command = [sys.executable, "-m", "ocularshards", "train", *arguments, "--out", str(run), "--max-steps", "1"]
     environment = os.environ | {name: str(caches / name) for name in _CACHES}
     metrics, started = run / METRICS, time.perf_counter()

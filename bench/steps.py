@@ -38,7 +38,7 @@ def paper_step(model: Model, images: Tensor, labels: Tensor) -> Step:
 def tuned_step(
     options: TrainOptions, batch_size: int, ranks: Ranks, classes: int = CLASSES, size: int = 113
 ) -> tuple[Step, Route]:
-    """The step of the options' recipe, and the route that it has taken."""
+    """Return the step of the options' recipe, and the route that it has taken."""
     recipe = RecipeSource.of(options).read()
     images, labels = empty_batch(batch_size, size, ranks.device)
     # All ranks start from the same weights.
@@ -50,7 +50,7 @@ def tuned_step(
 
 @contextmanager
 def group_of_one(device: torch.device) -> Iterator[Ranks]:
-    """With these ranks a step takes the route of several GPUs: DDP's buckets, and NCCL's calls inside the graph.
+    """Yield ranks with which a step takes the route of several GPUs: DDP's buckets, and NCCL's calls in the graph.
 
     Release a captured step before this ends.
     """
@@ -72,7 +72,7 @@ def steps_in_a_round(net: str, batch_size: int, device: torch.device) -> int:
 
 
 def repeating(action: Callable[[], object], times: int, crops: int, device: torch.device) -> Callable[[], float]:
-    """A contender that does `action` so many times, and waits until the device is done."""
+    """Return a contender that does `action` so many times, and waits until the device is done."""
 
     def run() -> float:
         for _ in range(times):
@@ -87,7 +87,7 @@ def repeating(action: Callable[[], object], times: int, crops: int, device: torc
 def recipe_loader(
     shards: ShardSet, options: TrainOptions, batch_size: int, ranks: Ranks, decoder: Decoder | None = None
 ) -> Loader:
-    """With the recipe's augmentation. Each rank has whole batches of its own."""
+    """Return a loader with the recipe's augmentation. Each rank has whole batches of its own."""
     augmentation, decoder = RecipeSource.of(options).read().augmentation, decoder or choose_decoder(options)
     return Loader(shards, batch_size, seed=ranks.rank, augmentation=augmentation, device=ranks.device, decoder=decoder)
 

@@ -39,7 +39,7 @@ class Settings:
         return not self.peers or name in self.peers
 
     def trainings(self, usual_batch_sizes: Sequence[int]) -> Iterator[tuple[TrainOptions, int, str]]:
-        """Each network at each batch size: its options, that size, and the name of the case."""
+        """Yield each network at each batch size: its options, that size, and the name of the case."""
         recipe = "" if self.recipe == "paper" else f", {self.recipe}"
         for net, batch_size in product(self.nets, self.batch_sizes or usual_batch_sizes):
             yield TrainOptions(net=net, recipe=self.recipe), batch_size, f"{net}, batch {batch_size}{recipe}"
@@ -61,7 +61,7 @@ class Race:
         return statistics.median(self.rates[name])
 
     def ratios(self, name: str) -> list[float]:
-        """Ours over `name`, round by round, so that a drifting machine cancels. For a cost, the inverse."""
+        """Return ours over `name`, round by round, so that a drifting machine cancels. For a cost, the inverse."""
         pairs = zip(self.rates[OURS], self.rates[name], strict=True)
         return [theirs / ours if self.cost else ours / theirs for ours, theirs in pairs]
 
@@ -96,7 +96,7 @@ def race(
     before: Callable[[], None] = lambda: None,
     facts: Mapping[str, float | str] | None = None,
 ) -> Race:
-    """Each round runs every contender once, in an order that turns around from one round to the next.
+    """Run every contender once a round, in an order that turns around from one round to the next.
 
     `before` is called before each run, and is not timed.
     """
@@ -117,7 +117,7 @@ def race(
 def measured[T](
     case: str, measures: Sequence[Measure[T]], contenders: Mapping[str, Callable[[], T] | str], repeats: int
 ) -> list[Race]:
-    """As `race`, for contenders that time themselves: one race for each measure, all from the same runs."""
+    """Race contenders that time themselves, and return a race for each measure, all from the same runs."""
     not_run = {name: why for name, why in contenders.items() if isinstance(why, str)}
     runnable = [(name, run) for name, run in contenders.items() if not isinstance(run, str)]
     results: dict[str, list[T]] = {name: [] for name, _ in runnable}

@@ -32,7 +32,7 @@ def _classes(shards: ShardSet) -> int:
 
 
 def races(settings: Settings, stages: Sequence[str]) -> Iterator[Race]:
-    """The stages `step` and `train` together, so that each network is compiled once."""
+    """Yield the races of `step` and `train` together, so that each network is compiled once."""
     shards, gpu = inputs.shard_set(settings), torch.cuda.is_available()
     for options, batch_size, case in settings.trainings((128, 512) if gpu else (CPU_BATCH,)):
         yield from (_on_gpu if gpu else _on_cpu)(settings, stages, shards, options, batch_size, case)
@@ -82,7 +82,7 @@ def _on_gpu(
 def _on_cpu(
     settings: Settings, stages: Sequence[str], shards: ShardSet, options: TrainOptions, batch_size: int, case: str
 ) -> Iterator[Race]:
-    """Each side has a process of its own, because ours changes how its process keeps memory."""
+    """Race on the CPU, with a process for each side, because ours changes how its process keeps memory."""
     case, steps = f"{case}, CPU", steps_in_a_round(options.net, batch_size, _CPU)
     with (
         tempfile.TemporaryDirectory(dir=settings.scratch) as folder,
@@ -135,7 +135,7 @@ def _cpu_actions(
 
 
 def scaling(settings: Settings, ranks: Ranks) -> Iterator[Race]:
-    """All ranks as one run, beside the same ranks each on its own. The ratio is what exchanging gradients leaves."""
+    """Race all ranks as one run against the same ranks each on its own. The ratio is what the exchange leaves."""
     shards, gpu = inputs.shard_set(settings), ranks.device.type == "cuda"
     for options, batch_size, case in settings.trainings((128,) if gpu else (CPU_BATCH,)):
         variants = {OURS: (ranks, None), "each rank alone": (Ranks(ranks.device), None)}

@@ -33,7 +33,7 @@ def option[T](default: T, help: str, metavar: str | None = None) -> T:
 
 
 def flag(name: str) -> str:
-    """A field's name on the command line."""
+    """Return a field's name on the command line."""
     return "--" + name.replace("_", "-")
 
 

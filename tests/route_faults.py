@@ -30,9 +30,7 @@ from ocularshards.kernels import networks
 from ocularshards.training import run
 from ocularshards.training.loop import Loop
 from ocularshards.training.ranks import join
-from ocularshards.training.step import choice as fitting
-from ocularshards.training.step import choice as speedups
-from ocularshards.training.step import step
+from ocularshards.training.step import choice as fitting, choice as speedups, step
 from ocularshards.training.step.routes import allowed_routes
 
 DEVICE, SIZE = os.environ.get("FAULTS_DEVICE", "cpu"), int(os.environ["WORLD_SIZE"])

@@ -11,7 +11,7 @@ from ocularshards.shards.format import read_manifest
 
 
 def front_to_back(job: Job) -> Iterator[Batch]:
-    """Each tar in reads of 8 MiB into one buffer. Nothing is parsed, checked or shuffled."""
+    """Read each tar in pieces of 8 MiB into one buffer. Nothing is parsed, checked or shuffled."""
     folder, buffer = Path(job.source), bytearray(8 << 20)
     for shard in read_manifest(folder).shards:
         with (folder / shard.name).open("rb", buffering=0) as file:
@@ -21,7 +21,7 @@ def front_to_back(job: Job) -> Iterator[Batch]:
 
 
 def random_order(job: Job) -> Iterator[Batch]:
-    """One read for each crop, in a full permutation."""
+    """Read each crop by itself, in a full permutation."""
     shards = ShardSet(job.source)
     order = np.random.default_rng(0).permutation(len(shards))
     for start in range(0, len(order), job.batch_size):

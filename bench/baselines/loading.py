@@ -17,7 +17,7 @@ from ocularshards import ShardSet
 
 
 def dali_reader(shards: ShardSet, batch_size: int, device: torch.device) -> Callable[[], Any]:
-    """`readers.webdataset` and the decoder at their defaults, on the four threads of DALI's examples."""
+    """Return `readers.webdataset` and the decoder at their defaults, on the four threads of DALI's examples."""
     gpu, middle = device.type == "cuda", [shards.manifest.options.size / 2] * 2
 
     def graph() -> Any:
@@ -46,7 +46,7 @@ def _varied(jpeg: bytes) -> torch.Tensor:
 def pillow_reader(
     shards: ShardSet, batch_size: int, device: torch.device, workers: int
 ) -> tuple[Callable[[], Any], int]:
-    """webdataset and Pillow on all cores. Also returns how many batches its workers can have ready in advance."""
+    """Return webdataset and Pillow on all cores, and how many batches its workers can have ready in advance."""
     samples = webdataset.WebDataset([str(path) for path in shards.paths], resampled=True, shardshuffle=False)
     dataset = samples.shuffle(1000).to_tuple("jpg", "cls").map_tuple(_varied, int)
     batches = iter(

@@ -28,7 +28,7 @@ def classifier(net: str, classes: int, size: int = 113) -> nn.Module:
 
 
 def gpu_step(net: str, classes: int, batch_size: int, size: int, *, graphed: bool) -> Callable[[], None]:
-    """bf16, channels-last and fused SGD on a batch that is on the GPU already; `graphed` compiles and captures it."""
+    """Return a bf16, channels-last step with fused SGD on a batch on the GPU. `graphed` compiles and captures it."""
     torch.backends.cudnn.benchmark = True
     network = classifier(net, classes, size).cuda().to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=True)
@@ -58,7 +58,7 @@ def gpu_step(net: str, classes: int, batch_size: int, size: int, *, graphed: boo
         step()
 
     def replay(alive: Any = step) -> None:
-        """A graph does not keep the tensors that it works on alive, and `step` does."""
+        """Replay the graph. It does not keep the tensors that it works on alive, and `step` does."""
         graph.replay()
 
     return replay

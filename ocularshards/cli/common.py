@@ -34,7 +34,10 @@ class Command(click.Command):
         self.context_settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
-        """click keeps only the last value of a repeated option. That suits a script's settings, and not its input."""
+        """Refuse a repeated input.
+
+        click keeps only the last value, which suits a script's settings and not its input.
+        """
         _, _, given = self.make_parser(context).parse_args(list(args))
         for option, times in Counter(given).items():
             if times > 1 and not option.multiple and not context.resilient_parsing:
@@ -96,7 +99,7 @@ def command(example: str, name: str | None = None) -> Callable[[Callable[..., An
 
 
 def options_of[F: Callable[..., Any]](record: type[Options]) -> Callable[[F], F]:
-    """A command-line option for each field of `record`."""
+    """Return a decorator that adds a command-line option for each field of `record`."""
 
     def decorate(function: F) -> F:
         for entry in reversed(fields(record)):

@@ -38,7 +38,7 @@ class Analysis:
             self.findings.mistakes[name] = list(self._mistakes(name, scores))
 
     def add_fusions(self, scores: dict[str, Floats], places: Mapping[str, int]) -> None:
-        """`places` are the models' in the ranking."""
+        """Measure the fusions of the models, whose `places` are those in the ranking."""
         names, fused = list(scores), Fusion(list(scores.values()), self.trials.genuine)
         groups = chosen_groups([places[name] for name in names])
         pairs = [group for group in groups if len(group) == 2]
@@ -115,13 +115,13 @@ BEST_PAIRED = 4
 
 
 def groups(count: int) -> Iterator[tuple[int, ...]]:
-    """Every combination of two or more models; of very many, the pairs and all together."""
+    """Yield every combination of two or more models; of very many, the pairs and all together."""
     for size in range(2, count + 1) if count <= MOST_MODELS else (2, count):
         yield from combinations(range(count), size)
 
 
 def chosen_groups(places: Sequence[int]) -> list[tuple[int, ...]]:
-    """`groups` of the models that have these places in the ranking. Of very many, only the best are paired."""
+    """Return the `groups` of the models that have these places in the ranking. Of very many, only the best pair up."""
     if len(places) <= MOST_MODELS:
         return list(groups(len(places)))
     best = set(sorted(range(len(places)), key=places.__getitem__)[:BEST_PAIRED])

@@ -66,7 +66,7 @@ _CHUNK = 4096
 
 @dataclass(frozen=True, slots=True)
 class _Outcomes:
-    """For each probe."""
+    """What the search has found for each probe."""
 
     labels: Indices
     # Against its own identity, or -inf where that is not enrolled; and against the best of the others.
@@ -84,7 +84,7 @@ def identify(
     resamples: int,
     seed: int,
 ) -> Identification:
-    """`descriptors` gives rows of the set and theirs, in any order. They wait in a file in `scratch`."""
+    """Search for each probe. `descriptors` gives rows and theirs in any order, and they wait in `scratch`."""
     # In the file, each search's gallery comes before its probes, and a face's eyes are neighbours.
     layout = np.concatenate([crops.T.ravel() for each in searches for crops in (each.gallery, each.probes)])
     order = np.argsort(layout)
@@ -108,7 +108,7 @@ def _search(search: Search, spool: DescriptorSpool, offset: int) -> Iterator[_Ou
     eyes, labels = len(search.gallery), search.gallery_labels
 
     def faces(first: int, last: int) -> Floats:
-        """With their eyes side by side, so that a product of two is the sum of their cosines."""
+        """Return faces with their eyes side by side, so that a product of two is the sum of their cosines."""
         return spool.read(offset + eyes * first, offset + eyes * last).reshape(last - first, -1)
 
     def identity_scores(probes: Floats, first: int, last: int) -> tuple[Indices, Floats]:
@@ -150,7 +150,7 @@ def _search(search: Search, spool: DescriptorSpool, offset: int) -> Iterator[_Ou
 
 
 def _summary(model: str, outcomes: _Outcomes, enrolled: Indices, resamples: int, seed: int) -> Identification:
-    """The intervals are from resampling the probes' subjects. The gallery stays as it is."""
+    """Return the rates, with intervals from resampling the probes' subjects. The gallery stays as it is."""
     mated = np.isfinite(outcomes.mate_scores)
     identities = len(np.unique(enrolled))
     ranks = min(RANKS, max(5, identities))

@@ -129,7 +129,7 @@ _CHUNK = 1 << 24
 def alike_identities(
     sets: tuple[ShardSet, ShardSet], run: StrPath, options: OverlapOptions
 ) -> dict[tuple[int, int], float]:
-    """By their two labels, their cosine."""
+    """Return the cosine of each two identities that look alike, by their labels."""
     model = open_model(run, options.device, trust_code=options.trust_code)
     for each in sets:
         check_geometry(model.card, each, run)
@@ -147,7 +147,7 @@ def alike_identities(
 
 
 def _identity_means(model: Describer, shards: ShardSet) -> Floats:
-    """In the order of `shards.identities`."""
+    """Return each identity's mean descriptor, in the order of `shards.identities`."""
     shuffled = np.random.default_rng(0).permutation(len(shards))
     shuffled = shuffled[np.argsort(shards.labels[shuffled], kind="stable")]
     _, firsts, numbers = np.unique(shards.labels[shuffled], return_index=True, return_inverse=True)
@@ -174,7 +174,7 @@ def _neighbourly_cosine(means: Floats) -> float:
 def _nearest(
     queries: Floats, others: Floats, but: NDArray[np.integer] | None = None
 ) -> tuple[NDArray[np.intp], Floats]:
-    """For each query, the place of the nearest of `others`, which is not the one in `but`; and their cosine."""
+    """Return for each query the place of the nearest of `others`, but not the one in `but`, and their cosine."""
     places, cosines = np.empty(len(queries), np.intp), np.empty(len(queries), np.float32)
     step = max(1, _CHUNK // len(others))
     for start in range(0, len(queries), step):

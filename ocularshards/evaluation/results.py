@@ -208,7 +208,7 @@ def _mean(results: Sequence[Result]) -> Result:
 
 
 def with_fold_means(results: Sequence[Result], siblings: dict[str, str]) -> list[Result]:
-    """`siblings` gives a joint name to runs that were each trained and tested on one fold."""
+    """Add the means over folds. `siblings` gives a joint name to runs that each had one fold."""
     rows = []
     for folds in grouped(
         results, lambda result: (siblings.get(result.model, result.model), result.group, result.metric)
@@ -220,7 +220,7 @@ def with_fold_means(results: Sequence[Result], siblings: dict[str, str]) -> list
 
 
 def seed_means(results: Sequence[Result], families: dict[str, str]) -> Iterator[Result]:
-    """`families` has the runs that differ from some other only in their seed."""
+    """Yield the means over seeds. `families` has the runs that differ from some other only in their seed."""
     runs = (result for result in results if result.kind == "model" and result.model in families)
     for seeds in grouped(runs, lambda result: (families[result.model], result.subset, result.metric)):
         if len(seeds) > 1:
@@ -228,7 +228,7 @@ def seed_means(results: Sequence[Result], families: dict[str, str]) -> Iterator[
 
 
 def paired_interval(first: Result, second: Result) -> list[float] | None:
-    """Of the first's EER minus the second's."""
+    """Return the interval of the first's EER minus the second's."""
     if not (first.resampled and second.resampled):
         return None
     return interval(first.resampled["eer"] - second.resampled["eer"])
@@ -244,19 +244,21 @@ def paired_differences(results: Sequence[Result]) -> Iterator[Difference]:
 
 
 def sweep_means(sweeps: Sequence[WeightSweep]) -> list[WeightSweep]:
-    """Over the folds."""
+    """Return the mean of each sweep over the folds."""
     groups = grouped(sweeps, lambda sweep: (sweep.first, sweep.second, sweep.group, sweep.metric, sweep.scaling))
     return [replace(folds[0], eers=np.mean([sweep.eers for sweep in folds], axis=0).tolist()) for folds in groups]
 
 
 def without_averaged_folds(results: Sequence[Result]) -> list[Result]:
-    """A single fold stays only where no mean over folds has it."""
+    """Return the results without those on single folds that a mean over folds includes."""
     averaged = {model for result in results if result.fold == "mean" for model in (result.model, *result.members)}
     return [result for result in results if not (isinstance(result.fold, int) and result.model in averaged)]
 
 
 def ranked(results: Sequence[Result]) -> list[Result]:
-    """Each model's result by cosine on the protocol's last headline list, which is the pooled one. The best is first.
+    """Return each model's result by cosine on the protocol's last headline list, which is the pooled one.
+
+    The best is first.
 
     Results on single folds come after the means, fold by fold, because they are on other pairs.
     """
@@ -271,7 +273,7 @@ def ranked_searches(results: Sequence[Identification]) -> list[Identification]:
 
 
 def places(findings: Findings) -> dict[str, int]:
-    """By model, best first and from 0. Runs that were each trained on one fold share the place of their mean."""
+    """Return each model's place, from 0 for the best. Runs that each had one fold share the place of their mean."""
     if findings.identifications:
         return {each.model: place for place, each in enumerate(ranked_searches(findings.identifications))}
     ranking = ranked(findings.results)
@@ -285,7 +287,7 @@ FEWEST_SUBJECTS = 10
 
 
 class Severity(IntEnum):
-    """In the order that notes are shown."""
+    """How much a note matters, in the order that notes are shown."""
 
     # The results are not those for real, unseen people.
     INVALID = 0
@@ -308,7 +310,7 @@ def in_order(notes: Iterable[Note]) -> list[Note]:
 
 
 def merged(common: Sequence[Note], by_model: Mapping[str, Sequence[Note]]) -> list[Note]:
-    """Each note once, with the names of the models that it is about."""
+    """Return each note once, with the names of the models that it is about."""
     notes = list(common)
     for note in dict.fromkeys(note for own in by_model.values() for note in own):
         models = [model for model, own in by_model.items() if note in own]

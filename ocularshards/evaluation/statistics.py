@@ -59,7 +59,7 @@ class Roc:
         return np.asarray(np.trapezoid(1 - self.fnmr, self.fmr))
 
     def fnmr_at(self, fmr: float) -> NDArray[np.float64]:
-        """At the most lenient threshold whose FMR is no higher."""
+        """Return the FNMR at the most lenient threshold whose FMR is no higher."""
         return _at(self.fnmr, np.count_nonzero(self.fmr <= fmr * (1 + 1e-9), axis=-1) - 1)
 
 
@@ -80,7 +80,7 @@ def rates(roc: Roc, impostors: int) -> dict[str, float]:
 
 
 def rates_of_each(roc: Roc, impostors: int) -> dict[str, NDArray[np.float64]]:
-    """In percent."""
+    """Return the rates of each curve, in percent."""
     found = {"eer": roc.eers, "auc": roc.auc} | {fnmr_name(fmr): roc.fnmr_at(fmr) for fmr in measurable(impostors)}
     return {name: 100 * value for name, value in found.items()}
 
@@ -92,12 +92,12 @@ def sorted_scores(
 
 
 def threshold_at(impostor: NDArray[np.float32], fmr: float) -> float:
-    """The lowest threshold that no more than `fmr` of the sorted impostor scores reach."""
+    """Return the lowest threshold that no more than `fmr` of the sorted impostor scores reach."""
     return float(np.nextafter(impostor[len(impostor) - 1 - int(fmr * len(impostor) + 1e-9)], np.float32(np.inf)))
 
 
 def fold_accuracies(scores: NDArray[np.float32], genuine: NDArray[np.bool_], folds: NDArray[np.integer]) -> list[float]:
-    """In percent. Each fold is scored at the threshold that is right most often on the others, as LFW prescribes."""
+    """Return each fold's accuracy in percent, at the threshold that is best on the others, as LFW prescribes."""
     order = np.argsort(scores, kind="stable")
     scores, genuine, folds = scores[order].astype(np.float64), genuine[order], folds[order]
     accuracies = []
@@ -124,7 +124,7 @@ _CHUNK, _PAIRS = 128, 1 << 19
 
 @numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
 def _find_bins(scores: Floats, genuine: NDArray[np.bool_], edges: Floats, out: NDArray[np.uint16]) -> None:
-    """Twice the number of edges at or below each score, and one more for a genuine pair.
+    """Write twice the number of edges at or below each score, and one more for a genuine pair.
 
     NumPy's search mispredicts a branch at each step. This one has none, and needs `_EDGES` edges.
     """
@@ -138,7 +138,7 @@ def _find_bins(scores: Floats, genuine: NDArray[np.bool_], edges: Floats, out: N
 
 @numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
 def _by_bin(bins: NDArray[np.uint16], subjects: Subjects, starts: NDArray[np.int64]) -> Subjects:
-    """A counting sort."""
+    """Sort the subjects by their bins, by counting."""
     places, out = starts.copy(), np.empty_like(subjects)
     for pair in range(len(bins)):
         place = places[bins[pair]]
@@ -149,7 +149,7 @@ def _by_bin(bins: NDArray[np.uint16], subjects: Subjects, starts: NDArray[np.int
 
 @numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
 def _count(subjects: Subjects, starts: NDArray[np.int64], weights: NDArray[np.uint16]) -> NDArray[np.int64]:
-    """For each bin and resample, the sum over its pairs of the product of their subjects' weights.
+    """Return for each bin and resample the sum over its pairs of the product of their subjects' weights.
 
     The sums are made in 16 bits, of which a vector holds the most, for as many pairs as cannot overflow them.
     """
@@ -180,7 +180,7 @@ class Bootstrap:
         self._subjects = np.stack([number[first], np.where(first == second, self.subjects, number[second])], axis=1)
 
     def __call__(self, scores: Floats) -> Resampled:
-        """Each rate in each resample; NaN where one has no genuine or no impostor pair."""
+        """Return each rate in each resample; NaN where one has no genuine or no impostor pair."""
         if not self._resamples:
             return {}
         genuine = np.sort(scores[self._trials.genuine])
@@ -217,6 +217,6 @@ class Bootstrap:
 
 
 def interval(values: NDArray[np.float64]) -> list[float] | None:
-    """The middle 95%."""
+    """Return the middle 95%."""
     values = values[~np.isnan(values)]
     return list(np.percentile(values, [2.5, 97.5]).tolist()) if len(values) else None

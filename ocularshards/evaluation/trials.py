@@ -61,7 +61,7 @@ class Trials:
         ]
 
     def among(self, available: NDArray[np.bool_]) -> Trials:
-        """Without the trials that lack a crop, or a descriptor for one."""
+        """Return the trials without those that lack a crop, or a descriptor for one."""
         usable = np.append(available, False)
         return self.keeping((usable[self.first] & usable[self.second]).all(axis=0))
 
@@ -75,7 +75,7 @@ def make_trials(
     fold: int | None = None,
     headline: bool = True,
 ) -> Trials:
-    """Trials that are all that the protocol expects."""
+    """Return trials that are all that the protocol expects."""
     expected = int(genuine.sum()), int((~genuine).sum())
     return Trials(
         subset,
@@ -127,7 +127,7 @@ class Faces:
     def trials(
         self, subset: str, first: NDArray[np.integer], second: NDArray[np.integer], genuine: NDArray[np.bool_]
     ) -> Trials:
-        """Pairs of faces, each eye against the same eye."""
+        """Return trials of pairs of faces, each eye against the same eye."""
         return make_trials(subset, self.crops[:, first], self.crops[:, second], genuine)
 
 
@@ -139,7 +139,7 @@ def rows_needed(trials: Sequence[Trials], crops: int) -> NDArray[np.int64]:
 
 
 def scorable(trials: Trials, available: NDArray[np.bool_], shards: ShardSet) -> Trials:
-    """Those trials whose crops are all `available`. It refuses a list that gives no error rate."""
+    """Return the trials whose crops are all `available`, and refuse a list that gives no error rate."""
     complete = all(trials.counts)
     trials = trials.among(available)
     if complete and not all(trials.counts) and not available.all():
@@ -158,7 +158,7 @@ def scorable(trials: Trials, available: NDArray[np.bool_], shards: ShardSet) -> 
 def score_trials(
     trials: Trials, rows: NDArray[np.integer], descriptors: Floats, metrics: Sequence[Metric], device: str
 ) -> dict[Metric, Floats]:
-    """`descriptors` are those of the set's `rows`, which must include all that the trials name."""
+    """Score trials. `descriptors` are those of the set's `rows`, which must include all that the trials name."""
     place = np.zeros(rows[-1] + 1, np.int32)
     place[rows] = np.arange(len(rows))
     scores = score_pairs(descriptors, place[trials.first].ravel(), place[trials.second].ravel(), metrics, device)
@@ -166,7 +166,10 @@ def score_trials(
 
 
 def places_in(trials: Trials, other: Trials) -> NDArray[np.int32] | None:
-    """Where each trial is in another list, if that has them all in the same order. Its scores then serve for both."""
+    """Return where each trial is in another list, if that has them all in the same order.
+
+    Its scores then serve for both.
+    """
     if len(trials.first) != len(other.first) or trials.fold != other.fold:
         return None
     places: NDArray[np.int32] = _find_in_order(trials.first, trials.second, other.first, other.second)
@@ -175,7 +178,7 @@ def places_in(trials: Trials, other: Trials) -> NDArray[np.int32] | None:
 
 @numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
 def _find_in_order(first: Rows, second: Rows, other_first: Rows, other_second: Rows) -> NDArray[np.int32]:
-    """The places of as many trials as are found."""
+    """Return the places of as many trials as are found."""
     places, found = np.empty(first.shape[1], np.int32), 0
     for place in range(other_first.shape[1]):
         same = found < len(places)
@@ -209,7 +212,7 @@ _compiled_product, _compiled_chi2_term = numba.njit(**_FAST)(_product), numba.nj
 
 @numba.njit(cache=True, **_FAST)  # type: ignore[untyped-decorator]
 def _sum_pairs(descriptors: Floats, first: Rows, second: Rows, order: NDArray[np.int64], out: Floats) -> None:
-    """The products; and where `out` has a second row χ² too, whose divisions leave time for those."""
+    """Sum the products, and where `out` has a second row χ² too, whose divisions leave time for those."""
     for pair in order:
         a, b, products, chi2 = descriptors[first[pair]], descriptors[second[pair]], np.float32(0), np.float32(0)
         if len(out) > 1:
@@ -224,19 +227,22 @@ def _sum_pairs(descriptors: Floats, first: Rows, second: Rows, order: NDArray[np
 
 
 def as_reported(scores: Floats, metric: Metric) -> Floats:
-    """χ² as the distance that it is. Applied again, it gives the scores back."""
+    """Return χ² as the distance that it is. Applied again, it gives the scores back."""
     return scores if metric == "cosine" else -scores
 
 
 def metrics_for(descriptors: Floats) -> list[Metric]:
-    """χ² means nothing on signed values, such as those of a margin head."""
+    """Return the metrics that apply. χ² means nothing on signed values, such as those of a margin head."""
     return list(METRICS) if descriptors.min() >= 0 else ["cosine"]
 
 
 def score_pairs(
     descriptors: Floats, first: Rows, second: Rows, metrics: Sequence[Metric], device: str
 ) -> dict[Metric, Floats]:
-    """The scores of rows `first[i]` and `second[i]`, for each i. `device` is "cpu", or torch's name for a GPU."""
+    """Return the scores of rows `first[i]` and `second[i]`, for each i.
+
+    `device` is "cpu", or torch's name for a GPU.
+    """
     terms = [_product, _chi2_term] if "chi2" in metrics else [_product]
     if device == "cpu":
         sums = _on_cpu(descriptors, first, second, len(terms))
@@ -257,7 +263,7 @@ def _on_cpu(descriptors: Floats, first: Rows, second: Rows, terms: int) -> Float
 
 
 def _cache_order(first: Rows, second: Rows, rows: int, block: int) -> NDArray[np.int64]:
-    """The pairs by blocks of their second rows, which stay in the cache while the first rows pass by."""
+    """Return the pairs by blocks of their second rows, which stay in the cache while the first rows pass by."""
     # Rows with the same lowest partner tend to share their others too, so they go into one block.
     partners = np.full(rows, rows, first.dtype)
     np.minimum.at(partners, second, first)

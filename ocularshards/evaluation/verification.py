@@ -81,7 +81,7 @@ def evaluate_verification(experiment: Experiment, staging: Path) -> Findings:
 
 
 def _scoring_device(candidates: Sequence[Candidate], device: Device) -> str:
-    """Importing torch takes longer than a GPU would save, so it scores only where it is loaded anyway, or asked for."""
+    """Choose a GPU only where torch is loaded anyway, or it is asked for. The import takes longer than it saves."""
     if device != "cuda" and all(each.card is None or is_onnx(each.path) for each in candidates):
         return "cpu"
     with needs("eval"):
@@ -176,7 +176,10 @@ def _fuse(
     findings: Findings,
     options: EvaluateOptions,
 ) -> list[Note]:
-    """After all models are measured, so that every list pairs the same best ones. Returns a note if it left any out."""
+    """Fuse the models once all are measured, so that each list pairs the same best ones.
+
+    Return a note on any left out.
+    """
     ranking = places(Findings(with_fold_means(findings.results, fold_siblings(candidates))))
     most = 0
     with Progress("Fusing", len(saved), "lists") as progress:

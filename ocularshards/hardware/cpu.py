@@ -42,7 +42,7 @@ def user_set_threads() -> bool:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large block back to the system, and faulting it in again takes a third of a CPU step."""
+    """Keep glibc from handing large blocks back. Faulting them in again takes a third of a CPU step."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

@@ -134,7 +134,7 @@ def as_stored(kinds: Mapping[int, Thresholds]) -> Thresholds | None:
 
 
 def thresholds_path(model: Path) -> Path:
-    """An export often lies beside its model, under the same name."""
+    """Return where a model's thresholds lie. An export often lies beside its model, under the same name."""
     return model.with_suffix(".onnx.thresholds.json" if model.suffix.lower() == ".onnx" else ".thresholds.json")
 
 

@@ -25,7 +25,7 @@ from ocularshards.kernels.lazy import LazyGradient, LazyMap
 
 
 def output_side(conv: nn.Conv2d, source: LazyMap) -> int:
-    """The height and width of what `conv` makes of `source`. Both must have passed `check_conv`."""
+    """Return the height and width of what `conv` makes of `source`. Both must have passed `check_conv`."""
     return (source.values.shape[1] + 2 * int(conv.padding[0]) - conv.kernel_size[0]) // conv.stride[0] + 1
 
 
@@ -54,7 +54,7 @@ class DenseConv:
         return self._source.values if self._source.affine is None else elementwise.materialize(self._source)
 
     def backward(self, gradient: LazyGradient, dskip: Tensor | None, dw: Tensor) -> Tensor:
-        """The input's gradient g. Adds to the input's `grad_sums`.
+        """Return the input's gradient g, and add to the input's `grad_sums`.
 
         Args:
             gradient: The output's.

@@ -32,7 +32,7 @@ _DEFAULT_TILES = {"BM": 16, "BC": 32, "ROWS": 32, "STAGES": 3, "num_warps": 4}
 
 @triton.jit
 def _program_tile(IMAGES: tl.constexpr, OH: tl.constexpr, C: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr):
-    """This program's images, columns and channels, the channels' mask, and the tile's.
+    """Return this program's images, columns and channels, the channels' mask, and the tile's.
 
     Channels change fastest from one program to the next, so that those running together read whole pixels.
     """
@@ -54,13 +54,13 @@ def _load_three(pointers, step, ok):
 
 @triton.jit
 def _dot3(a, b, total):
-    """`total` plus the dot product of two rows of the window."""
+    """Return `total` plus the dot product of two rows of the window."""
     return total + a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
 @triton.jit
 def _offsets(image, row, column, channels, ok, H: tl.constexpr, C: tl.constexpr):
-    """Offsets into a map, and a mask that is false in its padding."""
+    """Return offsets into a map, and a mask that is false in its padding."""
     # Triton 3.9's interpreter makes integers of a scalar comparison when it broadcasts one, so a tile is compared.
     rows = tl.full(column.shape, row, tl.int32)
     inside = ok & (column >= 0) & (column < H) & ((rows >= 0) & (rows < H))
@@ -70,7 +70,7 @@ def _offsets(image, row, column, channels, ok, H: tl.constexpr, C: tl.constexpr)
 
 @triton.jit
 def _load_z(x, norm, image, row, column, channels, ok, H: tl.constexpr, C: tl.constexpr):
-    """The activated input and the raw one. `norm` begins with the scale and the shift."""
+    """Return the activated input and the raw one. `norm` begins with the scale and the shift."""
     at, inside = _offsets(image, row, column, channels, ok, H, C)
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
     z = tl.maximum(values * norm[0] + norm[1], 0.0)
@@ -80,7 +80,7 @@ def _load_z(x, norm, image, row, column, channels, ok, H: tl.constexpr, C: tl.co
 
 @triton.jit
 def _load_z_row(x, norm, image, row, column, channels, ok, H: tl.constexpr, C: tl.constexpr):
-    """The activated inputs around `column`, from left to right."""
+    """Return the activated inputs around `column`, from left to right."""
     left, _ = _load_z(x, norm, image, row, column - 1, channels, ok, H, C)
     middle, _ = _load_z(x, norm, image, row, column, channels, ok, H, C)
     right, _ = _load_z(x, norm, image, row, column + 1, channels, ok, H, C)
@@ -92,7 +92,7 @@ def depthwise_forward(
     x, affine, w, y, moments, IMAGES: tl.constexpr, H: tl.constexpr, OH: tl.constexpr, C: tl.constexpr,
     STRIDE: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """y = the depthwise convolution of relu6(x·scale + shift), with a padding of 1.
+    """Compute y = the depthwise convolution of relu6(x·scale + shift), with a padding of 1.
 
     x: IMAGES × H × H × C.
     affine: 4 × C.
@@ -138,7 +138,7 @@ def depthwise_forward(
 
 @triton.jit
 def _load_dy(g, y, abc, image, row, column, channels, ok, OH: tl.constexpr, C: tl.constexpr):
-    """dy = a·g + b·y + c in float32, and zero outside the output."""
+    """Return dy = a·g + b·y + c in float32, and zero outside the output."""
     at, inside = _offsets(image, row, column, channels, ok, OH, C)
     gradient = tl.load(g + at, inside, 0.0).to(tl.float32)
     out = tl.load(y + at, inside, 0.0).to(tl.float32)
@@ -147,7 +147,7 @@ def _load_dy(g, y, abc, image, row, column, channels, ok, OH: tl.constexpr, C: t
 
 @triton.jit
 def _load_dy_row(g, y, abc, image, row, column, channels, ok, OH: tl.constexpr, C: tl.constexpr):
-    """dy around `column`, from right to left: the order of the taps through which those outputs saw that input."""
+    """Return dy around `column` from right to left, the order of the taps through which they saw that input."""
     return (
         _load_dy(g, y, abc, image, row, column + 1, channels, ok, OH, C),
         _load_dy(g, y, abc, image, row, column, channels, ok, OH, C),
@@ -168,7 +168,7 @@ def _store_dx(x, dx, norm, dz, sum_g, sum_gy, image, row, column, channels, ok, 
 
 @triton.jit
 def _add_scaled(totals, z, row):
-    """`totals` + `z`·`row`, for a row of the window."""
+    """Return `totals` + `z`·`row`, for a row of the window."""
     return totals[0] + z * row[0], totals[1] + z * row[1], totals[2] + z * row[2]
 
 
@@ -178,7 +178,7 @@ def depthwise_backward(
     IMAGES: tl.constexpr, H: tl.constexpr, OH: tl.constexpr, C: tl.constexpr,
     STRIDE: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """dx = Σ w·dy over the outputs that saw that input, masked by the ReLU6, and dw += Σ z·dy for each tap.
+    """Compute dx = Σ w·dy over the outputs that saw that input, masked by the ReLU6, and dw += Σ z·dy for each tap.
 
     g, y: IMAGES × OH × OH × C, and coefficients: 3 × C. They stand for dy, as in `LazyGradient`.
     w: C × 3 × 3, in float32.
@@ -269,7 +269,7 @@ class DepthwiseConv:
         self._launch(depthwise_forward, y=y, moments=moments)
 
     def backward(self, gradient: LazyGradient, dskip: Tensor | None, dw: Tensor) -> Tensor:
-        """The input's gradient g. Adds to the input's `grad_sums`.
+        """Return the input's gradient g, and add to the input's `grad_sums`.
 
         Args:
             gradient: The output's, contiguous and with its coefficients.

@@ -29,7 +29,7 @@ _MAX_GRID_ROWS = 65_535
 
 @triton.jit
 def _program_channels(C: tl.constexpr, BC: tl.constexpr):
-    """This program's channels, and their mask."""
+    """Return this program's channels, and their mask."""
     channels = tl.program_id(0) * BC + tl.arange(0, BC)[None, :]
     return channels, in_bounds(channels, C, BC)
 
@@ -39,7 +39,7 @@ def materialize_forward(
     x, affine, skip, skip_affine, out, channel_sums, CAP: tl.constexpr,
     M: tl.constexpr, C: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
-    """out = activation(x·scale + shift) + (skip·scale + shift), each map with its own scale and shift.
+    """Compute out = activation(x·scale + shift) + (skip·scale + shift), each map with its own scale and shift.
 
     x, skip, out: M × C. `skip` is optional.
     affine, skip_affine: 4 × C, optional.
@@ -69,7 +69,9 @@ def materialize_backward(
     dz, x, affine, dskip, grad_sums, raw, dx, CAP: tl.constexpr, PIXELS: tl.constexpr,
     M: tl.constexpr, C: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
-    """dx = dz/PIXELS + dskip. With `grad_sums`, that is masked by the activation, and Σdx and Σdx·y are added to them.
+    """Compute dx = dz/PIXELS + dskip.
+
+    With `grad_sums`, that is masked by the activation, and Σdx and Σdx·y are added to them.
 
     dz: M/PIXELS × C. Each row is the gradient of an average over PIXELS rows of the map, or of one row.
     x, dskip, raw, dx: M × C, all but `x` optional. y is `raw`, or else `x`.
@@ -98,7 +100,7 @@ def materialize_backward(
 def materialize_dy(
     g, y, coefficients, out, PITCH: tl.constexpr, M: tl.constexpr, C: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr
 ):
-    """out = a·g + b·y + c.
+    """Compute out = a·g + b·y + c.
 
     g, y: M × C at PITCH.
     coefficients: 3 × C.
@@ -119,7 +121,7 @@ def materialize_dy(
 def average_forward(
     x, affine, out, CAP: tl.constexpr, PIXELS: tl.constexpr, C: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr
 ):
-    """out = the mean of activation(x·scale + shift) over each image's pixels.
+    """Compute out = the mean of activation(x·scale + shift) over each image's pixels.
 
     x: IMAGES × PIXELS × C.
     affine: 4 × C, optional.
@@ -139,7 +141,7 @@ def average_forward(
 
 
 def _launch(kernel: Any, like: Tensor, variant: str, **arguments: Any) -> None:
-    """Over a map with the shape of `like`. `variant` ends the launch's key in the tables of tile sizes."""
+    """Launch over a map with the shape of `like`. `variant` ends the launch's key in the tables of tile sizes."""
     images, height, width, channels = like.shape
     rows = images * height * width
 
@@ -152,7 +154,7 @@ def _launch(kernel: Any, like: Tensor, variant: str, **arguments: Any) -> None:
 
 
 def materialize(source: LazyMap, skip: LazyMap | None = None, channel_sums: Tensor | None = None) -> Tensor:
-    """The tensor that a lazy map stands for.
+    """Return the tensor that a lazy map stands for.
 
     Args:
         source: The map.
@@ -178,7 +180,7 @@ def materialize(source: LazyMap, skip: LazyMap | None = None, channel_sums: Tens
 
 
 def accumulate_norm_grads(source: LazyMap, dz: Tensor, dskip: Tensor | None = None) -> Tensor:
-    """The backward pass of `materialize` and `average`. Adds to the map's `grad_sums`, and returns its gradient g.
+    """Go back through `materialize` or `average`: add to the map's `grad_sums`, and return its gradient g.
 
     Args:
         source: The map that was read.
@@ -208,7 +210,7 @@ def accumulate_norm_grads(source: LazyMap, dz: Tensor, dskip: Tensor | None = No
 
 
 def materialize_gradient(gradient: LazyGradient, *, checked: bool = False) -> Tensor:
-    """The contiguous dy that `gradient` stands for. `checked` skips the checks."""
+    """Return the contiguous dy that `gradient` stands for. `checked` skips the checks."""
     g = gradient.g
     if not checked:
         check_values("the output's gradient", g, pitched=True)
@@ -219,7 +221,7 @@ def materialize_gradient(gradient: LazyGradient, *, checked: bool = False) -> Te
 
 
 def average(source: LazyMap) -> Tensor:
-    """The global average pool of what `source` stands for: IMAGES × C."""
+    """Return the global average pool of what `source` stands for: IMAGES × C."""
     if not source.checked:
         check_map("the input", source)
         require(len(source.values) <= _MAX_GRID_ROWS, f"at most {_MAX_GRID_ROWS:,} images", len(source.values))

@@ -42,7 +42,10 @@ def add_matmul(
     total, left, right, rows, rows_ok, columns, columns_ok,
     K: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """`total` plus a tile of `left`·`right`. `left` is contiguous with K columns, and `right` has the strides given."""
+    """Return `total` plus a tile of `left`·`right`.
+
+    `left` is contiguous with K columns, and `right` has the strides given.
+    """
     for k in range(0, K, BK):
         ks = k + tl.arange(0, BK)[None, :]
         right_ks = k + tl.arange(0, BK)[:, None]
@@ -60,7 +63,7 @@ def _load_patches(
     H: tl.constexpr, OH: tl.constexpr, C: tl.constexpr,
     KH: tl.constexpr, KROW: tl.constexpr, STRIDE: tl.constexpr, PAD: tl.constexpr,
 ):  # fmt: skip
-    """A tile of P, zero in the padding: as it is stored, and with the input's norm and activation applied."""
+    """Return a tile of P, zero in the padding: as it is stored, and with the input's norm and activation applied."""
     ok = rows_ok & ks_ok
     if KH == 1 and STRIDE == 1:
         at = rows * C + ks
@@ -88,7 +91,7 @@ def dense_forward(
     KH: tl.constexpr, KROW: tl.constexpr, STRIDE: tl.constexpr, PAD: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEFER_SUM: tl.constexpr,
 ):  # fmt: skip
-    """y = P·Wᵀ, where P holds the patches of activation(x·scale + shift).
+    """Compute y = P·Wᵀ, where P holds the patches of activation(x·scale + shift).
 
     x: IMAGES × H × H × C.
     affine: 4 × C, optional, and only for a 1×1 convolution.
@@ -129,7 +132,7 @@ def dense_input_grad(
     CAP: tl.constexpr, PITCH: tl.constexpr, M: tl.constexpr, N: tl.constexpr, C: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEFER_SUM: tl.constexpr,
 ):  # fmt: skip
-    """dx = dy·W + dskip for a 1×1 convolution, masked and summed as `LazyMap` asks where there are `grad_sums`.
+    """Compute dx = dy·W + dskip for a 1×1 convolution, masked and summed as `LazyMap` asks where there are `grad_sums`.
 
     g, y: M × N at PITCH, and coefficients: 3 × N. They stand for dy, as in `LazyGradient`.
     w: N × C.
@@ -175,7 +178,7 @@ def dense_weight_grad(
     KH: tl.constexpr, KROW: tl.constexpr, STRIDE: tl.constexpr, PAD: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEFER_SUM: tl.constexpr,
 ):  # fmt: skip
-    """dw += dyᵀ·P. Given a `dx`, it also does the work of `dense_input_grad`, for which one tile must span N.
+    """Compute dw += dyᵀ·P. Given a `dx`, it also does the work of `dense_input_grad`, for which one tile must span N.
 
     g, y: M × N at PITCH, and coefficients: 3 × N. They stand for dy, as in `LazyGradient`.
     x: IMAGES × H × H × C, and affine: 4 × C, as for `dense_forward`.
@@ -242,13 +245,13 @@ class ImplicitGemm:
 
     @property
     def key(self) -> str:
-        """Its name in the tables of tile sizes, such as "57x64>256 k1s1 lazy"."""
+        """Return its name in the tables of tile sizes, such as "57x64>256 k1s1 lazy"."""
         window = self._window
         name = f"{window['H']}x{self._sizes['C']}>{self.n} k{window['KH']}s{window['STRIDE']}"
         return name if self.source.affine is None else f"{name} lazy"
 
     def input_variant(self, dskip: Tensor | None) -> str:
-        """What follows `key` for a launch that writes the input's gradient: the optional tensors that it has."""
+        """Return what follows `key` for a launch that writes the input's gradient: the optional tensors that it has."""
         variant = "" if dskip is None else " skip"
         if self.source.grad_sums is not None:
             variant += " sums"
@@ -270,7 +273,7 @@ class ImplicitGemm:
     def input_gradient(
         self, gradient: LazyGradient, dskip: Tensor | None, projection: dict[str, Tensor] | None = None
     ) -> Tensor:
-        """The input's gradient g, for a 1×1 convolution with a stride of 1. Adds to the input's `grad_sums`.
+        """Return the input's gradient g, for a 1×1 convolution with a stride of 1, and add to the input's `grad_sums`.
 
         Args:
             gradient: The output's.
@@ -296,7 +299,7 @@ class ImplicitGemm:
         return dx
 
     def weight_gradient(self, gradient: LazyGradient, dw: Tensor) -> None:
-        """From the output's `gradient`, add the weights' to `dw`: N·K values, in memory in the order of the weights."""
+        """Add the weights' gradient to `dw`: N·K values, in memory in the order of the weights."""
         if not self.source.checked:
             self._check_weight_gradient(gradient, dw)
         variant = " materialized" if gradient.coefficients is None else ""
@@ -304,7 +307,7 @@ class ImplicitGemm:
         self.launch(dense_weight_grad, variant, arguments, self.default_tiles(), split_n=True, split_k=True)
 
     def both_gradients(self, gradient: LazyGradient, dskip: Tensor | None, dw: Tensor) -> Tensor:
-        """`input_gradient` and `weight_gradient` in one launch, with their arguments."""
+        """Do the work of `input_gradient` and `weight_gradient` in one launch, with their arguments."""
         if not self.source.checked:
             self._check_input_gradient(gradient, dskip)
             self._check_weight_gradient(gradient, dw)

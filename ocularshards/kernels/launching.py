@@ -17,7 +17,7 @@ type Algorithms[T] = Mapping[str, Callable[[], T]]
 
 
 class Recorder(Protocol):
-    """Takes the place of `launch` and `run_fastest`, to see what a pass would launch."""
+    """A stand-in for `launch` and `run_fastest`, which notes what a pass would launch."""
 
     def launch(self, kernel: Any, tiling: Tiling, arguments: dict[str, Any]) -> None: ...
 

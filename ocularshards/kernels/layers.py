@@ -31,14 +31,14 @@ class FusedPass:
         self._zeros = workspace.begin_pass().take
 
     def conv(self, source: LazyMap, layers: ConvNormAct) -> LazyMap:
-        """`layers` applied to `source`."""
+        """Return `layers` applied to `source`."""
         conv, _, cap = layers
         out = self._empty_output(source, conv, cap)
         values, _ = self._convolve(source, layers, out, with_skip=False)
         return out.with_values(values)
 
     def conv_with_skip(self, source: LazyMap, layers: ConvNormAct) -> tuple[LazyMap, LazyMap]:
-        """`layers` applied to `source`, and `source` again for a second reader.
+        """Return `layers` applied to `source`, and `source` again for a second reader.
 
         That reader's gradient comes back through this convolution, which adds it to its own with no further pass.
         """
@@ -48,7 +48,7 @@ class FusedPass:
         return out.with_values(values), _as_skip(source, skip)
 
     def concat_convs(self, source: LazyMap, first: ConvNormAct, second: ConvNormAct) -> LazyMap:
-        """Both `first` and `second` applied to `source`. They write their channels straight into one map."""
+        """Apply both `first` and `second` to `source`. They write their channels straight into one map."""
         (first_conv, _, cap), (second_conv, _, second_cap) = first, second
         if not source.checked:
             check_conv(second_conv, source)
@@ -66,7 +66,7 @@ class FusedPass:
         return out.with_values(_Concat.apply(left, right, out))
 
     def project(self, source: LazyMap, conv: nn.Conv2d, batch_norm: nn.BatchNorm2d, skip: LazyMap) -> LazyMap:
-        """relu(`batch_norm`(`conv`(`source`)) + `skip`), for a 1×1 convolution that widens."""
+        """Return relu(`batch_norm`(`conv`(`source`)) + `skip`), for a 1×1 convolution that widens."""
         if not source.checked:
             check_conv(conv, source)
             require(conv.groups == 1, "a bottleneck to end in a convolution without groups", conv)
@@ -77,7 +77,7 @@ class FusedPass:
         return LazyMap(values, cap=RELU, grad_sums=layer.grad_sums, checked=source.checked)
 
     def _empty_output(self, source: LazyMap, conv: nn.Conv2d, cap: float, extra_channels: int = 0) -> LazyMap:
-        """The map for `conv` to write, with room for the `extra_channels` of another convolution."""
+        """Return the map for `conv` to write, with room for the `extra_channels` of another convolution."""
         if not source.checked:
             check_conv(conv, source)
         side = output_side(conv, source)
@@ -112,7 +112,7 @@ class FusedPass:
 
 
 def add(source: LazyMap, skip: LazyMap) -> LazyMap:
-    """A residual sum, without activations, of a convolution's output `source` and a `skip` from `conv_with_skip`.
+    """Return the sum, without activations, of a convolution's output `source` and a `skip` from `conv_with_skip`.
 
     The sum's gradient is also that of `source`, so the sum's reader adds to the `grad_sums` of `source`.
     """
@@ -125,23 +125,26 @@ def add(source: LazyMap, skip: LazyMap) -> LazyMap:
 
 
 def max_pool(source: LazyMap, layer: nn.MaxPool2d) -> LazyMap:
-    """`layer` applied to `source`, whose norm and activation stay pending."""
+    """Return `layer` applied to `source`, whose norm and activation stay pending."""
     return source.with_values(_MaxPool.apply(source.values, MaxPool(layer, source.detached())))
 
 
 def materialize(source: LazyMap, *, averaged: bool = False) -> Tensor:
-    """`source` as an ordinary tensor: IMAGES × H × H × C, or IMAGES × C if it is `averaged` over its pixels."""
+    """Return `source` as an ordinary tensor: IMAGES × H × H × C, or IMAGES × C if it is `averaged` over its pixels."""
     out: Tensor = _Materialize.apply(source.values, source.detached(), averaged)
     return out
 
 
 def _as_skip(source: LazyMap, values: Tensor) -> LazyMap:
-    """`source` for its second reader, which neither masks nor sums the gradient."""
+    """Return `source` for its second reader, which neither masks nor sums the gradient."""
     return LazyMap(values, source.affine, source.cap, None, None, source.checked)
 
 
 def _pop_saved(ctx: Any) -> Any:
-    """What the forward pass saved. Dropping it frees activations as the pass goes, and lets autograd adopt dw."""
+    """Return what the forward pass saved.
+
+    Dropping it frees activations as the pass goes, and lets autograd adopt dw.
+    """
     saved = ctx.saved
     if saved is None:
         raise OcularshardsError("The fused kernels allow only one backward pass for each forward pass.")

@@ -42,19 +42,19 @@ class LazyMap(NamedTuple):
     checked: bool = False
 
     def with_values(self, values: Tensor) -> LazyMap:
-        """The same norm and activation, pending on other `values`."""
+        """Return the same norm and activation, pending on other `values`."""
         return LazyMap(values, *self[1:])
 
     def detached(self) -> LazyMap:
-        """The same map outside autograd's graph."""
+        """Return the same map outside autograd's graph."""
         return LazyMap(self.values.detach(), *self[1:])
 
     def arguments(self) -> dict[str, Any]:
-        """For a kernel that reads the map."""
+        """Return the arguments of a kernel that reads the map."""
         return {"x": self.values, "affine": self.affine, "CAP": self.cap}
 
     def backward_arguments(self) -> dict[str, Any]:
-        """For a kernel that writes the map's gradient."""
+        """Return the arguments of a kernel that writes the map's gradient."""
         return {"x": self.values, "affine": self.affine, "CAP": self.cap, "grad_sums": self.grad_sums, "raw": self.raw}
 
 
@@ -72,5 +72,5 @@ class LazyGradient(NamedTuple):
     coefficients: Tensor | None = None
 
     def arguments(self) -> dict[str, Any]:
-        """For a kernel that reads the gradient."""
+        """Return the arguments of a kernel that reads the gradient."""
         return {"g": self.g, "y": self.y, "coefficients": self.coefficients, "PITCH": self.g.stride(2)}

@@ -18,7 +18,7 @@ _WIDEST = 96
 
 
 def _layers(modules: Iterable[Any], cap: float) -> ConvNormAct:
-    """From a sequence that begins with a convolution and its batch norm."""
+    """Return the layers of a sequence that begins with a convolution and its batch norm."""
     conv, batch_norm, *_ = modules
     return conv, batch_norm, cap
 
@@ -82,7 +82,7 @@ _ACTIVATIONS = {"squeezenet": nn.ReLU, "mobilenetv2": nn.ReLU6, "resnet50": nn.R
 
 
 def fits(net: str, images: Tensor) -> bool:
-    """Whether there are kernels for the network named `net`, on `images`: square, and few enough for 32-bit offsets."""
+    """Return whether `net` has kernels for `images`, which must be square and few enough for 32-bit offsets."""
     count, _, height, width = images.shape
     return net in NETWORKS and height == width and count * height * width * _WIDEST < MAX_VALUES
 
@@ -107,7 +107,7 @@ class FusedBackbone:
         self._checked: set[tuple[Any, ...]] = set()
 
     def __call__(self, images: Tensor) -> Tensor:
-        """The features, IMAGES × C, of `images`: IMAGES × 3 × H × H, which are copied unless they are channels-last."""
+        """Return the features, IMAGES × C, of `images`: IMAGES × 3 × H × H, copied unless they are channels-last."""
         signature = (images.shape, images.dtype, images.device, images.requires_grad, self._backbone.training)
         checked = signature in self._checked
         if not checked:

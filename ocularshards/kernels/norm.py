@@ -18,7 +18,7 @@ def norm_statistics(
     moments, affine, gamma, beta, running_mean, running_var, batches, count, eps, momentum, C, PITCH,
     BLOCK: tl.constexpr, CENTRED: tl.constexpr,
 ):  # fmt: skip
-    """mean = Σy/count, variance = Σy²/count − mean², and from them scale, shift and the running statistics.
+    """Compute mean = Σy/count, variance = Σy²/count − mean², and from them scale, shift and the running statistics.
 
     moments: 2 × C, Σy and Σy². If CENTRED, the second row is Σ(y − mean)².
     affine: 4 × C at PITCH, written with scale, shift, mean and r.
@@ -47,7 +47,7 @@ def norm_statistics(
 
 @triton.jit
 def norm_coefficients(grad_sums, affine, coefficients, dgamma, dbeta, count, C, PITCH, BLOCK: tl.constexpr):
-    """dbeta = Σg, dgamma = r·(Σg·y − mean·Σg), and the a, b and c of dy = a·g + b·y + c.
+    """Compute dbeta = Σg, dgamma = r·(Σg·y − mean·Σg), and the a, b and c of dy = a·g + b·y + c.
 
     grad_sums: 2 × C at PITCH, Σg and Σg·y.
     affine: 4 × C at PITCH.
@@ -113,7 +113,7 @@ def forward(
 
 
 def backward(grad_sums: Tensor, affine: Tensor, count: int, *, checked: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    """The coefficients of a `LazyGradient`, and the gradients of the norm's weight and bias.
+    """Return the coefficients of a `LazyGradient`, and the gradients of the norm's weight and bias.
 
     Args:
         grad_sums: 2 × C, Σg and Σg·y, at the pitch of `affine`.

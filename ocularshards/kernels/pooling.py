@@ -25,7 +25,7 @@ _DEFAULT_TILES = {"BM": 16, "BC": 64, "num_warps": 4}
 
 @triton.jit
 def _program_tile(M: tl.constexpr, SIDE: tl.constexpr, C: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr):
-    """This program's pixels, as image, row and column in maps of this SIDE, then its channels and its mask."""
+    """Return this program's pixels, as image, row and column in maps of this SIDE, then its channels and its mask."""
     BLOCKS: tl.constexpr = (C + BC - 1) // BC
     channels = tl.program_id(0) % BLOCKS * BC + tl.arange(0, BC)[None, :]
     pixels = tl.program_id(0) // BLOCKS * BM + tl.arange(0, BM)[:, None]
@@ -35,7 +35,7 @@ def _program_tile(M: tl.constexpr, SIDE: tl.constexpr, C: tl.constexpr, BM: tl.c
 
 @triton.jit
 def _offsets(image, row, column, channels, ok, SIDE: tl.constexpr, C: tl.constexpr):
-    """Offsets into a map, and a mask that is false in its padding."""
+    """Return offsets into a map, and a mask that is false in its padding."""
     at = ((image * SIDE + row) * SIDE + column) * C + channels
     inside = ok & (row >= 0) & (row < SIDE) & (column >= 0) & (column < SIDE)
     return at, inside
@@ -46,7 +46,7 @@ def pool_forward(
     x, affine, out, argmax, M: tl.constexpr, H: tl.constexpr, OH: tl.constexpr, C: tl.constexpr, PAD: tl.constexpr,
     BM: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
-    """out = s·max(s·x) over each window, where s is the sign of the channel's scale.
+    """Compute out = s·max(s·x) over each window, where s is the sign of the channel's scale.
 
     x: IMAGES × H × H × C.
     affine: 4 × C.
@@ -72,14 +72,14 @@ def pool_forward(
 
 @triton.jit
 def _load_window(g, argmax, image, row, column, channels, ok, OH: tl.constexpr, C: tl.constexpr):
-    """A window's gradient, and the tap that it picked."""
+    """Return a window's gradient, and the tap that it picked."""
     at, inside = _offsets(image, row, column, channels, ok, OH, C)
     return tl.load(g + at, inside, 0.0).to(tl.float32), tl.load(argmax + at, inside, 0)
 
 
 @triton.jit
 def _tap_grad(window, TAP: tl.constexpr):
-    """The window's gradient where it picked this tap, and 0 elsewhere."""
+    """Return the window's gradient where it picked this tap, and 0 elsewhere."""
     return tl.where(window[1] == TAP, window[0], 0.0)
 
 
@@ -88,7 +88,7 @@ def pool_backward(
     g, argmax, dx, M: tl.constexpr, H: tl.constexpr, OH: tl.constexpr, C: tl.constexpr, PAD: tl.constexpr,
     BM: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
-    """dx = the sum of g over the windows that picked that input.
+    """Compute dx = the sum of g over the windows that picked that input.
 
     g, argmax: IMAGES × OH × OH × C.
     dx: IMAGES × H × H × C.
@@ -128,7 +128,7 @@ class MaxPool:
         self._pad, self._side = _padding_and_side(layer, source.values.shape[1])
 
     def forward(self) -> Tensor:
-        """The raw values that were picked. The input's norm and activation apply to them."""
+        """Return the raw values that were picked. The input's norm and activation apply to them."""
         x = self._source.values
         out = x.new_empty(len(x), self._side, self._side, x.shape[3])
         self._argmax = torch.empty_like(out, dtype=torch.int8)
@@ -136,7 +136,7 @@ class MaxPool:
         return out
 
     def backward(self, g: Tensor) -> Tensor:
-        """The gradient of the input's values, from the gradient `g` of the output's."""
+        """Return the gradient of the input's values, from the gradient `g` of the output's."""
         x = self._source.values
         if not self._source.checked:
             check_tensor("the output's gradient", g, self._argmax.shape, x)
@@ -145,7 +145,7 @@ class MaxPool:
         return dx
 
     def _launch(self, kernel: Any, side: int, **arguments: Any) -> None:
-        """Over `side` × `side` positions in each image."""
+        """Launch over `side` × `side` positions in each image."""
         images, height, _, channels = self._source.values.shape
         positions = images * side * side
 

@@ -31,7 +31,7 @@ _BLOCK = 32
 def projection_moments(
     w, gram, x_sums, w_cov, moments, count, N: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr, EXACT: tl.constexpr
 ):
-    """w_cov = M·W·V = W·(xᵀ·x − Σxᵀ·Σx/M), and from it each output's Σy = W·Σx and Σ(y − mean)² = diag(w_cov·Wᵀ).
+    """Compute w_cov = M·W·V = W·(xᵀ·x − Σxᵀ·Σx/M), each output's Σy = W·Σx, and Σ(y − mean)² = diag(w_cov·Wᵀ).
 
     w: N × K.
     gram: K × K, xᵀ·x, and x_sums: K, Σx. `count` is M.
@@ -66,7 +66,7 @@ def projection_forward(
     x, w, affine, skip, skip_affine, out, M: tl.constexpr, N: tl.constexpr, C: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PREFETCH_SKIP: tl.constexpr,
 ):  # fmt: skip
-    """out = relu((x·Wᵀ)·scale + shift + skip), where the skip branch may have a scale and shift of its own.
+    """Compute out = relu((x·Wᵀ)·scale + shift + skip), where the skip branch may have a scale and shift of its own.
 
     x: M × C, and w: N × C.
     affine, skip_affine: 4 × N. The second is optional.
@@ -96,7 +96,7 @@ def projection_weight_grad(
     dw, w, w_cov, x_sums, grad_sums, affine, a_w, b_w, dgamma, dbeta, count,
     N: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """dW = a·G + b·w_cov, dgamma = r·diag(W·Gᵀ) and dbeta = Σg, where G = gᵀ·x − Σg·m.
+    """Compute dW = a·G + b·w_cov, dgamma = r·diag(W·Gᵀ) and dbeta = Σg, where G = gᵀ·x − Σg·m.
 
     dw: N × K. It holds gᵀ·x, and is overwritten with dW.
     w, w_cov: N × K, x_sums: K, and affine: 4 × N, from the forward pass.
@@ -127,7 +127,7 @@ def projection_weight_grad(
 
 @triton.jit
 def projection_bias(a_w, wt_b_w, grad_sums, x_sums, bias, count, N: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr):
-    """bias += −(Σg·(a·W) + Σx·(Wᵀ·b·W))/M, the constant in dx.
+    """Compute bias += −(Σg·(a·W) + Σx·(Wᵀ·b·W))/M, the constant in dx.
 
     a_w: N × K, and wt_b_w: K × K, in the compute type. N is at least K.
     grad_sums: 2 × N, of which only Σg is read.
@@ -182,7 +182,10 @@ class Projection:
         self._grid = (cdiv(n, _BLOCK), cdiv(k, _BLOCK))
 
     def forward(self, skip: LazyMap) -> Tensor:
-        """The block's output, after its ReLU. `skip` has the output's shape, and no activation still to apply."""
+        """Return the block's output, after its ReLU.
+
+        `skip` has the output's shape, and no activation still to apply.
+        """
         w, source = self._w, self._source
         n, k = w.shape
         if not source.checked:
@@ -204,7 +207,7 @@ class Projection:
         return out
 
     def backward(self, g: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The gradients of the input, of the weights (flat), and of the norm's weight and bias.
+        """Return the gradients of the input, of the weights (flat), and of the norm's weight and bias.
 
         `g` is the output's gradient, which its reader has masked and added to `grad_sums`. This does the same for the
         input's.
@@ -227,7 +230,7 @@ class Projection:
 
 
 def _pointwise(matrix: Tensor, source: LazyMap) -> ImplicitGemm:
-    """The 1×1 convolution of `source` by an N × K `matrix`."""
+    """Return the 1×1 convolution of `source` by an N × K `matrix`."""
     return ImplicitGemm(matrix.view(-1, 1, 1, matrix.shape[1]), source, source.values.shape[1])
 
 

@@ -23,13 +23,13 @@ def wait_for_inputs():
 
 @triton.jit
 def in_bounds(indices, LIMIT: tl.constexpr, BLOCK: tl.constexpr):
-    """`indices` < LIMIT, as a mask that the compiler can drop where blocks fit exactly."""
+    """Return `indices` < LIMIT, as a mask that the compiler can drop where blocks fit exactly."""
     return tl.full(indices.shape, True, tl.int1) if LIMIT % BLOCK == 0 else indices < LIMIT
 
 
 @triton.jit
 def normalize(values, affine, channels, channels_ok, C: tl.constexpr, CAP: tl.constexpr):
-    """z = activation(values·scale + shift) in float32, or `values` where there is no `affine`."""
+    """Return z = activation(values·scale + shift) in float32, or `values` where there is no `affine`."""
     z = values.to(tl.float32)
     if affine is not None:
         scale = tl.load(affine + channels, channels_ok, 0.0)
@@ -44,7 +44,7 @@ def normalize(values, affine, channels, channels_ok, C: tl.constexpr, CAP: tl.co
 
 @triton.jit
 def activation_backward(gradient, z, CAP: tl.constexpr):
-    """The gradient before the activation whose result is `z`."""
+    """Return the gradient before the activation whose result is `z`."""
     if CAP == 6:
         gradient = tl.where((z > 0) & (z < 6), gradient, 0.0)
     elif CAP > 0:
@@ -54,7 +54,10 @@ def activation_backward(gradient, z, CAP: tl.constexpr):
 
 @triton.jit
 def load_dy(g, y, coefficients, rows, rows_ok, channels, channels_ok, C: tl.constexpr, PITCH: tl.constexpr):
-    """A tile of dy = a·g + b·y + c in the type of g, or of g where there are no `coefficients`. Zero out of bounds."""
+    """Return a tile of dy = a·g + b·y + c in the type of g, or of g where there are no `coefficients`.
+
+    Zero out of bounds.
+    """
     at = rows * PITCH + channels
     ok = rows_ok & channels_ok
     tile = tl.load(g + at, ok, 0.0)
@@ -89,7 +92,7 @@ def store_input_grad(dx, gradient, values, z, dskip, grad_sums, raw, at, ok, CAP
 
 @triton.jit
 def zero_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEFER_SUM: tl.constexpr):
-    """Two accumulators for the column sums of a series of tiles.
+    """Return two accumulators for the column sums of a series of tiles.
 
     With DEFER_SUM each is a full tile, whose rows are summed once at the end. That costs registers, and saves a
     reduction across threads for every tile.

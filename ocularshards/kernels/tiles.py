@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
 
 
 def own_table() -> Path:
-    """Where `ocularshards tune` keeps its results for this kind of card."""
+    """Return where `ocularshards tune` keeps its results for this kind of card."""
     card = re.sub(r"[^a-z0-9]+", "-", torch.cuda.get_device_name().lower())
     return home_cache() / "tiles" / f"{card}.json"
 
@@ -86,22 +86,24 @@ def _multiprocessors() -> int:
 
 
 def cdiv(length: int, step: int) -> int:
-    """`length`/`step` rounded up. As Triton's, which takes thirty times as long outside a kernel."""
+    """Return `length`/`step` rounded up. As Triton's, which takes thirty times as long outside a kernel."""
     return -(-length // step)
 
 
 def next_power_of_2(length: int) -> int:
-    """The least power of two that covers `length`."""
+    """Return the least power of two that covers `length`."""
     return 1 << (length - 1).bit_length()
 
 
 def block_size(length: int, most: int, least: int = 16) -> int:
-    """The power of two that covers `length`, but between `least` and `most`."""
+    """Return the power of two that covers `length`, but between `least` and `most`."""
     return min(most, max(least, next_power_of_2(length)))
 
 
 def strided_grid(rows: int, column_tiles: int, sizes: Tiles) -> tuple[int, int]:
-    """A grid of about WAVES programs for each multiprocessor. Each keeps to one column of tiles and strides down it.
+    """Return a grid of about WAVES programs for each multiprocessor.
+
+    Each keeps to one column of tiles and strides down it.
 
     Args:
         rows: The rows of the matrix.
@@ -127,7 +129,7 @@ def _launches_early() -> bool:
 
 
 def shrink(sizes: Tiles) -> Tiles | None:
-    """The next sizes that take less shared memory than `sizes`, if there are any."""
+    """Return the next sizes that take less shared memory than `sizes`, if there are any."""
     stages = "STAGES" if "STAGES" in sizes else "num_stages"
     if sizes.get(stages, 1) > 1:
         return {**sizes, stages: sizes[stages] - 1}

@@ -30,7 +30,7 @@ def _cache_filler() -> torch.Tensor:
 
 
 def microseconds(run: Callable[[], Any], repeats: int) -> float:
-    """The median time of `repeats` calls of `run`, each with a cold cache.
+    """Return the median time of `repeats` calls of `run`, each with a cold cache.
 
     Clearing the cache also keeps the GPU busy while Python launches.
     """
@@ -47,7 +47,7 @@ def microseconds(run: Callable[[], Any], repeats: int) -> float:
 
 
 def captured_microseconds(run: Callable[[], Any]) -> float:
-    """The time of `run` as in a captured step, where the host's time does not count."""
+    """Return the time of `run` as in a captured step, where the host's time does not count."""
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -93,7 +93,7 @@ class Launch:
     new: bool = False
 
     def fitted(self, sizes: Mapping[str, int]) -> dict[str, int] | None:
-        """`sizes` cut down to this shape, or None if they would never fit in registers."""
+        """Return `sizes` cut down to this shape, or None if they would never fit in registers."""
         given, sizes = self.arguments, dict(sizes)
         patch = given["KH"] * given["KROW"] if "KROW" in given else given["C"]
         for name, length in {"BN": given.get("N", 0), "BK": patch, "BC": given["C"]}.items():
@@ -125,7 +125,7 @@ class Launch:
         return launching.dispatch(self.kernel, self.grid(sizes), sizes, self.arguments)
 
     def results(self, sizes: Mapping[str, int]) -> list[torch.Tensor]:
-        """Copies of all that a launch with these `sizes` writes."""
+        """Return copies of all that a launch with these `sizes` writes."""
         names = list(OUTPUTS)
         # Forward kernels write these two, and backward ones read them.
         if "moments" in self.arguments:
@@ -176,7 +176,7 @@ class Alternatives:
 
 
 class Recording:
-    """Every launch that a pass could make, and every choice of algorithm, by their keys in the table."""
+    """The launches that a pass could make, and its choices of algorithm, by their keys in the table."""
 
     def __init__(self) -> None:
         self.launches: dict[str, Launch] = {}
@@ -209,12 +209,15 @@ class Recording:
         return result
 
     def microseconds(self) -> float:
-        """What the tuned launches of a pass add up to."""
+        """Return what the tuned launches of a pass add up to."""
         alone = sum(launch.uses * launch.microseconds for launch in self.launches.values() if launch.uses)
         return alone + sum(each.uses * min(each.microseconds.values()) for each in self.alternatives.values())
 
     def shares(self) -> dict[str, float]:
-        """Each launch's share of the tries, by the time that it costs a pass. In a slower algorithm it gets fewer."""
+        """Return each launch's share of the tries, by the time that it costs a pass.
+
+        In a slower algorithm it gets fewer.
+        """
         uses = {key: float(launch.uses) for key, launch in self.launches.items()}
         for each in self.alternatives.values():
             for name, keys in each.launches.items():
@@ -229,7 +232,7 @@ class Recording:
 
 
 def proposals(launches: dict[str, Launch], shares: dict[str, float]) -> Iterator[tuple[Launch, dict[str, int]]]:
-    """Untried sizes: a step or two from a launch's best, or the best of the same kernel at another shape.
+    """Yield untried sizes: a step or two from a launch's best, or the best of the same kernel at another shape.
 
     Args:
         launches: By their keys.
@@ -252,7 +255,7 @@ def proposals(launches: dict[str, Launch], shares: dict[str, float]) -> Iterator
 
 
 def _neighbour(best: Mapping[str, int]) -> dict[str, int]:
-    """`best` with up to three sizes each moved to one of the two candidates that are nearest by ratio."""
+    """Return `best` with up to three sizes each moved to one of the two candidates that are nearest by ratio."""
     sizes = dict(best)
     names = [name for name in best if name in CANDIDATES]
     for name in random.sample(names, random.choice((1, 1, 2, 2, 3))):
@@ -316,13 +319,13 @@ def _choose_algorithms(recording: Recording) -> dict[str, Any]:
 
 
 def _workers() -> int:
-    """How many processes compile. Each opens the GPU, which takes some hundreds of megabytes there."""
+    """Return how many processes compile. Each opens the GPU, which takes some hundreds of megabytes there."""
     gigabytes = torch.cuda.get_device_properties().total_memory >> 30 if torch.cuda.is_available() else 0
     return max(1, min(usable_cores() - 1, gigabytes // 4))
 
 
 def _compilers() -> Any:
-    """The same pool each time, or a new one where a compiler has crashed."""
+    """Return the same pool each time, or a new one where a compiler has crashed."""
     return loky.get_reusable_executor(_workers(), timeout=600)
 
 
@@ -349,7 +352,7 @@ def _try_all(trials: list[Trial], seconds: float) -> None:
 
 
 def _compile(module: str, name: str, arguments: dict[str, Any], sizes: dict[str, int]) -> bool:
-    """In a worker, compile a kernel into Triton's cache on the disk. Returns whether that worked."""
+    """Compile a kernel into Triton's cache on the disk, in a worker. Return whether that worked."""
     try:
         kernel = getattr(importlib.import_module(module), name)
         kernel.warmup(grid=(1,), **arguments, **tiles.kernel_options(sizes))

@@ -52,7 +52,7 @@ class Accumulators:
         self._used = 0
 
     def take(self, count: int, shape: tuple[int, ...] | None = None, strides: tuple[int, ...] = (1,)) -> Tensor:
-        """The next `count` zeros: flat, or with this `shape` and these `strides`."""
+        """Return the next `count` zeros: flat, or with this `shape` and these `strides`."""
         start = self._used
         padding = -count % _ALIGNMENT
         self._used += count + padding
@@ -60,7 +60,7 @@ class Accumulators:
 
 
 def _accumulator_size(conv: nn.Conv2d) -> int:
-    """No less than a convolution takes, whichever layer runs it."""
+    """Return no less than a convolution takes, whichever layer runs it."""
     outputs, inputs = conv.weight.shape[:2]
     # The weights' gradient, the moments and the gradient sums, and the padding of up to six accumulators.
     size = conv.weight.numel() + 4 * outputs + 6 * _ALIGNMENT

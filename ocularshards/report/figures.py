@@ -45,7 +45,7 @@ class Plot:
 
 
 def plots(findings: Findings, origins: Mapping[str, Origin], data: str) -> Iterator[Plot]:
-    """Every title has `data`, so that a figure by itself still says whether its faces are synthetic."""
+    """Yield the figures. Every title has `data`, so that a figure by itself says whether its faces are synthetic."""
     order = places(findings)
     if findings.identifications:
         yield from _of_searches(findings, data)
@@ -105,7 +105,7 @@ def _of_pairs(findings: Findings, order: Mapping[str, int], data: str) -> Iterat
 
 
 def _of_groups(findings: Findings, order: Mapping[str, int], data: str) -> Iterator[Plot]:
-    """On the last list that the best model has, which is the pooled one."""
+    """Yield the groups' figure, on the last list that the best model has, which is the pooled one."""
     measured = [each for each in findings.groups if each.metric == "cosine" and each.eer is not None]
     measured.sort(key=lambda each: order[each.model])
     if not measured:
@@ -169,7 +169,7 @@ _HISTORY_POINTS = 40
 
 
 def _legend(lines: Sequence[tuple[int, str, Line2D]]) -> Legend:
-    """From each curve's place, label and line."""
+    """Return the legend of curves that are given by their place, label and line."""
     legend: Legend = {label: line for place, label, line in lines if place < NAMED}
     if rest := {place: line for place, _, line in lines if place >= NAMED}:
         legend[f"the other {len(rest)}" if len(rest) > 1 else "one more"] = next(iter(rest.values()))
@@ -177,7 +177,7 @@ def _legend(lines: Sequence[tuple[int, str, Line2D]]) -> Legend:
 
 
 def _error_bars(axes: Axes, place: int, count: int, xs: ArrayLike, lows: ArrayLike, highs: ArrayLike) -> None:
-    """Those of `count` models stand a point or two apart, so that none hides another."""
+    """Draw one model's bars. Those of `count` models stand a point or two apart, so that none hides another."""
     shift = 1.6 * (place - (min(count, NAMED) - 1) / 2)
     beside = offset_copy(axes.transData, axes.get_figure(), x=shift, units="points")  # type: ignore[arg-type]
     ys = np.column_stack([lows, highs, np.full(np.shape(xs), np.nan)]).ravel()
@@ -198,7 +198,7 @@ def _match_percents(fnmrs: ArrayLike) -> NDArray[np.float64]:
 
 
 def _trade_offs(title: str, curves: Sequence[Curves], places: Mapping[str, int], x: Scale, y: Scale) -> Sheet:
-    """A panel for each list. A marker is at the EER, and the bars are the intervals of the FNMR at fixed FMRs."""
+    """Draw a panel for each list, with a marker at the EER, and the intervals of the FNMR at fixed FMRs as bars."""
     lists = grouped(curves, lambda each: each.result.subset)
     subsets = [own[0].result.subset for own in lists]
     sheet = Sheet(title, [""] if subsets == ["all"] else subsets, 1.7 if len(lists) == 3 else 2.2)
@@ -222,7 +222,7 @@ def _trade_offs(title: str, curves: Sequence[Curves], places: Mapping[str, int],
 
 
 def _least_fmr(curves: Sequence[Curves]) -> float:
-    """In percent: the power of ten at which the axis starts. Below it there is hardly a false match."""
+    """Return the power of ten, in percent, at which the axis starts. Below it there is hardly a false match."""
     impostors = max(each.result.counts[1] for each in curves)
     return float(np.clip(10 ** np.ceil(np.log10(100 / impostors)), 0.01, 1))
 
@@ -303,7 +303,7 @@ def distributions(title: str, curves: Sequence[Curves]) -> Figure:
 
 
 def weight_sweeps(title: str, sweeps: Sequence[WeightSweep]) -> Figure:
-    """Of the best pairs."""
+    """Draw the EER at each weight, for the best pairs."""
     pairs = sorted(grouped(sweeps, lambda sweep: (sweep.first, sweep.second)), key=lambda own: min(own[0].eers))
     sheet, legend = Sheet(title, [f"{scaling} scores" for scaling in SCALINGS], 1.6), Legend()
     for place, own in enumerate(pairs[:NAMED]):
@@ -319,7 +319,7 @@ def weight_sweeps(title: str, sweeps: Sequence[WeightSweep]) -> Figure:
 
 
 def training(title: str, histories: Mapping[str, Sequence[Mapping[str, float]]], places: Mapping[str, int]) -> Figure:
-    """A panel for each thing that some run has logged. Neighbouring rows are averaged."""
+    """Draw a panel for each thing that some run has logged. Neighbouring rows are averaged."""
     keys = [key for key in _HISTORY if any(key in row for rows in histories.values() for row in rows)]
     sheet, lines = Sheet(title, [_HISTORY[key][0] for key in keys], 1.6), {}
     for axes, key in zip(sheet.panels, keys, strict=True):

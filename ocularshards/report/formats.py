@@ -4,10 +4,12 @@ import re
 import shutil
 import sys
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from rich.cells import cell_len, chop_cells
+import rich.table
+from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 
 METRIC_NAMES = {"cosine": "cosine", "chi2": "χ²"}
@@ -34,7 +36,7 @@ class Table:
         return self.is_text or column < self.labels
 
     def without_constant(self, *headings: str) -> Table:
-        """Of these columns of labels, those with one value in all rows are said once, in the lead."""
+        """Return the table without those of these columns that have one value in all rows. The lead says those."""
         columns = [self.header.index(heading) for heading in headings]
         constant = [at for at in columns if len({row[at] for row in self.rows}) == 1]
         header, *rows = (
@@ -46,7 +48,7 @@ class Table:
 
 
 def column_groups(widths: Sequence[float], labels: int, room: float, gap: float) -> list[list[int]]:
-    """The columns of each part of a table that is split to fit `room`."""
+    """Return the columns of each part of a table that is split to fit `room`."""
     groups: list[list[int]] = []
     for column in range(labels, len(widths)):
         if not groups or sum(widths[each] + gap for each in groups[-1]) + widths[column] > room:
@@ -108,7 +110,7 @@ def markdown(
     return "\n".join(lines) + "\n"
 
 
-_SPACES = "  "
+_SPACES = 2
 # A column of names or text is not wrapped to less than this, and a heading is not wrapped unless it is longer.
 _NARROWEST, _HEADING = 12, 9
 
@@ -131,15 +133,16 @@ def print_report(document: Document) -> None:
             console.print()
             say(each.title, "bold")
             say(each.lead)
-            console.print("\n".join(_lines(each, console.width)), soft_wrap=True)
+            for number, part in enumerate(_parts(each, console.width)):
+                console.print(*[""] * bool(number), part, crop=False)
             say(each.caption, "dim")
     console.print()
     for text in document.remarks:
         say(f"Note: {text}")
 
 
-def _lines(whole: Table, room: int) -> Iterator[str]:
-    """In several parts, where the columns do not fit side by side. A number is never wrapped."""
+def _parts(whole: Table, room: int) -> Iterator[rich.table.Table]:
+    """Yield a table for the terminal, in several parts where its columns do not fit. No number is wrapped."""
     header, *rows = ([printable(cell) for cell in row] for row in (whole.header, *whole.rows))
     wanted, least = [], []
     for at, heading in enumerate(header):
@@ -147,49 +150,23 @@ def _lines(whole: Table, room: int) -> Iterator[str]:
         wanted.append(max(1, min(cell_len(heading), _HEADING), *map(cell_len, [*heading.split(), *cells])))
         longest_word = max(map(cell_len, " ".join([heading, *cells]).split()), default=0)
         least.append(min(wanted[at], max(_NARROWEST, longest_word)) if whole.is_left(at) else wanted[at])
-    groups = column_groups(least, whole.labels, room, len(_SPACES))
-    needed = [columns for columns in groups if columns[whole.labels] < len(header) - whole.optional]
-    for number, columns in enumerate(needed):
-        widths = {at: wanted[at] for at in columns}
-        texts = [at for at in columns if whole.is_left(at)]
-        # Text is wrapped between its words, and only then within them.
-        for floor in (least, [1] * len(least)):
-            while _total(widths) > room and (wide := [at for at in texts if widths[at] > floor[at]]):
-                widths[max(wide, key=widths.__getitem__)] -= 1
-        yield from [""] if number else []
-        yield from _row(whole, header, widths, is_header=True)
-        yield "─" * _total(widths)
-        for row in rows:
-            yield from _row(whole, row, widths, is_header=False)
-
-
-def _total(widths: Mapping[int, int]) -> int:
-    return sum(widths.values()) + len(_SPACES) * (len(widths) - 1)
-
-
-def _row(table: Table, row: Sequence[str], widths: Mapping[int, int], *, is_header: bool) -> Iterator[str]:
-    cells = {at: _wrapped(row[at], width) for at, width in widths.items()}
-    height = max(map(len, cells.values()))
-    columns: list[list[str]] = []
-    for at, lines in cells.items():
-        blank = [""] * (height - len(lines))
-        columns.append([])
-        for line in blank + lines if is_header else lines + blank:
-            padding = " " * (widths[at] - cell_len(line))
-            columns[-1].append(line + padding if table.is_left(at) else padding + line)
-    for line_cells in zip(*columns, strict=True):
-        yield _SPACES.join(line_cells).rstrip()
-
-
-def _wrapped(text: str, width: int) -> list[str]:
-    """By cells of the terminal, of which a Chinese character takes two."""
-    lines: list[str] = []
-    for word in text.split(" "):
-        if lines and cell_len(f"{lines[-1]} {word}") <= width:
-            lines[-1] += f" {word}"
-        else:
-            lines += chop_cells(word, width)
-    return lines
+    for columns in column_groups(least, whole.labels, room, _SPACES):
+        if columns[whole.labels] < len(header) - whole.optional:
+            widths = {at: wanted[at] for at in columns}
+            # Text is wrapped between its words, and only then within them.
+            for floor in (least, [1] * len(least)):
+                while sum(widths.values()) + _SPACES * (len(widths) - 1) > room and (
+                    wide := [at for at in columns if whole.is_left(at) and widths[at] > floor[at]]
+                ):
+                    widths[max(wide, key=widths.__getitem__)] -= 1
+            part = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+            for at, width in widths.items():
+                part.add_column(
+                    header[at], width=width, justify="left" if whole.is_left(at) else "right", overflow="fold"
+                )
+            for row in rows:
+                part.add_row(*(row[at] for at in columns))
+            yield part
 
 
 _SYMBOLS = (
@@ -218,7 +195,7 @@ _OTHER_WIDTH = 7.2
 
 
 def latex(document: Document) -> str:
-    """The summary and the notes are comments: they travel with the numbers, and are escaped for use in a caption."""
+    """Return the tables as LaTeX. The summary and the notes are comments, escaped for use in a caption."""
     comments = [*document.summary, *(f"Warning: {text}" for text in document.warnings)]
     comments += [f"Note: {text}" for text in document.remarks]
     lines = [r"% Needs \usepackage{booktabs}.", *(f"% {_escaped(text)}" for text in comments)]
@@ -237,7 +214,7 @@ def latex(document: Document) -> str:
 
 
 def _tabulars(table: Table) -> Iterator[list[str]]:
-    """As many as it takes to fit the page. Each repeats the columns of names."""
+    """Yield as many tabulars as it takes to fit the page. Each repeats the columns of names."""
     widths = _column_widths(table)
 
     def line(row: Sequence[str], columns: list[int], base: str) -> str:
@@ -290,7 +267,7 @@ def _cell(text: str, width: float, base: str, *, left: bool) -> str:
 
 
 def _breakable(text: str, width: float) -> str:
-    """A word that is too long for a line may be broken anywhere."""
+    """Return text in which a word that is too long for a line may be broken anywhere."""
     words = unicodedata.normalize("NFC", text).split()
     return " ".join(
         r"\hspace{0pt}".join(map(_character, word)) if _width(word) > width else _escaped(word) for word in words
@@ -298,7 +275,7 @@ def _breakable(text: str, width: float) -> str:
 
 
 def _width(text: str) -> float:
-    """No less than it takes, in points."""
+    """Return no less than the width of the text, in points."""
 
     def of(character: str) -> float:
         if _character(character).startswith("{[}U+"):
@@ -317,7 +294,7 @@ def _escaped(text: str) -> str:
 
 
 def _character(character: str) -> str:
-    """One that pdfLaTeX's usual fonts lack is given by its number in Unicode."""
+    """Return a character as LaTeX. One that pdfLaTeX's usual fonts lack is given by its number in Unicode."""
     if character in _SYMBOLS:
         return _SYMBOLS[character]
     if character.isspace():

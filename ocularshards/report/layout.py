@@ -60,14 +60,14 @@ Legend = dict[str, Artist]
 
 
 def look(place: int) -> dict[str, Any]:
-    """Of the curve of the model at this place in the ranking. The better lies on top."""
+    """Return the style of the curve of the model at this place in the ranking. The better lies on top."""
     if place >= NAMED:
         return {"color": "0.72", "linewidth": 0.5, "zorder": 1.9}
     return _LOOKS[place] | {"zorder": 3 - place / NAMED}
 
 
 def text_width(text: str, size: float = _SMALL) -> float:
-    """Of its longest line, in inches."""
+    """Return the width of the longest line, in inches."""
     font = FontProperties(size=size)
     widths = [text_to_path.get_text_width_height_descent(line, font, ismath=False)[0] for line in text.split("\n")]
     return max(widths) / 72
@@ -166,7 +166,7 @@ class Dot(NamedTuple):
 
 
 def dots(title: str, axis: str, points: Sequence[Dot], series: Sequence[str] = ("",)) -> Figure:
-    """Rows go down in the order of `points`. Each of `series` has its own look, and a legend names them if several."""
+    """Draw `points` in rows from the top. Each of `series` has its own look, and a legend names them if several."""
     labels = {dot.row: wrapped(dot.row, _LONGEST_LABEL) for dot in points}
     stacks = {row: [dot for dot in points if dot.row == row] for row in labels}
     # In lines of text.

@@ -57,7 +57,7 @@ def _rate(value: float, interval: Sequence[float] | None) -> str:
 
 
 def _pairs(results: Sequence[Result]) -> tuple[str, str]:
-    """The result, and the size of the test."""
+    """Return the result, and the size of the test."""
     ranking = ranked(results)
     best, *others = (each for each in ranking if each.subset == ranking[0].subset)
     eer = _rate(best.rates["eer"], best.interval("eer"))
@@ -115,7 +115,7 @@ def _description(name: str, origin: Origin) -> Table:
 
 
 def _comparison(origins: Mapping[str, Origin]) -> Table:
-    """What all models share is said once, so that the columns show how they differ."""
+    """Return a table of how the models differ. What all of them share is said once."""
     first, *others = origins.values()
     shared = [change for change in first.changes if all(change in other.changes for other in others)]
     facts = {name: _facts(origin, shared) for name, origin in origins.items()}
@@ -191,7 +191,7 @@ class _Run(msgspec.Struct):
         return _text(next(filter(None, names), DEFAULT_RECIPE))
 
     def values(self) -> dict[str, Any]:
-        """By dotted key."""
+        """Return the recipe's values by their dotted keys."""
         # A factory's `arguments` are keys of the table above them, as in the recipe's file.
         stored = by_dotted_key(self.setup.recipe).items()
         values = {key.replace(".arguments.", "."): value for key, value in stored if not key.endswith(".arguments")}
@@ -225,7 +225,7 @@ def read_origins(candidates: Sequence[Candidate]) -> dict[str, Origin]:
 
 
 def _read_run(candidate: Candidate) -> _Run | None:
-    """None where run.json is absent, damaged, or of another model. The report then says less."""
+    """Read run.json, or return None where that is absent, damaged, or of another model. The report then says less."""
     if candidate.card is None or candidate.path.name != MODEL:
         return None
     try:
@@ -256,7 +256,7 @@ def _of_run(folder: Path, card: Card, run: _Run, all_runs: Sequence[_Run]) -> Or
 
 
 def _changes(run: _Run, all_runs: Sequence[_Run]) -> tuple[str, ...]:
-    """The keys that options changed, and those that an edit of the recipe's file changed between these runs."""
+    """Return the keys that options changed, and those that an edit of the recipe's file changed between these runs."""
     values, keys = run.values(), run.keys_given()
     for other in all_runs:
         if other.recipe_name == run.recipe_name:
@@ -301,7 +301,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _text(value: Any) -> str:
-    """Every value of run.json that is shown passes through here, and loses any secrets of a URL."""
+    """Return a value of run.json as text, without the secrets of any URL. All that is shown passes through here."""
     if isinstance(value, list):
         return f"[{','.join(map(_text, value))}]"
     if isinstance(value, dict):

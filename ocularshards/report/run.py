@@ -87,7 +87,7 @@ def evaluate(
 
 
 def _available(candidates: Sequence[Candidate], shards: ShardSet) -> np.ndarray:
-    """The crops that every candidate can describe, so that all are compared on the same pairs."""
+    """Return the crops that every candidate can describe, so that all are compared on the same pairs."""
     available = np.ones(len(shards), bool)
     for candidate in candidates:
         if candidate.file:
@@ -233,7 +233,7 @@ def replacing_report(folder: Path) -> Iterator[Path]:
 
 
 def _earlier_files(folder: Path) -> set[Path]:
-    """A report's first file is results.json, which names its scores."""
+    """Return the files of an earlier report. Its first file is results.json, which names its scores."""
     files = None
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         files = {folder / row["scores"] for row in json.loads((folder / RESULTS).read_bytes()) if row["scores"]}

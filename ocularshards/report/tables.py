@@ -31,7 +31,7 @@ _DEVIATIONS = "± is the standard deviation over folds or seeds."
 
 
 def make_tables(results: Sequence[Result], paired: Sequence[Difference], real_protocol: str | None) -> list[Table]:
-    """The first is the result.
+    """Return the report's tables, of which the first is the result.
 
     `real_protocol` is None where faces are synthetic, so that the paper's numbers are never beside theirs.
     """
@@ -112,7 +112,7 @@ def _seeds(results: Sequence[Result]) -> Table:
 
 
 def _eers(title: str, results: Sequence[Result]) -> Iterator[Table]:
-    """One for each metric, with a column for each subset."""
+    """Yield a table for each metric, with a column for each subset."""
     for alike in grouped(results, lambda each: each.metric):
         subsets = list(dict.fromkeys(each.subset for each in alike))
         rows = []
@@ -138,7 +138,7 @@ def _details(title: str, results: Sequence[Result]) -> Table:
 
 
 def _fusions(results: Sequence[Result], subset: str, *, is_sweep: bool) -> Iterator[Table]:
-    """The best on `subset`."""
+    """Yield the tables of the best fusions on `subset`."""
     most = _BEST_FUSIONS_OF_SWEEP if is_sweep else _BEST_FUSIONS
     for alike in grouped(results, lambda each: each.metric):
         fusions = grouped(alike, lambda each: each.model)
@@ -292,7 +292,7 @@ _COUNTS = {
 
 
 def is_complete(protocol: str, results: Sequence[Result]) -> bool:
-    """Whether some model was scored on exactly the paper's pairs."""
+    """Return whether some model was scored on exactly the paper's pairs."""
     scored = {(result.model, result.subset): result.counts for result in results}
     return protocol in _COUNTS and any(
         all(scored.get((model, subset)) == counts for subset, counts in _COUNTS[protocol].items())

@@ -31,8 +31,7 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.hardware.cpu import Workers
 from ocularshards.sources.photos import GZIP, kind_of, named, refuse_unreadable
 from ocularshards.tables.names import is_photo
-from ocularshards.tables.text import MAX_BYTES as MAX_TABLE_BYTES
-from ocularshards.tables.text import constant
+from ocularshards.tables.text import MAX_BYTES as MAX_TABLE_BYTES, constant
 
 # A tar ends in two empty blocks, and then padding to a whole record, which is 10 KiB by default.
 _END, _MOST_PADDING = bytes(1024), 1 << 20

@@ -60,7 +60,7 @@ class View:
 
     @classmethod
     def loose(cls, rng: np.random.Generator, eye_distance: float = 44, yaw: float | None = None) -> View:
-        """A loose crop like VGGFace2's, whose median is 244×265 with the eyes about 44 px apart."""
+        """Return a loose crop like VGGFace2's, whose median is 244×265 with the eyes about 44 px apart."""
         width = float(np.clip(eye_distance * 5.5 * rng.lognormal(0, 0.42), 64, 4000))
         yaw = float(np.clip(rng.normal(0, 0.36), -1.1, 1.1)) if yaw is None else yaw
         x, y = rng.normal([0.5, 0.46], 0.025) * width
@@ -75,7 +75,7 @@ class View:
         )
 
     def project(self, points: ArrayLike, depth: float = 0) -> Floats:
-        """From the face's own plane, with the eyes at (∓0.5, 0), to the photo."""
+        """Take points from the face's own plane, with the eyes at (∓0.5, 0), to the photo."""
         across, down = np.asarray(points, float).T * self.eye_distance
         across = across * np.cos(self.yaw) + depth * self.eye_distance * np.sin(self.yaw)
         cos, sin = np.cos(self.roll), np.sin(self.roll)
@@ -162,7 +162,7 @@ def _photograph(pixels: Pixels, view: View, rng: np.random.Generator) -> Pixels:
 
 
 def as_jpeg(pixels: Pixels, quality: int = 75) -> bytes:
-    """With the comment that marks every set built from it as synthetic."""
+    """Encode a photo, with the comment that marks every set built from it as synthetic."""
     jpeg: bytes = simplejpeg.encode_jpeg(pixels, quality, "RGB", "420")
     end_of_jfif = 4 + int.from_bytes(jpeg[4:6])
     return b"".join(

@@ -21,7 +21,7 @@ def aligned_photos(identities: int, photos: int, seed: int = 1) -> list[list[byt
 
 
 def record(labels: Sequence[float], payload: bytes = b"") -> bytes:
-    """A RecordIO record, split wherever the magic number falls on a multiple of four bytes."""
+    """Return a RecordIO record, split wherever the magic number falls on a multiple of four bytes."""
     listed = labels if len(labels) > 1 else []
     body = struct.pack(f"<If16x{len(listed)}f", len(listed), 0 if listed else labels[0], *listed) + payload
     cuts = (4 * np.flatnonzero(np.frombuffer(body, "S4", len(body) // 4) == MAGIC)).tolist()
@@ -34,7 +34,7 @@ def record(labels: Sequence[float], payload: bytes = b"") -> bytes:
 
 
 def write_records(root: Path, albums: Iterable[Sequence[bytes]]) -> None:
-    """train.rec, train.idx and property, with the bookkeeping records after the images, as insightface packs them."""
+    """Write train.rec, train.idx and property as insightface packs them, with the bookkeeping after the images."""
     root.mkdir(parents=True, exist_ok=True)
     with (root / "train.rec").open("wb") as records, (root / "train.idx").open("w") as index:
 

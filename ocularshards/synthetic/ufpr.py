@@ -50,7 +50,7 @@ def write_lists(root: Path, subjects: int) -> None:
 
 
 def _pairs(subjects: Sequence[int], images: range) -> Iterator[str]:
-    """Each eye is a class. Impostor pairs are images of the same number."""
+    """Yield the lines of a pair file. Each eye is a class, and impostor pairs are images of the same number."""
     eyes = [[eye_name(subject, image, letter) for image in images] for subject in subjects for letter in "LR"]
     for eye in eyes:
         yield from (f"{first} {second} 1\n" for first, second in combinations(eye, 2))

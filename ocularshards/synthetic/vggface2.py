@@ -32,7 +32,7 @@ def names_for(identities: Iterable[int], photos: int) -> list[str]:
 def write_split(
     root: Path, split: str, names: Sequence[str], *, seed: int = 0, eye_distance: float = 44, posed: bool = False
 ) -> None:
-    """Photos, landmarks and boxes for names like n000001/0001_01.
+    """Write photos, landmarks and boxes for names like n000001/0001_01.
 
     `posed` ones are a Pose list, and are saved as one.
     """

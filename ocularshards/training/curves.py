@@ -15,7 +15,7 @@ _PANELS = {
 
 
 def curves(rows: Sequence[Mapping[str, float]], margin_warmup_epochs: float) -> Figure:
-    """The margin's warm-up is shaded, because a growing margin raises the loss of a network that is learning."""
+    """Draw a run's curves. The margin's warm-up is shaded, because a growing margin raises the loss."""
     measured = {"loss"}.union(*rows)
     titles = [title for title, keys in _PANELS.items() if measured & keys.keys()]
     figure = Figure(figsize=(8, 0.5 + 1.8 * len(titles)), layout="constrained")

@@ -32,7 +32,7 @@ _MEETING_SECONDS = 300
 
 
 class LackOfMemory(Exception):
-    """Some rank's device is out of memory. All ranks raise this together, and so can go on together."""
+    """A rank's device is out of memory. All ranks raise this together, and so can go on together."""
 
 
 def says_out_of_memory(cause: str) -> bool:

@@ -207,7 +207,7 @@ def _set_key(tables: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _gather_arguments(tables: dict[str, Any], part: str, registry: Mapping[str, Callable[..., Any]]) -> dict[str, str]:
-    """Where the keys of a table are a factory's arguments, move them to `arguments`.
+    """Move the keys of a table to `arguments`, where they are a factory's.
 
     Returns those that it does not take, each with the reason.
     """

@@ -97,7 +97,7 @@ class Rehearsal:
         return found
 
     def _decoder(self) -> str:
-        """Training must see the pixels that evaluation gets from libjpeg."""
+        """Check that training would see the pixels that evaluation gets from libjpeg."""
         device = self.ranks.device
         coarse = np.random.default_rng(0).integers(256, size=(_DECODED_CROPS, 12, 12, 3), dtype=np.uint8)
         jpegs = [jpeg.encode(np.asarray(cv2.resize(each, (SIZE, SIZE)), np.uint8)) for each in coarse]

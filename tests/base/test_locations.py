@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import cli, eye_set, pixel_export
 
 import ocularshards

@@ -14,8 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import COMMAND, cli, contents, descendants, free_port, run, started, wait_for
 
 from bench import inputs

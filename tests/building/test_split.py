@@ -6,8 +6,7 @@ from collections import Counter
 
 import pytest
 import webdataset
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from PIL import Image
 from support import cli, contents, evaluate, load_model
 

@@ -8,15 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import cli, evaluate
 
 from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, build
 from ocularshards.evaluation import identification as gallery_search
 from ocularshards.evaluation.groups import Grouping
-from ocularshards.evaluation.protocols import gallery
-from ocularshards.evaluation.protocols import pairs as listed_pairs
+from ocularshards.evaluation.protocols import gallery, pairs as listed_pairs
 from ocularshards.evaluation.statistics import fold_accuracies
 from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.synthetic import ms1m

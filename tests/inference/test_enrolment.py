@@ -124,7 +124,9 @@ def test_enrolments_at_once_lose_nobody_and_keep_the_files_link_and_mode(pixels,
                 range(1, 8),
             )
         )
-    assert list(enrol(pixels, gallery).people) == names and link.is_symlink() and gallery.stat().st_mode & 0o777 == 0o600
+    assert (
+        list(enrol(pixels, gallery).people) == names and link.is_symlink() and gallery.stat().st_mode & 0o777 == 0o600
+    )
 
 
 KILLED = """if True:

@@ -4,8 +4,7 @@ import cv2
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from skimage.transform import estimate_transform
 from support import cli, compare, embed, evaluate, face_model
 

@@ -85,7 +85,10 @@ def test_a_face_model_refuses_spoilt_real_photos_and_few_clean_ones(real, tmp_pa
     model = shutil.copy(real / "models/mobilefacenet_casia.onnx", tmp_path / "face.onnx")
     build(real / "cfp/test", tmp_path / "set", BuildOptions(crop="aligned", workers=1))
     evaluate(model, tmp_path / "set", tmp_path / "report", EvaluateOptions(resamples=0))
-    matcher, people = Matcher(model, UNCHECKED), first_photos(real / "cfp/train", real / "cfp/train/landmarks.csv")[:100]
+    matcher, people = (
+        Matcher(model, UNCHECKED),
+        first_photos(real / "cfp/train", real / "cfp/train/landmarks.csv")[:100],
+    )
     assert len(embedded(matcher, people)) >= 97
     for name, spoil in SPOILINGS.items():
         passed = sum(passes(matcher, *pair) for pair in combinations(embedded(matcher, people[:50], spoil), 2))

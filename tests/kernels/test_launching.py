@@ -19,9 +19,7 @@ from support import ROOT, cli, run
 
 from bench.no_gpu import stand_in_driver
 from ocularshards import TuneOptions
-from ocularshards.kernels import elementwise, launching, networks, tiles, tuning
-from ocularshards.kernels import tuning as search
-from ocularshards.kernels import tuning as timing
+from ocularshards.kernels import elementwise, launching, networks, tiles, tuning, tuning as search, tuning as timing
 from ocularshards.kernels.lazy import LazyMap
 from ocularshards.models.backbones import make_backbone
 from ocularshards.training import tuning as tune

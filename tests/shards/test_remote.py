@@ -14,8 +14,7 @@ import fsspec
 import pytest
 import s3fs
 from fsspec.implementations.memory import MemoryFileSystem
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from moto.server import ThreadedMotoServer
 from support import COMMAND, cli, contents, free_port, run
 from web_store import serving

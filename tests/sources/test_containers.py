@@ -13,8 +13,7 @@ import zipfile
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import cli, contents, smooth_picture, statuses
 
 from ocularshards import BuildOptions, OcularshardsError, build, sources

@@ -10,8 +10,7 @@ import zipfile
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from PIL import Image
 from support import cli, compare, contents, embed, evaluate, load_model, statuses
 

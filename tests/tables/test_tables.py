@@ -6,13 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import HEADER
 
 from ocularshards import OcularshardsError
-from ocularshards.sources import recordio
-from ocularshards.sources import vggface2 as pose
+from ocularshards.sources import recordio, vggface2 as pose
 from ocularshards.synthetic.ms1m import record
 from ocularshards.tables import names
 from ocularshards.tables.labels import read_labels

@@ -6,8 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import cli, embed, evaluate, load_model, metrics
 from torch._subclasses.fake_tensor import FakeTensorMode
 

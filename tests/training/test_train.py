@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from safetensors.torch import load_file
 from support import cli, contents, evaluate, load_model, metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

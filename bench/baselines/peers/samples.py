@@ -43,7 +43,7 @@ def collate(samples: Sequence[Sample], size: int | None) -> Batch:
 
 
 def finished(batches: Iterable[Any], size: int | None) -> Iterator[Batch]:
-    """Decoded batches become what our loader gives: channels-last float32, and a tensor of labels."""
+    """Turn decoded batches into what our loader gives: channels-last float32, and a tensor of labels."""
     # The workers have the cores, and torch's own threads would only spin beside them.
     torch.set_num_threads(1)
     for images, labels in batches:

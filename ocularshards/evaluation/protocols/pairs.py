@@ -94,7 +94,7 @@ def listed_pairs(shards: ShardSet, path: Path) -> Protocol:
 
 
 def _protocol(shards: ShardSet, pairs: pa.Table, path: Path) -> Protocol:
-    """Names are those of photos, whose eyes are averaged, or in a set of single eyes those of the eyes."""
+    """Return the protocol of listed pairs, which name photos, or in a set of single eyes the eyes."""
     inputs = shards.table(FACES, columns=["source", "identity", "status"])
     first, second = (
         find_listed(pairs[column].combine_chunks(), inputs["source"], path, shards) for column in ("first", "second")

@@ -154,7 +154,7 @@ def _errors(found: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, 
 
 
 def _activate_units(model: nn.Module) -> None:
-    """In a fresh deep network, rounding alone changes the whole gradient. With nearly all units active, it does not."""
+    """Make nearly all units active. Otherwise rounding alone changes a fresh deep network's whole gradient."""
     with torch.no_grad():
         for module in model.modules():
             if isinstance(module, nn.BatchNorm2d) and module.affine:
@@ -167,7 +167,7 @@ class _PartKept(Exception):
 
 
 class _Recomputing(nn.Module):
-    """Gives `loss`, and keeps no activations: the backward pass repeats the forward one for each part of them.
+    """A function that gives `loss`, and keeps no activations: its backward pass computes them again in parts.
 
     Unlike torch's checkpointing it needs no blocks to cut at, and so serves any network.
     """

@@ -51,7 +51,7 @@ class Choice:
 
 
 def choose_decoder(options: TrainOptions) -> Decoder:
-    """nvJPEG's kernels cost SqueezeNet's short step a tenth of its speed, and the other networks a hundredth."""
+    """Choose the decoder. nvJPEG costs SqueezeNet's short step a tenth of its speed, and the others a hundredth."""
     return options.decoder or ("cpu" if backbone_spec(options.net).short_step and cores_of_rank() >= 12 else "hybrid")
 
 
@@ -192,14 +192,14 @@ class _Attempts:
         return failure
 
     def _noted(self, notes: RouteNotes | None, *routes: Route) -> str | None:
-        """A captured route takes its first steps uncaptured, so a note on either counts."""
+        """Return any note on a route. A captured one takes its first steps uncaptured, so a note on either counts."""
         paths = [path for route in routes for path in notes.of(route)] if notes else []
         if found := self.ranks.first_of(" and ".join(map(str, paths))):
             return f"an earlier start hung or crashed there. To try again, delete {found[1]}"
         return None
 
     def _blaming(self, route: Route, notes: RouteNotes | None) -> AbstractContextManager[None]:
-        """A hang or a crash is put down to `route`."""
+        """Return a context in which a hang or a crash is put down to `route`."""
         self.watchdog.note_hang = partial(notes.write, route) if notes else None
         return notes.noting_crashes(route) if notes else nullcontext()
 
@@ -220,7 +220,7 @@ class _Attempts:
             self.step.undistribute()
 
     def _capture(self) -> None:
-        """A graph keeps its memory between steps, so the spare memory and any validation must fit beside it."""
+        """Capture the step. A graph keeps its memory, so the spare memory and any validation must fit beside it."""
         self.step.capture()
         task, images, dtype = self.step.task, self.step.images, self.step.dtype
         try:

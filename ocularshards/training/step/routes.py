@@ -73,7 +73,7 @@ class RouteNotes:
 
     @contextmanager
     def noting_crashes(self, route: Route) -> Iterator[None]:
-        """A compiler or a driver that ends the process leaves the Python stacks as the note."""
+        """Leave the Python stacks as the note, if a compiler or a driver ends the process."""
         path, was_enabled = self._path(route), faulthandler.is_enabled()
         self.folder.mkdir(parents=True, exist_ok=True)
         try:

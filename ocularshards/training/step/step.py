@@ -25,7 +25,7 @@ def _has_margin(module: nn.Module) -> bool:
 
 
 class Task(nn.Module):
-    """From a batch of the loader's images and labels to the objective's results, in training and in validation."""
+    """The way from a batch of images and labels to the objective's results, in training and in validation."""
 
     def __init__(self, model: Model, recipe: Recipe, teacher_table: Tensor | None = None):
         super().__init__()
@@ -58,7 +58,7 @@ class Task(nn.Module):
         return results
 
     def check_head_is_trained(self) -> None:
-        """A head that gives the descriptors, and that the objective leaves out, would give them with random weights."""
+        """Refuse a head that gives the descriptors and that the objective leaves out. Its weights would stay random."""
         if not hasattr(self.model.head, "describe"):
             return
         trial = copy.deepcopy(nn.ModuleList([self.objective, self.model.head]))
@@ -207,18 +207,18 @@ class Step:
         gc.collect()
 
     def capture(self) -> None:
-        """From now on a call replays one CUDA graph. Take some steps first, on the current stream."""
+        """Capture the step, so that a call replays one CUDA graph. Take some steps first, on the current stream."""
         self._optimizer.zero_grad()
         self._graph = capture(self._run)
 
     def release(self) -> None:
-        """A process group cannot end while a graph holds its collectives."""
+        """Free the graph. A process group cannot end while one holds its collectives."""
         if self._graph is not None:
             self._graph.reset()
             self._graph = None
 
     def tensors(self) -> dict[str, Tensor]:
-        """The live tensors that a step changes, as model.*, objective.* and optimizer.*."""
+        """Return the live tensors that a step changes, as model.*, objective.* and optimizer.*."""
         tensors = dict(self.task.state_dict())
         for name, parameter in self.task.named_parameters():
             for key, value in self._optimizer.state.get(parameter, {}).items():

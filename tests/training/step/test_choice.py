@@ -11,8 +11,7 @@ from support import cli, metrics
 from ocularshards import OcularshardsError, TrainOptions, train
 from ocularshards.kernels import networks
 from ocularshards.training.records import read_checkpoint
-from ocularshards.training.step import choice as fitting
-from ocularshards.training.step import step
+from ocularshards.training.step import choice as fitting, step
 from ocularshards.training.step.routes import Route
 from ocularshards.training.step.step import Task
 
