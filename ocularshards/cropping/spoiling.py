@@ -86,9 +86,10 @@ def _lenses(canvas: Canvas, colour: ArrayLike, radius: float, opacity: float = 1
     return canvas.painted(np.hypot(canvas.outwards, 1.3 * canvas.below) < radius, colour, opacity)
 
 
-def _hand(canvas: Canvas, height: float) -> NDArray[np.floating]:
-    """Cover the eyes with a band in the colour of the skin."""
-    return canvas.painted(abs(canvas.below) < height / 2, np.median(canvas.pixels, axis=(0, 1)))
+def _hand(canvas: Canvas, above: float, below: float, colour: ArrayLike | None = None) -> NDArray[np.floating]:
+    """Cover the eyes with a band, by default in the colour of the skin."""
+    colour = np.median(canvas.pixels, axis=(0, 1)) if colour is None else colour
+    return canvas.painted((-above < canvas.below) & (canvas.below < below), colour)
 
 
 # What `evaluate --degrade` measures. People can still be told apart under these.
@@ -110,10 +111,13 @@ RUINS: tuple[Spoiling, ...] = (
     partial(_light, gain=0.1, noise=5),
     partial(_light, gain=1, noise=50),
     partial(_light, gain=4),
-    partial(_light, gain=0.15, haze=190),
-    partial(_lenses, colour=_LENS, radius=0.45),
+    *(partial(_light, gain=0.13, haze=haze) for haze in (105, 190)),
+    *(partial(_lenses, colour=_LENS, radius=radius) for radius in (0.18, 0.45)),
     partial(_lenses, colour=_LENS, radius=0.3, opacity=0.9),
+    partial(_lenses, colour=(50, 35, 25), radius=0.42, opacity=0.8),
     partial(_lenses, colour=_GLINT, radius=0.35),
-    *(partial(_hand, height=height) for height in (0.45, 0.9)),
-    lambda canvas: canvas.painted(canvas.below < 0.25, np.median(canvas.pixels, axis=(0, 1))),
+    partial(_lenses, colour=(70, 130, 190), radius=0.42),
+    partial(_lenses, colour=(190, 140, 115), radius=0.5),
+    *(partial(_hand, above=above, below=below) for above, below in ((0.22, 0.22), (0.45, 0.45), (9, 0.25))),
+    *(partial(_hand, above=0.35, below=0.35, colour=skin) for skin in ((215, 170, 145), (130, 85, 60))),
 )

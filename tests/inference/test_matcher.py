@@ -37,7 +37,8 @@ def test_an_export_runs_and_decides_without_torch(shipped, photos, retinaface, t
     assert f"at the threshold {expected.threshold.score:.4f}" in output
     assert "Wrote 160" in run(*lean, "embed", shipped / "model.onnx", photos / "test", tmp_path / "g.parquet", *table)
     assert [path.name for path in tmp_path.iterdir()] == ["g.parquet"]
-    output = run(*lean, "search", shipped / "model.onnx", tmp_path / "g.parquet", pair[0], "--detector", retinaface)
+    detecting = ("--detector", retinaface, "--fmr", 0.01)
+    output = run(*lean, "search", shipped / "model.onnx", tmp_path / "g.parquet", pair[0], *detecting)
     assert "yes     n000100/" in output
     assert 'pip install "ocularshards[eval]"' in run(*lean, "compare", shipped / "run", *pair, fails=True)
 
