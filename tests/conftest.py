@@ -13,6 +13,7 @@ from bench import inputs
 from ocularshards import BuildOptions, LandmarkOptions, export
 from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.synthetic.vggface2 import names_for, write_split
+from ocularshards.tables.landmarks import read_landmarks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -46,6 +47,13 @@ def photos(tmp_path_factory):
     write_split(root, "train", names_for(range(24), 14), eye_distance=70)
     write_split(root, "test", names_for(range(100, 110), 8), eye_distance=70)
     return root
+
+
+@pytest.fixture(scope="session")
+def landmarks(photos):
+    """The ten values of each test photo, by its path."""
+    rows = read_landmarks(photos / "bb_landmark/loose_landmark_test.csv").to_pylist()
+    return {photos / "test" / f"{row['source']}.jpg": list(row.values())[1:11] for row in rows}
 
 
 @pytest.fixture(scope="session")

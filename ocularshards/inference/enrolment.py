@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from ocularshards.base.files import StrPath, guard_file, local_path, locked
 from ocularshards.base.progress import log
+from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError, UnusablePhoto
 from ocularshards.inference.describer import Describer, open_model
 from ocularshards.inference.descriptors import IDENTITY, PHOTO, SIDES, DescriptorFile, Floats, write_descriptors
@@ -127,21 +128,23 @@ def _read(
     if is_set(source):
         raise OcularshardsError(f"{source} is a set. Enrol the photos that it was built from.")
     with planned(model, source, options, scratch) as (plan, cropper, pool):
-        faces = plan.catalog.faces
+        # A table may have rows for other photos too.
+        faces = plan.catalog.faces.filter(plan.statuses != Status.not_in_source)
         names = faces["source"].to_pylist()
         people = dict(zip(names, [identity] * len(names) if identity else faces[IDENTITY].to_pylist(), strict=True))
         if nameless := [name for name, person in people.items() if not person]:
             raise OcularshardsError(
                 f"Nothing says whom {nameless[0]} of {source} shows. Give each person a folder, or pass --identity."
             )
-        files = faces["file"].to_pylist() if source.is_dir() and "file" in faces.column_names else names
+        files = pc.coalesce(faces["file"], faces["source"]).to_pylist() if "file" in faces.column_names else names
         paths = {
             name: source if is_photo_file(source) else source / file for name, file in zip(names, files, strict=True)
         }
         wanted.update({str(paths[name]): person for name, person in people.items()})
 
         def refuse(name: str, reason: str) -> None:
-            done.refuse(str(paths[name]), f"Cannot use {paths[name]}: {reason}")
+            if name in paths:
+                done.refuse(str(paths[name]), f"Cannot use {paths[name]}: {reason}")
 
         crops = crops_of(plan, cropper, pool, source, several_faces="refuse", refused=refuse)
         rows = (row for keys, values in described(model, crops) for row in zip(keys.to_pylist(), values, strict=True))

@@ -16,8 +16,8 @@ from ocularshards.inference.descriptors import Floats, unit_length
 Mask = NDArray[np.bool_]
 # The shares of clean photos that fall short of `least` and of `least_alone`, and of impostor pairs above `shared`.
 _REFUSED, _REFUSED_ALONE, _DOUBTED = 0.01, 0.25, 0.1
-# Poor crops have more in common than their nearest ruin shows.
-_CAUTION = 2
+# A power above 1, because poor crops have more in common than their nearest ruin shows.
+_CAUTION = 2.5
 
 
 class Quality(Record, frozen=True):
@@ -77,9 +77,9 @@ class Quality(Record, frozen=True):
         return usable
 
     def raised(self, thresholds: Floats, first: Floats, second: Floats, used: Mask) -> Floats:
-        """Return the score that each pair needs, given its photos' likeness. Photos that are poor alike score high."""
-        excess = np.maximum(mean_of_used((first * second).max(axis=-1), used) - self.shared, 0)
-        return np.asarray(thresholds + _CAUTION * excess * (1 - thresholds) / max(1 - self.shared, 1e-9))
+        """Return the score that each pair needs, given its photos' likeness. Photos that are poor alike need more."""
+        shared = np.clip(mean_of_used((first * second).max(axis=-1), used), self.shared, 1)
+        return np.asarray(1 - (1 - thresholds) * ((1 - shared) / max(1 - self.shared, 1e-9)) ** _CAUTION)
 
 
 def mean_of_used(values: Floats, used: Mask) -> Floats:

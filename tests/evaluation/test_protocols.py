@@ -14,7 +14,8 @@ from support import cli, evaluate
 from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, build
 from ocularshards.evaluation import identification as gallery_search
 from ocularshards.evaluation.groups import Grouping
-from ocularshards.evaluation.protocols import gallery, pairs as listed_pairs
+from ocularshards.evaluation.protocols import gallery
+from ocularshards.evaluation.protocols.pairs import listed_pairs
 from ocularshards.evaluation.statistics import fold_accuracies
 from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.synthetic import ms1m
@@ -129,7 +130,7 @@ def test_marks_that_are_the_wrong_way_round_are_refused(test_set, tmp_path):
     first, second, *_, last = ShardSet(test_set).column("source")[::2]
     (tmp_path / "pairs.csv").write_text(f"a,b,differ\n{first},{second},0\n{first},{last},1")
     with pytest.raises(OcularshardsError, match="Mark 1 for one person"):
-        listed_pairs.protocol(ShardSet(test_set), tmp_path / "pairs.csv")
+        listed_pairs(ShardSet(test_set), tmp_path / "pairs.csv")
 
 
 def test_na_is_a_group_and_faces_in_no_group_are_counted(photos, tmp_path):
@@ -220,7 +221,9 @@ def test_identification_agrees_with_a_plain_search(train_set, tmp_path, monkeypa
 
 def test_equal_descriptors_identify_no_one(test_set, tmp_path):
     keys = ShardSet(test_set).index("source", "side")
-    write_descriptors(tmp_path / "d.parquet", [(keys, np.full((len(keys), 300), 0.37, np.float32))])
+    # A file of one value throughout is refused, so the eyes differ.
+    values = np.where(np.array(keys["side"]) == "left", np.float32(0.37), np.float32(0.5))
+    write_descriptors(tmp_path / "d.parquet", [(keys, values[:, None].repeat(300, axis=1))])
     (row,) = evaluate(
         tmp_path / "d.parquet", test_set, tmp_path / "out", EvaluateOptions(protocol="identification")
     ).results

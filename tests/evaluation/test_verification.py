@@ -82,7 +82,8 @@ def test_a_failed_evaluation_leaves_the_earlier_report_and_a_damaged_cache_is_ma
 def test_evaluations_take_turns_at_a_folder_and_clear_what_a_killed_one_left(test_set, tmp_path):
     descriptors, out = descriptors_for(test_set, tmp_path / "d.parquet"), tmp_path / "report"
     script = (
-        "import pathlib, sys, time\nfrom ocularshards.evaluation.verification import publishing, replacing_report\n"
+        "import pathlib, sys, time\nfrom ocularshards.base.files import publishing\n"
+        "from ocularshards.report.run import replacing_report\n"
         "with replacing_report(pathlib.Path(sys.argv[1])) as staging:\n"
         "    with publishing(staging / 'scores/all/stale.parquet') as partial: partial.touch()\n"
         "    time.sleep(600)"

@@ -96,7 +96,7 @@ def test_compare_gives_the_evaluations_score_and_decides_at_its_threshold(model,
     row = evaluate(mine, test_set, tmp_path / "out").results[0]
     pairs = pq.read_table(tmp_path / "out/scores/all/pairs.parquet").to_pydict()
     scores, genuine = np.asarray(pq.read_table(tmp_path / "out" / row["scores"])["cosine"]), np.array(pairs["genuine"])
-    for trial, same in ((scores.argmax(), True), (scores.argmin(), False)):
+    for trial, same in ((np.where(genuine, scores, -1).argmax(), True), (scores.argmin(), False)):
         found = compare(mine, *(photos / "test" / f"{pairs[side][trial]}.jpg" for side in ("first", "second")), options)
         assert (found.score, found.same) == (pytest.approx(scores[trial], abs=1e-5), same)
     assert 0.008 < found.threshold.fmr == np.mean(scores[~genuine] >= found.threshold.score) <= 0.01

@@ -14,18 +14,11 @@ from support import cli, compare, pixel_export, run
 
 from ocularshards import EvaluateOptions, Gallery, LandmarkOptions, Matcher, OcularshardsError, search
 from ocularshards.inference.descriptors import write_descriptors
-from ocularshards.tables.landmarks import read_landmarks
 
 QUICK = EvaluateOptions(resamples=0)
 TABLE = "bb_landmark/loose_landmark_test.csv"
 # As with only the `infer` extra.
 WITHOUT = "import sys; sys.modules.update(dict.fromkeys({})); from ocularshards.cli import main; main()"
-
-
-@pytest.fixture(scope="module")
-def landmarks(photos):
-    rows = read_landmarks(photos / TABLE).to_pylist()
-    return {photos / "test" / f"{row['source']}.jpg": list(row.values())[1:11] for row in rows}
 
 
 def test_an_export_runs_and_decides_without_torch(shipped, photos, retinaface, tmp_path):
@@ -128,7 +121,8 @@ def test_search_ranks_by_compares_scores_and_says_when_none_passes(shipped, phot
     matcher = Matcher(shipped / "model.onnx", options)
     found = matcher.search(Gallery(shipped / "gallery.parquet"), probe, top=999)
     assert found == search(shipped / "model.onnx", shipped / "gallery.parquet", probe, options, top=999)
-    assert (found.searched, len(found.matches), found.passing[0].source) == (80, 80, "n000100/0001_01")
+    # The poorest of the evaluation's photos is left out.
+    assert (found.searched, len(found.matches), found.passing[0].source) == (79, 79, "n000100/0001_01")
     for source, score in found.matches[::16]:
         assert matcher.compare(probe, photos / "test" / f"{source}.jpg").score == pytest.approx(score, abs=1e-5)
 

@@ -158,7 +158,7 @@ def test_the_fingerprint_covers_weights_in_other_files(tmp_path):
         np.testing.assert_allclose(describer.forward(CROPS), sign * expected(), atol=1e-4)
         names.append(describer.fingerprint)
     assert paths[0].read_bytes() == paths[2].read_bytes()
-    assert fingerprint(paths[0]) == names[0] == names[1] != names[2]
+    assert f"{fingerprint(paths[0])} uncentred" == names[0] == names[1] != names[2]
     paths[0].with_name("model.onnx.data").unlink()
     with pytest.raises(OcularshardsError, match=r"model\.onnx\.data"):
         OnnxDescriber(paths[0], "cpu")

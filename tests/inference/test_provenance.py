@@ -13,6 +13,7 @@ from PIL import Image
 from support import cli, embed, evaluate, eye_set, load_model, pixel_export
 
 from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, Matcher, ShardSet, TrainOptions, build, train
+from ocularshards.inference.describer import open_model
 from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.shards.shardset import SetUnion
 from ocularshards.training.objectives import read_targets
@@ -180,7 +181,9 @@ def test_thresholds_are_kept_for_each_kind_and_only_calibrate_replaces_those_of_
     model, test_set, train_set, tmp_path
 ):
     shutil.copy(model / "model.safetensors", run := tmp_path / "model.safetensors")
-    both, one = ({side: np.ones(4) for side in sides} for sides in (("left", "right"), ("left",)))
+    describer, eyes = open_model(run, "cpu", trust_code=True), eye_set(tmp_path / "small", people=12, each=5, size=113)
+    both = dict(zip(("left", "right"), describer.describe_rows(ShardSet(test_set), np.arange(2)), strict=True))
+    one = {"left": describer.describe_rows(ShardSet(eyes), np.arange(1))[0]}
 
     def evaluated(data, *options):
         output = cli(
@@ -193,7 +196,7 @@ def test_thresholds_are_kept_for_each_kind_and_only_calibrate_replaces_those_of_
     assert "has new thresholds for both eyes" in said and of_seen and none is None
     said, (of_unseen, _) = evaluated(test_set)
     assert "in place of those from" in said and of_unseen != of_seen
-    said, (still, of_one) = evaluated(eye_set(tmp_path / "small", people=12, each=5, size=113))
+    said, (still, of_one) = evaluated(eyes)
     assert "has new thresholds for one eye" in said and still == of_unseen and of_one
     said, kept = evaluated(larger := eye_set(tmp_path / "larger", 1, people=14, each=5, size=113))
     assert "keeps its thresholds for one eye" in said and kept == [of_unseen, of_one]
