@@ -35,7 +35,7 @@ from ocularshards.inference.thresholds import (
 from ocularshards.models.card import Card, fingerprint, is_onnx, read_card
 from ocularshards.shards.shardset import ShardSet
 
-# The crops that each ruin is the mean of, and the impostor pairs that the usual quality is taken from.
+# The crops that each ruin is the mean of, and the pairs of each kind that the usual quality is taken from.
 _RUINED, _CLEAN_PAIRS = 32, 4000
 # The most genuine pairs, and the most impostor pairs, that are scored eye by eye.
 _PAIRS = 300_000
@@ -75,9 +75,11 @@ class Scored:
         rng, rows = np.random.default_rng(0), rows_needed([self.trials], len(self.shards))
         ruined = np.sort(rng.permutation(rows)[:_RUINED])
         pairs = sample_of(self.trials, _CLEAN_PAIRS)
-        first, second = (np.searchsorted(self.rows, side.T[~pairs.genuine]) for side in (pairs.first, pairs.second))
-        ruins = [self.describe(ruined, ruin) for ruin in RUINS]
-        return Quality.measure(ruins, self.descriptors[first], self.descriptors[second])
+        first, second = (self.descriptors[np.searchsorted(self.rows, side.T)] for side in (pairs.first, pairs.second))
+        ruins, same = [self.describe(ruined, ruin) for ruin in RUINS], pairs.genuine
+        scores = self.of_each_eye(pairs.keeping(same), self.descriptors).mean(axis=1)
+        quality = Quality.measure(ruins, first[~same], second[~same])
+        return quality.sparing(first[same], second[same], scores, self.thresholds.usual[1].score)
 
     @cached_property
     def thresholds(self) -> Thresholds:

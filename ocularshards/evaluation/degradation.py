@@ -27,8 +27,7 @@ def degraded(name: str, scored: Scored, kinds: Sequence[str], bootstrap: Bootstr
 
 
 def _rates(name: str, kind: str, scored: Scored, descriptors: Floats, bootstrap: Bootstrap) -> Degraded:
-    trials, thresholds, quality = scored.trials, scored.thresholds, scored.quality
-    levels = thresholds.named(next(each for each in ("0.001", "0.01", "eer") if each in thresholds.points))
+    trials, levels, quality = scored.trials, scored.thresholds.usual, scored.quality
     scores = score_trials(trials, scored.rows, descriptors, ["cosine"], "cpu")["cosine"]
     passes, resampled = scores >= levels[1].score, bootstrap(scores)
 

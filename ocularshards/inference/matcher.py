@@ -139,7 +139,7 @@ class Matcher:
                 "One image is of an eye of unknown side, and cannot be compared with an eye whose side is known."
             )
         score = float(np.vecdot(one.stack(mine), other.stack(theirs)).mean())
-        levels = self._named(cosines, fmr, "0.001", "0.01")
+        levels = self._named(cosines, fmr) or (kind.usual if kind else None)
         if not (kind and quality and levels):
             return Comparison(score, undecided=self._undecided(cosines))
         if len(mine) < cosines:
@@ -234,16 +234,14 @@ class Matcher:
             f"This is not what `embed` gives for {self._run}: a vector of finite numbers under {' or '.join(sides)}."
         )
 
-    def _named(self, cosines: int, fmr: float | None, *usual: str) -> Levels | None:
-        """Return the measured thresholds at an `fmr`, which must exist, or else those of the first of the `usual`."""
-        kind = self._kinds.get(cosines)
-        for name in usual if fmr is None else [f"{fmr:g}"]:
-            if kind and name in kind.points:
-                return kind.named(name)
+    def _named(self, cosines: int, fmr: float | None) -> Levels | None:
+        """Return the thresholds at an `fmr`, if one is given, and refuse one that was not measured."""
         if fmr is None:
             return None
-        if kind is None:
+        if (kind := self._kinds.get(cosines)) is None:
             raise OcularshardsError(self._undecided(cosines))
+        if f"{fmr:g}" in kind.points:
+            return kind.named(f"{fmr:g}")
         measured = ", ".join(name for name in kind.points if name != "eer") or "none"
         raise OcularshardsError(
             f"No threshold was measured at an FMR of {fmr:g}. The FMRs that the pairs sufficed for: {measured}."

@@ -7,6 +7,7 @@ crop's quality is its distance from the nearest of those (Deng et al., Harnessin
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ocularshards.base.records import Record
@@ -16,6 +17,8 @@ from ocularshards.inference.descriptors import Floats, unit_length
 Mask = NDArray[np.bool_]
 # The shares of clean photos that fall short of `least` and of `least_alone`, and of impostor pairs above `shared`.
 _REFUSED, _REFUSED_ALONE, _DOUBTED = 0.01, 0.25, 0.1
+# `raised` takes the decision from at most this share of the clean genuine pairs.
+_LOST = 0.03
 # A power above 1, because poor crops have more in common than their nearest ruin shows.
 _CAUTION = 2.5
 
@@ -48,6 +51,14 @@ class Quality(Record, frozen=True):
         alone = max(least, float(np.quantile(distances, _REFUSED_ALONE)) / usual)
         shared = float(np.quantile((one * other).max(axis=2).mean(axis=1), 1 - _DOUBTED))
         return cls(raw.ruins, usual, least, alone, shared)
+
+    def sparing(self, first: Floats, second: Floats, scores: Floats, threshold: float) -> Quality:
+        """Return it with `shared` high enough for these clean genuine pairs, which may all lie near a ruin."""
+        shared = (self.likeness(first) * self.likeness(second)).max(axis=2).mean(axis=1)
+        # This solves `raised` for the value at which each pair just passes.
+        least = 1 - (1 - shared) * ((1 - threshold) / np.maximum(1 - scores, 1e-9)) ** (1 / _CAUTION)
+        enough = np.quantile(np.where(scores >= threshold, least, 0), 1 - _LOST, method="higher")
+        return replace(self, shared=max(self.shared, float(enough)))
 
     @property
     def vectors(self) -> Floats:

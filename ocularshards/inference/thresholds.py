@@ -86,6 +86,11 @@ class Thresholds(Record, frozen=True):
     def named(self, name: str) -> Levels:
         return (self.one_eye or self).points[name], self.points[name]
 
+    @property
+    def usual(self) -> Levels:
+        """Those at an FMR of 0.1%, or where the pairs were too few for that, at 1% or the EER."""
+        return self.named(next(name for name in ("0.001", "0.01", "eer") if name in self.points))
+
     def for_search(self, fpir: float, photos: int, people: int, own: Tail | None) -> Levels | None:
         """Return the thresholds at which `fpir` of strangers match anyone in a gallery, if the pairs support them.
 

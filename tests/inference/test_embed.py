@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,21 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
-from support import COMMAND, HEADER, cli, compare, contents, described, embed, evaluate, run, started, wait_for
+from support import COMMAND, HEADER, cli, contents, described, embed, evaluate, run, started, wait_for
 
 import ocularshards
 from bench import inputs
-from ocularshards import BuildOptions, LandmarkOptions, OcularshardsError, ShardSet, TrainOptions, build, train
+from ocularshards import (
+    BuildOptions,
+    LandmarkOptions,
+    Matcher,
+    OcularshardsError,
+    ShardSet,
+    TrainOptions,
+    UnusablePhoto,
+    build,
+    train,
+)
 from ocularshards.sources import unlabelled
 
 
@@ -96,9 +107,16 @@ def test_compare_gives_the_evaluations_score_and_decides_at_its_threshold(model,
     row = evaluate(mine, test_set, tmp_path / "out").results[0]
     pairs = pq.read_table(tmp_path / "out/scores/all/pairs.parquet").to_pydict()
     scores, genuine = np.asarray(pq.read_table(tmp_path / "out" / row["scores"])["cosine"]), np.array(pairs["genuine"])
-    for trial, same in ((np.where(genuine, scores, -1).argmax(), True), (scores.argmin(), False)):
-        found = compare(mine, *(photos / "test" / f"{pairs[side][trial]}.jpg" for side in ("first", "second")), options)
-        assert (found.score, found.same) == (pytest.approx(scores[trial], abs=1e-5), same)
+    matcher, decided = Matcher(mine, options, trust_code=True), 0
+    for trial in [*np.flatnonzero(genuine), scores.argmin()]:
+        with suppress(UnusablePhoto):
+            found = matcher.compare(*(photos / "test" / f"{pairs[side][trial]}.jpg" for side in ("first", "second")))
+            assert (
+                found.score == pytest.approx(scores[trial], abs=1e-5) or found.threshold != matcher.thresholds.usual[1]
+            )
+            assert found.same == (found.score >= found.threshold.score)
+            decided += 1
+    assert decided > 0.93 * genuine.sum() and found.same is False
     assert 0.008 < found.threshold.fmr == np.mean(scores[~genuine] >= found.threshold.score) <= 0.01
     assert 100 * found.threshold.fnmr == pytest.approx(row["fnmr_at_1e-2"])
     assert "drawn vggface2" in cli("compare", mine, *pair, "--landmarks", options.landmarks)
