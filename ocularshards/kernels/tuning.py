@@ -152,7 +152,8 @@ class Launch:
         """Time `sizes` at each number of waves, and keep the fastest if it beats the best with the same results."""
         variants = [sizes | {"WAVES": waves} for waves in WAVES] if "WAVES" in sizes else [sizes]
         # Sizes that spill registers may be quick at this batch, but are at the edge of what the compiler manages.
-        if self.run(sizes).n_spills:
+        # Triton's interpreter compiles nothing.
+        if (kernel := self.run(sizes)) and kernel.n_spills:
             return
         quickest = min(variants, key=lambda variant: microseconds(lambda: self.run(variant), 1))
         taken = microseconds(lambda: self.run(quickest), 5)

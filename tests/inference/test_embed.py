@@ -111,9 +111,8 @@ def test_compare_gives_the_evaluations_score_and_decides_at_its_threshold(model,
     for trial in [*np.flatnonzero(genuine), scores.argmin()]:
         with suppress(UnusablePhoto):
             found = matcher.compare(*(photos / "test" / f"{pairs[side][trial]}.jpg" for side in ("first", "second")))
-            assert (
-                found.score == pytest.approx(scores[trial], abs=1e-5) or found.threshold != matcher.thresholds.usual[1]
-            )
+            if found.threshold == matcher.thresholds.usual[1]:
+                assert found.score == pytest.approx(scores[trial], abs=1e-5)
             assert found.same == (found.score >= found.threshold.score)
             decided += 1
     assert decided > 0.93 * genuine.sum() and found.same is False

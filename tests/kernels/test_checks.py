@@ -293,20 +293,8 @@ def test_an_algorithm_that_a_layer_lacks_is_refused():
         launching.run_fastest("layer", "split", {"split": lambda: None})
 
 
-def test_a_table_in_the_earlier_names_is_read_in_todays(tmp_path):
-    earlier = {
-        "algorithm 8x16>96 k1s1 lazy sums": "whole",
-        "dense_weights 8x16>96 k1s1 lazy together sums": {"BM": 64, "WHOLE": 1},
-        "project_forward 8x16>64 k1s1": {"WHOLE": 1},
-        "settle_backward 8x16 0000": {"BM": 16},
-        "settle_backward 8x16 1001": {"BM": 32},
-    }
-    (path := tmp_path / "tiles.json").write_text(json.dumps(earlier))
-    assert tiles.read_table(path) == {
-        "algorithm 8x16>96 k1s1 lazy sums": "materialized",
-        "dense_weight_grad 8x16>96 k1s1 lazy fused sums": {"BM": 64, "DEFER_SUM": 1},
-        "projection_forward 8x16>64 k1s1": {"PREFETCH_SKIP": 1},
-        "materialize_backward 8x16": {"BM": 16},
-        "materialize_backward 8x16 dx averaged": {"BM": 32},
-    }
+def test_a_table_in_other_names_is_refused(tmp_path):
+    (path := tmp_path / "tiles.json").write_text(json.dumps({"algorithm 8x16>96 k1s1 lazy sums": "whole"}))
+    with pytest.raises(OcularshardsError, match=r"tiles\.json is not a table of tile sizes"):
+        tiles.read_table(path)
     assert tiles.read_table(tiles.HOPPER_TABLE) == json.loads(tiles.HOPPER_TABLE.read_text())

@@ -70,6 +70,7 @@ def test_tiles_that_do_not_fit_the_card_shrink_once_and_as_far_as_they_can(monke
     alone(check_shrinking)
 
 
+@pytest.mark.slow
 def test_the_packaged_table_names_every_launch_and_algorithm_of_the_three_networks_and_no_other():
     recordings = [tune.record(net, 2, 113, CPU) for net in networks.NETWORKS]
     keys = {key for each in recordings for key in (*each.launches, *each.alternatives)}

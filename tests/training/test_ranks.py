@@ -37,11 +37,11 @@ def test_nccls_plain_error_is_one_line_with_its_cause():
 def test_a_call_that_hangs_with_the_gil_ends_the_process_with_its_stack():
     script = """if True:
         import ctypes
-        from ocularshards.training import supervision
-        supervision._NOTING_SECONDS = 0
+        from ocularshards.training import ranks
+        ranks._NOTING_SECONDS = 0
         def hanging_in_a_library():
             ctypes.PyDLL(None).sleep(200)
-        with supervision.Watchdog(0.1, ""):
+        with ranks.Watchdog(0.1, ""):
             hanging_in_a_library()
     """
     assert "in hanging_in_a_library" in run(sys.executable, "-c", script, fails=True)
@@ -50,9 +50,9 @@ def test_a_call_that_hangs_with_the_gil_ends_the_process_with_its_stack():
 def test_a_watchdog_that_has_ended_leaves_no_timer():
     script = """if True:
         import time
-        from ocularshards.training import supervision
-        supervision._NOTING_SECONDS = -1.5
-        with supervision.Watchdog(0.1, ""):
+        from ocularshards.training import ranks
+        ranks._NOTING_SECONDS = -1.5
+        with ranks.Watchdog(0.1, ""):
             pass
         time.sleep(1)
     """

@@ -60,9 +60,11 @@ class StepCheck:
         self._plain_loss = _Recomputing(plain, ranks.rank) if frugal else plain
         _activate_units(step.model)
         self._start = step.state()
-        self._plain, rounded = self._plain_trial(0), self._plain_trial(_JITTER)
-        self._noise = _errors(rounded.changes, self._plain.changes)
-        self._layer_noise = _errors(rounded.gradients, self._plain.gradients)
+        self._plain = self._plain_trial(0)
+        # A unit that rounding turns off can cause most of the noise, and a jitter may do so in only one direction.
+        rounded = [self._plain_trial(jitter) for jitter in (_JITTER, -_JITTER)]
+        self._noise = _largest([_errors(each.changes, self._plain.changes) for each in rounded])
+        self._layer_noise = _errors(rounded[0].gradients, self._plain.gradients)
 
     def mismatch(self) -> str | None:
         """Take a step on the current route, and say how it differs from the plain one, if it does."""
@@ -151,6 +153,10 @@ def _flattened(groups: dict[str, list[Tensor]]) -> dict[str, Tensor]:
 
 def _errors(found: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
     return {name: float((found[name] - each).norm() / each.norm().clamp(min=1e-30)) for name, each in expected.items()}
+
+
+def _largest(errors: list[dict[str, float]]) -> dict[str, float]:
+    return {name: max(each[name] for each in errors) for name in errors[0]}
 
 
 def _activate_units(model: nn.Module) -> None:
