@@ -28,8 +28,11 @@ def synthetic_photos(folder: Path, identities: int, photos: int, eye_distance: f
     return folder
 
 
-def repeated(source: Path, folder: Path, total: int, *, linked: bool = False) -> Path:
-    """A VGGFace2 folder of `total` photos: copies of those of `source` under new identities, or its first ones."""
+def repeated(source: Path, folder: Path, total: int, *, linked: bool = False, drift: float = 0) -> Path:
+    """A VGGFace2 folder of `total` photos: copies of those of `source` under new identities, or its first ones.
+
+    The landmarks of each copy lie `drift` pixels further on than those of the one before.
+    """
     header, *rows = islice((source / TABLE).read_text().splitlines(), total + 1)
     identities: dict[tuple[int, str], str] = {}
     lines, copy = [header], os.link if linked else shutil.copyfile
@@ -39,6 +42,8 @@ def repeated(source: Path, folder: Path, total: int, *, linked: bool = False) ->
         renamed = identities.setdefault((turn, identity), f"n{len(identities):06d}")
         (folder / "train" / renamed).mkdir(parents=True, exist_ok=True)
         copy(source / "train" / identity / f"{photo}.jpg", folder / "train" / renamed / f"{photo}.jpg")
+        if drift:
+            numbers = ",".join(f"{float(number) + turn * drift:.4f}" for number in numbers.split(","))
         lines.append(f'"{renamed}/{photo}",{numbers}')
     (folder / TABLE).parent.mkdir()
     (folder / TABLE).write_text("\n".join(lines) + "\n")
@@ -59,12 +64,13 @@ def _full_shards(rows: NDArray[np.int64], shard_size: int, seed: int) -> list[ND
 
 
 def large_set(settings: Settings) -> ShardSet:
-    """For the readers. At the default --count, the synthetic one is 16 full shards: 131,072 crops."""
+    """For the readers. At the default --count it is 16 full shards, 131,072 crops, of --photos or synthetic ones."""
     folder = settings.data or settings.scratch / "large-set"
     if not folder.exists() and settings.data is None:
         faces = settings.count * 65_536 // 30_000
-        drawn = synthetic_photos(settings.scratch / "large-set-drawn", min(50, faces // 20), 20, 75)
-        photos = repeated(drawn, settings.scratch / "large-set-photos", faces, linked=True)
+        few = settings.photos or synthetic_photos(settings.scratch / "large-set-drawn", min(50, faces // 20), 20, 75)
+        # Equal crops in a block would flatter a pushed copy's compression.
+        photos = repeated(few, settings.scratch / "large-set-photos", faces, linked=not settings.photos, drift=0.03)
         with patch("ocularshards.building.plan.assign_to_shards", _full_shards):
             build(photos, folder, BuildOptions(min_eye_distance=0, max_nose_offset=100))
     return ShardSet(folder)

@@ -60,7 +60,17 @@ class Background:
                     return
                 future, job = self._jobs.popleft()
             if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(job())
-                except Exception as error:
-                    future.set_exception(error)
+                _settle(future, job)
+
+
+def run_here[T](job: Callable[[], T]) -> Future[T]:
+    """Run a job on this thread, and return its outcome as `Background.submit` would."""
+    _settle(future := Future[T](), job)
+    return future
+
+
+def _settle[T](future: Future[T], job: Callable[[], T]) -> None:
+    try:
+        future.set_result(job())
+    except Exception as error:
+        future.set_exception(error)

@@ -126,7 +126,7 @@ class WindowSizing:
             blocks = min(blocks, fitting - 1)
         # A small set is not fetched whole for a few steps.
         steps = min(
-            blocks * self._steps_per_block(window), self.crops / self.batch_size / 16, _MOST_CROPS_AHEAD / share
+            blocks * self._steps_per_block(window), self.crops / self.batch_size / 8, _MOST_CROPS_AHEAD / share
         )
         return max(1, int(steps))
 

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -65,14 +65,31 @@ class Cache:
     def remove(self, name: str) -> None:
         (self._files / name).unlink(missing_ok=True)
 
-    def fetching(self, name: str) -> AbstractContextManager[None]:
-        """Return the lock under which one of the node's processes fetches a file, while the others wait."""
-        self._make_folder()
-        return locked(self._files / f".{name}.lock")
+    @contextmanager
+    def fetching(self, name: str) -> Iterator[None]:
+        """Hold the lock under which one of the node's processes fetches a file, while the others wait.
 
-    def add(self, name: str, data: bytes) -> None:
+        Where it fails, a file is only fetched twice. So it is a bare flock: `locked` would take as long as the fetch.
+        """
+        path = f"{self._files}/.{name}.lock"
+        if self._limit is None:
+            self._make_folder()
+        with ExitStack() as held:
+            with suppress(OSError, ImportError):
+                import fcntl
+
+                held.callback(os.close, descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+                held.callback(self.remove, f".{name}.lock")
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                # Closing would not free it while a forked child lives.
+                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            yield
+
+    def add(self, name: str, data: bytes | memoryview) -> str:
+        """Write a file, and return its path."""
         with self.adding(name, len(data)) as file:
             file.write(data)
+        return f"{self._files}/{name}"
 
     @contextmanager
     def adding(self, name: str, size: int) -> Iterator[BinaryIO]:

@@ -22,8 +22,7 @@ import fsspec
 from ocularshards.base.files import is_url
 from ocularshards.base.progress import log
 from ocularshards.errors import OcularshardsError, without_secrets
-from ocularshards.shards import store
-from ocularshards.shards.store import WrongLength
+from ocularshards.shards.store import NO_ANSWER, STALL_SECONDS, TRICKLE_FACTOR, WrongLength
 
 # The protocols that obstore serves. Those in a row share their settings in fsspec.
 _FAMILIES = (("s3", "s3a"), ("gs", "gcs"), ("az", "abfs", "abfss"), ("http", "https"))
@@ -53,29 +52,30 @@ class _Obstore:
                 self._options["default_headers"] = {"Authorization": f"Basic {login}"}
 
         @cache
-        def connected(**timeouts: timedelta) -> Any:
+        def connected(seconds: float) -> Any:
+            stall = timedelta(seconds=seconds)
+            timeouts = {"read_timeout": stall, "timeout": TRICKLE_FACTOR * stall}
             return make(client_options=self._options | timeouts, retry_config={"max_retries": 0})
 
-        self._connected = connected
-        self._reading = connected(read_timeout=timedelta(seconds=store.STALL_SECONDS), timeout=timedelta(hours=1))
+        # Each timeout needs connections of its own, so they are rounded up to a few.
+        self._connected: Callable[[float], Any] = lambda seconds: connected(2 ** math.ceil(math.log2(seconds)))
+        self._usual = self._connected(STALL_SECONDS)
 
     def get(self, name: str, span: Span, seconds: float) -> Buffer:
-        answer = self._reading.get(name, options={"range": span} if span else None)
+        answer = self._connected(seconds).get(name, options={"range": span} if span else None)
         if answer.attributes.get("Content-Encoding", "identity") != "identity":
             raise NotImplementedError
         data: Buffer = answer.buffer()
         return data
 
     def put(self, name: str, data: bytes, seconds: float) -> None:
-        # Each timeout needs a connection of its own, so there are few of them.
-        timeout = timedelta(seconds=2 ** math.ceil(math.log2(seconds)))
-        self._connected(timeout=timeout).put(name, data, chunk_size=_PART_BYTES, max_concurrency=2)
+        self._connected(seconds).put(name, data, chunk_size=_PART_BYTES, max_concurrency=2)
 
     def sizes(self) -> dict[str, int]:
-        return {each["path"]: each["size"] for each in self._reading.list_with_delimiter()["objects"]}
+        return {each["path"]: each["size"] for each in self._usual.list_with_delimiter()["objects"]}
 
     def delete(self, name: str) -> None:
-        self._reading.delete(name)
+        self._usual.delete(name)
 
     def _aws_settings(self, bucket: str) -> dict[str, Any]:
         """Return the endpoint, region and credentials as AWS's own tools find them, with profiles and SSO."""
@@ -218,7 +218,7 @@ def explain(error: BaseException) -> tuple[str, bool]:
     if isinstance(error, OcularshardsError):
         raise error
     if isinstance(error, TimeoutError) or "kind: Timeout" in str(error):
-        return "no answer", False
+        return NO_ANSWER, False
     if _is_denial(error):
         return "access was denied. Check the credentials", True
     if isinstance(error, FileNotFoundError):

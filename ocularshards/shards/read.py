@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import weakref
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
@@ -44,7 +45,7 @@ def map_index[T](store: Store, columns: list[str], function: Callable[[slice, pa
     starts = list(accumulate((metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)), initial=0))
 
     def call(at: int) -> T:
-        index = pq.ParquetFile(file, metadata=metadata, read_dictionary=columns)
+        index = pq.ParquetFile(file, metadata=metadata, read_dictionary=columns, pre_buffer=False)
         return function(slice(starts[at], starts[at + 1]), index.read_row_group(at, columns, use_threads=False))
 
     filled = [at for at, (start, end) in enumerate(pairwise(starts)) if start < end]
@@ -74,6 +75,11 @@ class Groups:
         starts[:] = 0
         sizes = list(map_ahead(lambda part: np.bincount(blocks[part], minlength=count).astype(np.int32), parts))
         np.cumsum(sum(sizes, starts[1:]), out=starts[1:])
+
+        if all((blocks[part.start + 1 : part.stop + 1] >= blocks[:-1][part]).all() for part in parts):
+            for part in parts:
+                members[part] = np.arange(part.start, part.stop, dtype=np.int32)
+            return cls(members, starts, first_blocks)
 
         def place(job: tuple[slice, NDArray[np.int32], NDArray[np.int64]]) -> None:
             part, own_sizes, next_free = job
@@ -141,7 +147,7 @@ class Layout:
         return self.room() > self.size
 
     def crops(self, rows: Rows) -> Crops:
-        return Crops(*(column[rows].tolist() for column in self._columns))
+        return Crops(*(column.take(rows).tolist() for column in self._columns))
 
     def spans(self, rows: Rows) -> Spans:
         crops = self.crops(rows)
@@ -169,9 +175,14 @@ class Layout:
         members, starts = shared_arrays(
             lambda: f"groups of {self._key}, {rows.dtype} {xxh3_128_hexdigest(np.ascontiguousarray(rows).data)}",
             len(rows),
-            lambda allocate: Groups.of(self.blocks[rows], self.first_blocks, allocate),
+            lambda allocate: Groups.of(self._blocks_of(rows), self.first_blocks, allocate),
         )
         return Groups(members, starts, self.first_blocks)
+
+    def _blocks_of(self, rows: Rows) -> NDArray[np.int32]:
+        blocks = np.empty(len(rows), np.int32)
+        deque(map_ahead(lambda part: np.copyto(blocks[part], self.blocks.take(rows[part])), chunks(len(rows))), 0)
+        return blocks
 
     @property
     def _key(self) -> str:
@@ -184,12 +195,14 @@ class Layout:
         offset_type = np.int32 if self._shard_sizes.max() < 2**31 else np.int64
         columns = [allocate(self._crops, kind) for kind in (np.int32, offset_type, np.int32, np.uint64)]
 
-        def read(first: int, numbers: dict[str, int], rows: slice, table: pa.Table) -> tuple[Rows, Rows]:
-            stored, offsets = table["shard"].combine_chunks(), np.asarray(table["offset"])
-            shards = np.array([numbers[name] for name in stored.dictionary.to_pylist()])
-            codes = np.asarray(stored.indices).astype(np.intp)
-            blocks = offsets * self._block_counts[shards].take(codes)
-            blocks //= self._shard_sizes[shards].take(codes)
+        def read(first: int, first_shard: int, all_names: pa.Array, rows: slice, table: pa.Table) -> tuple[Rows, Rows]:
+            names, offsets = table["shard"].combine_chunks(), np.asarray(table["offset"])
+            shards = first_shard + np.asarray(pc.index_in(names.dictionary, all_names))
+            codes = np.asarray(names.indices).astype(np.intp)
+            # Floats give the whole part of this quotient exactly, and divide several times as fast.
+            blocks = (offsets * self._block_counts[shards].take(codes) / self._shard_sizes[shards].take(codes)).astype(
+                int
+            )
             blocks += self.first_blocks[shards].take(codes)
             for column, values in zip(columns, (blocks, offsets, table["size"], table["checksum"]), strict=True):
                 column[first:][rows] = values
@@ -197,11 +210,11 @@ class Layout:
 
         first_row = first_shard = 0
         for store in self.stores:
-            numbers = {shard.name: number for number, shard in enumerate(store.manifest.shards, first_shard)}
-            reading = partial(read, first_row, numbers)
+            all_names = pa.array([shard.name for shard in store.manifest.shards])
+            reading = partial(read, first_row, first_shard, all_names)
             for blocks, offsets in map_index(store, ["shard", "offset", "size", "checksum"], reading):
                 np.minimum.at(starts, blocks, offsets)
-            first_row, first_shard = first_row + store.manifest.counts.crops, first_shard + len(numbers)
+            first_row, first_shard = first_row + store.manifest.counts.crops, first_shard + len(all_names)
 
 
 class Reader[T]:
@@ -220,10 +233,11 @@ class Reader[T]:
             return self._checked(crops, self._collect(crops, {at: _result(*each) for at, each in fetches.items()}))
 
         try:
-            for rows in batches:
+            for number, rows in enumerate(batches):
                 jobs = self._announce(crops := self._layout.crops(rows))
                 waiting.append((crops, {block: (job, pool.submit(job)) for block, job in jobs.items()}))
-                if len(waiting) > ahead:
+                # The first batch has the line to itself.
+                if len(waiting) > ahead or not number:
                     yield next_batch()
             while waiting:
                 yield next_batch()
@@ -277,7 +291,7 @@ def _result[T](job: Callable[[], T], future: Future[T]) -> T:
     return job() if future.done() and future.exception() else future.result()
 
 
-class StreamReader(Reader[tuple[int, bytes]]):
+class StreamReader(Reader[tuple[int, memoryview]]):
     """A reader for an order that keeps to a few blocks at a time. A block is read once, and held until its last crop.
 
     Args:
@@ -289,27 +303,28 @@ class StreamReader(Reader[tuple[int, bytes]]):
     def __init__(self, layout: Layout, held_out: Rows | None = None):
         super().__init__(layout)
         self._held_out = None if held_out is None or layout.fits() else (held_out, layout.group(held_out))
-        # The first offset and the bytes of each block in use, and how many announced crops are still to come from it.
-        self._blocks: dict[int, tuple[int, bytes]] = {}
-        self._users: Counter[int] = Counter()
+        # The first offset and the bytes of each block in use, and the last announced batch that needs it.
+        self._blocks: dict[int, tuple[int, memoryview]] = {}
+        self._last_uses: dict[int, int] = {}
+        self._announced = self._collected = 0
 
-    def _announce(self, crops: Crops) -> dict[int, Callable[[], tuple[int, bytes]]]:
-        new = [block for block in dict.fromkeys(crops.blocks) if block not in self._users]
-        self._users.update(set(crops.blocks))
-        return {block: partial(self._load, block) for block in new}
+    def _announce(self, crops: Crops) -> dict[int, Callable[[], tuple[int, memoryview]]]:
+        self._announced += 1
+        uses = dict.fromkeys(crops.blocks, self._announced)
+        jobs = {block: partial(self._load, block) for block in uses if block not in self._last_uses}
+        self._last_uses |= uses
+        return jobs
 
-    def _collect(self, crops: Crops, fetched: dict[int, tuple[int, bytes]]) -> list[bytes]:
+    def _collect(self, crops: Crops, fetched: dict[int, tuple[int, memoryview]]) -> list[bytes]:
         self._blocks |= fetched
         copies = zip(map(self._blocks.__getitem__, crops.blocks), crops.offsets, crops.sizes, strict=True)
         jpegs = [data[offset - start : offset - start + size] for (start, data), offset, size in copies]
-        for block in set(crops.blocks):
-            self._users[block] -= 1
-            if not self._users[block]:
-                self._users.pop(block)
-                self._blocks.pop(block)
+        self._collected += 1
+        for block in [block for block in self._blocks if self._last_uses[block] == self._collected]:
+            del self._blocks[block], self._last_uses[block]
         return jpegs
 
-    def _load(self, number: int) -> tuple[int, bytes]:
+    def _load(self, number: int) -> tuple[int, memoryview]:
         store, block = self._layout.block(number)
         data = store.load(block)
         if self._held_out:

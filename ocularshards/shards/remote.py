@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_left, bisect_right
-from collections.abc import Buffer, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, count, groupby, takewhile
@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
-from ocularshards.base.files import StrPath, home_cache, is_url
+from ocularshards.base.files import StrPath, home_cache, is_url, local_path
 from ocularshards.errors import OcularshardsError, without_secrets
 from ocularshards.shards.cache import KEPT, Cache
 from ocularshards.shards.clients import Client, explain, is_http
@@ -46,6 +46,7 @@ def open_store(
     data: StrPath, cache: StrPath | None = None, cache_limit: float | None = None, *, use_prefetched: bool = True
 ) -> Store:
     """Return the store of a folder or a URL. A URL whose set `prefetch` has downloaded is read from that folder."""
+    cache = cache and local_path(cache)
     if not is_url(data):
         folder = Path(data)
         manifest, frames = parse_manifest(manifest_text(folder), folder / MANIFEST)
@@ -87,8 +88,8 @@ class RemoteStorage(Storage):
                     raise
         raise AssertionError
 
-    def _get(self, name: str, span: tuple[int, int] | None, seconds: float) -> Buffer:
-        return self._client.call(lambda client: client.get(name, span, seconds))
+    def _get(self, name: str, span: tuple[int, int] | None, seconds: float) -> memoryview:
+        return memoryview(self._client.call(lambda client: client.get(name, span, seconds)))
 
     def _explain(self, error: BaseException) -> tuple[str, bool]:
         return explain(error)
@@ -98,7 +99,7 @@ class RemoteStore(RemoteStorage, Store):
     """A set whose blocks are read through the cache. Those of a pushed copy are expanded on their way into it."""
 
     is_remote = True
-    threads = 16
+    threads = 32
 
     def __init__(self, url: str, cache: Cache):
         self.cache, self._is_http = cache, is_http(url)
@@ -132,9 +133,9 @@ class RemoteStore(RemoteStorage, Store):
     def locate(self, block: Block) -> tuple[str, int]:
         return self._using_cache(partial(self._fetch, block, self.extent(block)))[:2]
 
-    def load(self, block: Block) -> bytes:
+    def load(self, block: Block) -> memoryview:
         path, start, data = self._using_cache(partial(self._fetch, block, self.extent(block)))
-        return data or _cached(path, [(block.start, block.end - block.start)], start)[0]
+        return data or memoryview(_cached(path, [(block.start, block.end - block.start)], start)[0])
 
     def pick(self, block: Block, spans: Spans) -> list[bytes]:
         if path := self.cache.find(_kept_name(block, spans)):
@@ -144,13 +145,13 @@ class RemoteStore(RemoteStorage, Store):
             return block.cut(self.load(block), spans)
         if not self._frames and not self._sends_whole_shards() and not self._find(block):
             asked = takewhile(lambda _: not self._sent_whole, spans)
-            crops = [self.read(block.shard, offset, offset + size) for offset, size in asked]
+            crops = [self.read(block.shard, offset, offset + size).tobytes() for offset, size in asked]
             if len(crops) == len(spans):
                 return crops
         path, start = self.locate(block)
         return _cached(path, spans, start)
 
-    def keep(self, block: Block, spans: Spans, data: bytes) -> None:
+    def keep(self, block: Block, spans: Spans, data: memoryview) -> None:
         self._using_cache(partial(self.cache.add, _kept_name(block, spans), b"".join(block.cut(data, spans))))
 
     def discard(self, block: Block) -> None:
@@ -182,19 +183,18 @@ class RemoteStore(RemoteStorage, Store):
             self._using_cache(partial(self._fetch, Block(smallest, 0, 1), _whole(smallest)))
         return bool(self._sent_whole)
 
-    def _fetch(self, block: Block, extent: Block) -> tuple[str, int, bytes | None]:
+    def _fetch(self, block: Block, extent: Block) -> tuple[str, int, memoryview | None]:
         """Return what `locate` does, and the block's bytes if they came just now. `extent` is what may come.
 
         The first of a node's ranks to need the block asks for it, and keeps what comes: the block or its whole shard.
         """
-        data = None
-        while (found := self._find(block)) is None:
-            with self.cache.fetching(_name_of(extent)):
-                if not self._find(block):
-                    answer = self._request(*block, extent.end - extent.start)
-                    data = answer if len(answer) == block.end - block.start else None
-                    self.cache.add(_name_of(block if data else _whole(block.shard)), answer)
-        return *found, data
+        with self.cache.fetching(_name_of(extent)):
+            if found := self._find(block):
+                return *found, None
+            data = self._request(*block, extent.end - extent.start)
+            sent = block if len(data) == block.end - block.start else _whole(block.shard)
+            self._sent_whole = self._sent_whole or sent is not block
+            return self.cache.add(_name_of(sent), data), sent.start, data if sent is block else None
 
     def _find(self, block: Block) -> tuple[str, int] | None:
         """Return the block's file in the cache, or that of its shard, and note which of them the server has sent."""
@@ -221,21 +221,21 @@ class RemoteStore(RemoteStorage, Store):
     def _stored_name(self, file: File) -> str:
         return file.name + COMPRESSED if file.name in self._frames else file.name
 
-    def _read_once(self, file: File, start: int, end: int, seconds: float) -> bytes:
+    def _read_once(self, file: File, start: int, end: int, seconds: float) -> memoryview:
         if file.name in self._frames:
             data = self._read_frames(file, start, end, seconds)
         else:
-            data = bytes(self._get(file.name, None if end - start == file.size else (start, end), seconds))
+            data = self._get(file.name, None if end - start == file.size else (start, end), seconds)
         if isinstance(file, Shard) and end - start < len(data) == file.size:
             self._sent_whole = True
         return data
 
-    def _read_frames(self, file: File, start: int, end: int, seconds: float) -> bytes:
+    def _read_frames(self, file: File, start: int, end: int, seconds: float) -> memoryview:
         """Return those bytes of a pushed shard's tar, or all of it if the server sends more than their frames."""
         tar, compressed = self._frames[file.name].tar, self._frames[file.name].compressed
         first, last = bisect_right(tar, start) - 1, bisect_left(tar, end)
         span = None if end - start == file.size else (compressed[first], compressed[last])
-        data = memoryview(self._get(self._stored_name(file), span, seconds))
+        data = self._get(self._stored_name(file), span, seconds)
         if len(data) == compressed[last] - compressed[first]:
             return _expanded(data, tar[last] - tar[first])[start - tar[first] : end - tar[first]]
         if len(data) == compressed[-1]:
@@ -247,7 +247,7 @@ class RemoteStore(RemoteStorage, Store):
             return super()._chunk_starts(file)
         return [next(starts) for _, starts in groupby(self._frames[file.name].tar[:-1], lambda at: at // CHUNK_BYTES)]
 
-    def _chunks(self, file: File, threads: int) -> Iterator[bytes]:
+    def _chunks(self, file: File, threads: int) -> Iterator[memoryview]:
         """Ask for one byte of a large file first, so that a server that sends all of it does so only once."""
         if self._is_http and file.size > CHUNK_BYTES and len(data := self._request(file, 0, 1, file.size)) > 1:
             return iter([data])
@@ -257,12 +257,12 @@ class RemoteStore(RemoteStorage, Store):
         return self._client.notices_stalls
 
 
-def _expanded(frames: Buffer, size: int) -> bytes:
+def _expanded(frames: memoryview, size: int) -> memoryview:
     """Expand zstd frames to `size` bytes. Damaged ones give zeros, which fail the checksums like any wrong bytes."""
     with suppress(OSError):
-        # Told the size, Arrow writes straight into the result. The standard library would copy it once more.
-        return bytes(pa.decompress(frames, size, "zstd", asbytes=True))
-    return bytes(size)
+        # Arrow writes straight into memory that it uses again. The standard library would fill new pages, twice.
+        return memoryview(pa.decompress(frames, size, "zstd")).cast("B")
+    return memoryview(bytes(size))
 
 
 def _cached(path: str, spans: Spans, start: int) -> list[bytes]:

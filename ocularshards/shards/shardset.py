@@ -115,7 +115,7 @@ class ShardSet:
 
     def kept_photos(self) -> NDArray[np.uint64]:
         """Return the checksum of each photo that gave crops. Each gave equally many, in the same order."""
-        faces = pq.ParquetFile(self._open(FACES), read_dictionary=["status"])
+        faces = pq.ParquetFile(self._open(FACES), read_dictionary=["status"], pre_buffer=False)
         checksums, filled = np.empty(faces.metadata.num_rows, np.uint64), 0
         for batch in faces.iter_batches(columns=["status", "photo_checksum"]):
             is_kept = np.array([each == "kept" for each in batch["status"].dictionary.to_pylist()])

@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 
-from ocularshards.base.threads import Background
+from ocularshards.base.threads import Background, run_here
 from ocularshards.errors import OcularshardsError
 from ocularshards.shards.format import MANIFEST, File, Manifest, Shard, problem_with
 
@@ -22,6 +22,9 @@ from ocularshards.shards.format import MANIFEST, File, Manifest, Shard, problem_
 PATIENCE_SECONDS = 300.0
 # An attempt is given up after this long, plus the time of its bytes at the slowest rate. The next gets twice as long.
 STALL_SECONDS, _SLOWEST_BYTES_PER_SECOND = 5.0, 1 << 20
+# A client that notices stalls goes on for this many times as long while bytes trickle in.
+TRICKLE_FACTOR = 8
+NO_ANSWER = "no answer"
 _LONGEST_PAUSE_SECONDS = 5.0
 CHUNK_BYTES = 8 << 20
 # Crops that are less than this share of their block are read one by one.
@@ -48,9 +51,9 @@ class Block(NamedTuple):
     def is_more_than_needed_for(self, spans: Spans) -> bool:
         return sum(size for _, size in spans) < _FEW * (self.end - self.start)
 
-    def cut(self, data: bytes, spans: Spans) -> list[bytes]:
+    def cut(self, data: memoryview, spans: Spans) -> list[bytes]:
         """Return some crops out of the block's bytes."""
-        return [data[offset - self.start : offset - self.start + size] for offset, size in spans]
+        return [data[offset - self.start : offset - self.start + size].tobytes() for offset, size in spans]
 
 
 class Storage:
@@ -70,12 +73,12 @@ class Storage:
 
     def retrying[T](self, name: str, action: Callable[[float], T], size: int = 0) -> T:
         """Call `action` with the seconds that it may take, until it succeeds, fails for good, or the store gives up."""
-        started, cause, wrong_lengths = time.monotonic(), "no answer", 0
+        started, cause, wrong_lengths = time.monotonic(), NO_ANSWER, 0
         allowed = max(STALL_SECONDS + size / _SLOWEST_BYTES_PER_SECOND, 3 * self._usual_seconds)
 
         def ends_within(attempt: Future[T], seconds: float) -> bool:
             deadline = time.monotonic() + seconds
-            while wait([attempt], max(0, min(0.25, deadline - time.monotonic()))).not_done:
+            while not attempt.done() and wait([attempt], max(0, min(0.25, deadline - time.monotonic()))).not_done:
                 if self.gives_up(time.monotonic() - started):
                     raise Unreachable(f"Cannot {self.verb} {self.name}/{name}: {cause}.")
                 if time.monotonic() >= deadline:
@@ -83,16 +86,16 @@ class Storage:
             return True
 
         for number in count():
-            # On a thread of its own, because a request that hangs cannot be interrupted.
-            begun, attempt = time.monotonic(), Background(1).submit(partial(action, allowed))
+            # A request that hangs cannot be interrupted. So it gets a thread, unless it is sure to end in good time.
+            is_safe = not number and self._ends_by_itself() and not self.gives_up(2 * TRICKLE_FACTOR * allowed)
+            begun, attempt = time.monotonic(), (run_here if is_safe else Background(1).submit)(partial(action, allowed))
             has_ended = ends_within(attempt, math.inf if self._ends_by_itself() else allowed)
             error = attempt.exception() if has_ended else TimeoutError()
             if error is None:
                 self._usual_seconds = max(0.9 * self._usual_seconds, time.monotonic() - begun)
                 return attempt.result()
-            if isinstance(error, TimeoutError):
-                allowed *= 2
             cause, lasting = self._explain(error)
+            allowed *= 2 if cause == NO_ANSWER else 1
             wrong_lengths = wrong_lengths + 1 if cause == WrongLength.CAUSE else 0
             message = f"Cannot {self.verb} {self.name}/{name}: {cause}."
             if wrong_lengths >= self.reads_until_damaged or (lasting and isinstance(error, FileNotFoundError)):
@@ -156,7 +159,7 @@ class Store(Storage):
         """Return a file on this node that holds the block, and the offset in the shard of that file's first byte."""
         return self.where(block.shard), 0
 
-    def load(self, block: Block) -> bytes:
+    def load(self, block: Block) -> memoryview:
         """Return the block's bytes, unchecked."""
         return self.read(*block)
 
@@ -166,13 +169,13 @@ class Store(Storage):
             return self.retrying(block.shard.name, lambda _: read_spans(self.where(block.shard), spans))
         return block.cut(self.load(block), spans)
 
-    def keep(self, block: Block, spans: Spans, data: bytes) -> None:
+    def keep(self, block: Block, spans: Spans, data: memoryview) -> None:
         """Note that these crops of a block, whose bytes are at hand, will be picked much later."""
 
     def discard(self, block: Block) -> None:
         """Forget any copy of a block that has given wrong bytes."""
 
-    def read(self, file: File, start: int, end: int) -> bytes:
+    def read(self, file: File, start: int, end: int) -> memoryview:
         """Return those bytes, after as many attempts as that takes."""
         data = self._request(file, start, end, end - start)
         return data if len(data) == end - start else data[start:end]
@@ -195,10 +198,10 @@ class Store(Storage):
     def _stored_name(self, file: File) -> str:
         return file.name
 
-    def _request(self, file: File, start: int, end: int, most: int) -> bytes:
+    def _request(self, file: File, start: int, end: int, most: int) -> memoryview:
         """Return those bytes, or the whole file if a server sends that. An attempt gets the time for `most` bytes."""
 
-        def attempt(seconds: float) -> bytes:
+        def attempt(seconds: float) -> memoryview:
             data = self._read_once(file, start, end, seconds)
             if len(data) not in (end - start, file.size):
                 raise WrongLength
@@ -209,25 +212,25 @@ class Store(Storage):
     def _chunk_starts(self, file: File) -> Iterable[int]:
         return range(0, file.size, CHUNK_BYTES)
 
-    def _chunks(self, file: File, threads: int) -> Iterator[bytes]:
-        pool, reading = Background(threads), deque[Future[bytes]]()
+    def _chunks(self, file: File, threads: int) -> Iterator[memoryview]:
+        pool, reading = Background(threads), deque[Future[memoryview]]()
         for start, end in pairwise([*self._chunk_starts(file), file.size]):
             reading.append(pool.submit(partial(self.read, file, start, end)))
             if len(reading) > threads:
                 yield reading.popleft().result()
         yield from (chunk.result() for chunk in reading)
 
-    def _read_once(self, file: File, start: int, end: int, seconds: float) -> bytes:
+    def _read_once(self, file: File, start: int, end: int, seconds: float) -> memoryview:
         with Path(self.where(file)).open("rb") as opened:
             opened.seek(start)
-            return opened.read(end - start)
+            return memoryview(opened.read(end - start))
 
     def _explain(self, error: BaseException) -> tuple[str, bool]:
         if isinstance(error, WrongLength):
             self.check_sizes()
             return WrongLength.CAUSE, False
         if isinstance(error, TimeoutError):
-            return "no answer", False
+            return NO_ANSWER, False
         if not isinstance(error, OSError):
             raise error
         # A mount that has dropped has no manifest either.

@@ -29,6 +29,8 @@ Mask = NDArray[np.bool_]
 _UNUSED, _TRAIN, _VALIDATE = range(3)
 # About this many faces are sorted at a time, which the processor's cache holds.
 _SORTED_FACES = 1 << 15
+# With those 15 bits and the 31 of a draw, these fill a key.
+_PLACE_BITS = 17
 
 
 class TrainingData:
@@ -200,14 +202,17 @@ def _shuffled_by_label(labels: Indices, count: int, rng: np.random.Generator) ->
     draws, groups = rng.integers(2**31, size=len(labels), dtype=np.int32), Groups.of(labels, np.array([0, count]))
 
     def shuffle(span: tuple[int, int]) -> None:
-        members = groups.members[slice(*span)]
-        keys = labels.take(members).astype(np.int64) << 31 | draws.take(members)
-        order = np.argsort(keys)
-        # A stable sort is several times slower, and only matters where two draws are equal.
-        members[:] = members.take(order if np.diff(keys.take(order)).all() else np.argsort(keys, kind="stable"))
+        starts = groups.starts[span[0] : span[1] + 1]
+        members = groups.members[starts[0] : starts[-1]]
+        keys = np.repeat((starts[:-1] - starts[0]) << 31, np.diff(starts)) | draws.take(members)
+        if len(members) >> _PLACE_BITS:
+            members[:] = members[np.argsort(keys, kind="stable")]
+        else:
+            # Sorting keys that end in their own places gives the same several times as fast.
+            members[:] = members.take(np.sort(keys << _PLACE_BITS | np.arange(len(keys))) & (1 << _PLACE_BITS) - 1)
 
-    edges = groups.starts[np.searchsorted(groups.starts, range(0, len(labels), _SORTED_FACES))]
-    list(map_ahead(shuffle, pairwise(sorted({*edges.tolist(), len(labels)}))))
+    edges = np.searchsorted(groups.starts, range(0, len(labels), _SORTED_FACES))
+    list(map_ahead(shuffle, pairwise(sorted({*edges.tolist(), count}))))
     return groups.members, np.diff(groups.starts)
 
 

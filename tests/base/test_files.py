@@ -67,10 +67,10 @@ WITHOUT_FLOCK = """if True:
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     fcntl.flock, socket.gethostname = refuse, lambda: sys.argv[2]
-    from ocularshards import locks
+    from ocularshards.base import files
 
-    locks._LEASE_SECONDS = 2.0
-    with locks.locked(Path(sys.argv[1], "lock"), "It is busy."):
+    files._LEASE_SECONDS = 2.0
+    with files.locked(Path(sys.argv[1], "lock"), "It is busy."):
         Path(sys.argv[1], sys.argv[2]).touch()
         time.sleep(float(sys.argv[3]))
 """

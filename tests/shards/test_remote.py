@@ -38,6 +38,8 @@ def bucket(train_set, monkeypatch):
     files.mkdir("bucket")
     files.put(f"{train_set}/", "bucket/set/", recursive=True)
     yield files
+    # Its buckets outlive the server.
+    files.rm("bucket", recursive=True)
     server.stop()
 
 

@@ -5,7 +5,7 @@
   on a free one. `max_pre_download` is left alone, as LitData raises it to 32 chunks itself.
 - It has no shuffle buffer: it shuffles the chunks, and here the whole of each. That needs `batch_decode=0`, or it reads
   256 samples for each one that it gives.
-- There is a worker for each core when decoding. Without decoding there is none, which is faster.
+- There is a forked worker for each core when decoding. Without decoding there is none, which is faster.
 """
 
 import os
@@ -36,6 +36,7 @@ def read(job: Job) -> Iterator[Batch]:
         batch_size=job.batch_size,
         num_workers=job.cores if job.size else 0,
         collate_fn=partial(collate, size=job.size),
+        multiprocessing_context="fork" if job.size else None,
     )
     yield from finished(loader, job.size)
 
