@@ -1,7 +1,7 @@
 """A rank's batches as stored JPEGs, before any decoding. It needs no torch."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Buffer, Generator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import count, tee
 
@@ -67,7 +67,7 @@ class JpegBatches:
     def __len__(self) -> int:
         return self.order.steps_per_epoch
 
-    def __iter__(self) -> Generator[tuple[list[bytes], NDArray[np.integer]]]:
+    def __iter__(self) -> Generator[tuple[Sequence[Buffer], NDArray[np.integer]]]:
         layout = self.sets.layout
         reader = random_reader(layout) if self.window == WHOLE_SET else StreamReader(layout, self.held_out)
         announced, given = tee(self.order.crops(step, self.share) for step in count(self.step))
@@ -125,9 +125,7 @@ class WindowSizing:
             fitting = DEPENDABLE_SHARE * (room - self._table_bytes()) / self.layout.largest_fetch() / window
             blocks = min(blocks, fitting - 1)
         # A small set is not fetched whole for a few steps.
-        steps = min(
-            blocks * self._steps_per_block(window), self.crops / self.batch_size / 8, _MOST_CROPS_AHEAD / share
-        )
+        steps = min(blocks * self._steps_per_block(window), self.crops / self.batch_size / 8, _MOST_CROPS_AHEAD / share)
         return max(1, int(steps))
 
     def _candidates(self) -> list[int]:

@@ -1,6 +1,6 @@
 """Batches of a set as torch tensors, through DALI."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Buffer, Generator, Iterator, Sequence
 from dataclasses import fields
 from itertools import islice
 from typing import Any
@@ -28,7 +28,7 @@ from ocularshards.shards.read import PickingReader, Rows
 from ocularshards.shards.shardset import MEAN, STD, Data, SetUnion
 
 # A batch's JPEGs, their labels, and the arguments of their augmentation.
-Inputs = tuple[list[bytes], NDArray[np.integer], dict[str, NDArray[Any]]]
+Inputs = tuple[Sequence[Buffer], NDArray[np.integer], dict[str, NDArray[Any]]]
 
 
 def empty_batch(crops: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -209,7 +209,7 @@ class SequentialLoader:
             crops = (crop for places, jpegs in reader.scan(rows) for crop in zip(jpegs, places, strict=True))
             for count in self._counts:
                 jpegs, places = zip(*islice(crops, count), strict=True)
-                yield list(jpegs), labels[list(places)], {}
+                yield jpegs, labels[list(places)], {}
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for crops in self._counts:

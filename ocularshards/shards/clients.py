@@ -167,6 +167,9 @@ class _Fsspec:
 class Client:
     """The one of the two clients that can serve a URL in this process."""
 
+    _client: _Obstore | _Fsspec
+    _process: int
+
     def __init__(self, url: str):
         self._url = url
         self._connect()
@@ -201,7 +204,7 @@ class Client:
             # fsspec either can do without what is lacking, or says what that is.
             with suppress(Exception):
                 client = _Obstore(self._url)
-        self._client: _Obstore | _Fsspec = client or _Fsspec(self._url)
+        self._client = client or _Fsspec(self._url)
         self._process = os.getpid()
 
 

@@ -158,7 +158,7 @@ class _StoredManifest(Manifest, frozen=True):
 def pushed_manifest(manifest: Manifest, frames: dict[str, Frames]) -> bytes:
     """Return the manifest of a pushed copy. It is not indented, because a large set has a million numbers in it."""
     added = {"format_version": PUSHED_VERSION, "set_format_version": manifest.format_version, "frames": frames}
-    return msgspec.json.encode(_StoredManifest(**msgspec.structs.asdict(manifest) | added)) + b"\n"
+    return msgspec.json.encode(msgspec.to_builtins(manifest) | added) + b"\n"
 
 
 def parse_manifest(text: bytes, where: object) -> tuple[Manifest, dict[str, Frames]]:

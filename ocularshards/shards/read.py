@@ -9,7 +9,7 @@ import os
 import sys
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Buffer, Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -76,6 +76,7 @@ class Groups:
         sizes = list(map_ahead(lambda part: np.bincount(blocks[part], minlength=count).astype(np.int32), parts))
         np.cumsum(sum(sizes, starts[1:]), out=starts[1:])
 
+        # The labels of a set mostly ascend already.
         if all((blocks[part.start + 1 : part.stop + 1] >= blocks[:-1][part]).all() for part in parts):
             for part in parts:
                 members[part] = np.arange(part.start, part.stop, dtype=np.int32)
@@ -200,13 +201,13 @@ class Layout:
             shards = first_shard + np.asarray(pc.index_in(names.dictionary, all_names))
             codes = np.asarray(names.indices).astype(np.intp)
             # Floats give the whole part of this quotient exactly, and divide several times as fast.
-            blocks = (offsets * self._block_counts[shards].take(codes) / self._shard_sizes[shards].take(codes)).astype(
-                int
-            )
-            blocks += self.first_blocks[shards].take(codes)
+            places = offsets * self._block_counts[shards].take(codes) / self._shard_sizes[shards].take(codes)
+            blocks = places.astype(np.intp) + self.first_blocks[shards].take(codes)
             for column, values in zip(columns, (blocks, offsets, table["size"], table["checksum"]), strict=True):
                 column[first:][rows] = values
-            return blocks, offsets
+            # Few are left for the one thread that lowers the starts.
+            lower = np.flatnonzero(offsets < starts.take(blocks))
+            return blocks[lower], offsets[lower]
 
         first_row = first_shard = 0
         for store in self.stores:
@@ -217,18 +218,18 @@ class Layout:
             first_row, first_shard = first_row + store.manifest.counts.crops, first_shard + len(all_names)
 
 
-class Reader[T]:
+class Reader[T, Jpeg: Buffer]:
     """The base of the three below, which differ in what they fetch of a block, and for how long they keep it."""
 
     def __init__(self, layout: Layout):
         self._layout = layout
         self._threads = max(store.threads for store in layout.stores)
 
-    def batches(self, batches: Iterable[Rows], ahead: int) -> Generator[list[bytes]]:
+    def batches(self, batches: Iterable[Rows], ahead: int) -> Generator[list[Jpeg | bytes]]:
         """Yield the stored JPEGs of each batch of rows. What the next `ahead` batches need is fetched meanwhile."""
         pool, waiting = Background(self._threads), deque[tuple[Crops, dict[int, tuple[Callable[[], T], Future[T]]]]]()
 
-        def next_batch() -> list[bytes]:
+        def next_batch() -> list[Jpeg | bytes]:
             crops, fetches = waiting.popleft()
             return self._checked(crops, self._collect(crops, {at: _result(*each) for at, each in fetches.items()}))
 
@@ -246,7 +247,7 @@ class Reader[T]:
                 for _, future in fetches.values():
                     future.cancel()
 
-    def read(self, rows: Rows) -> list[bytes]:
+    def read(self, rows: Rows) -> list[Jpeg | bytes]:
         """Return the stored JPEGs of one batch."""
         (jpegs,) = self.batches([rows], 0)
         return jpegs
@@ -255,19 +256,19 @@ class Reader[T]:
         """Return by block the fetches that a coming batch needs."""
         raise NotImplementedError
 
-    def _collect(self, crops: Crops, fetched: dict[int, T]) -> list[bytes]:
+    def _collect(self, crops: Crops, fetched: dict[int, T]) -> list[Jpeg]:
         """Return the batch's JPEGs unchecked, given the results of its fetches."""
         raise NotImplementedError
 
     def _forget(self, block: int) -> None:
         """Drop what is known of a block that has given wrong bytes."""
 
-    def _checked(self, crops: Crops, jpegs: list[bytes]) -> list[bytes]:
+    def _checked(self, crops: Crops, jpegs: list[Jpeg]) -> list[Jpeg | bytes]:
         if list(map(xxh3_64_intdigest, jpegs)) == crops.checksums:
-            return jpegs
+            return [*jpegs]
         return [self._mended(*crop) for crop in zip(jpegs, *crops, strict=True)]
 
-    def _mended(self, jpeg: bytes, number: int, offset: int, size: int, checksum: int) -> bytes:
+    def _mended(self, jpeg: Jpeg, number: int, offset: int, size: int, checksum: int) -> Jpeg | bytes:
         """Return a crop, read again after wrong bytes, a failed read, or an eviction."""
         if xxh3_64_intdigest(jpeg) == checksum:
             return jpeg
@@ -277,8 +278,8 @@ class Reader[T]:
         for attempt in range(store.reads_until_damaged + 1):
             pause_before(attempt - 1)
             store.locate(block)
-            if xxh3_64_intdigest(jpeg := store.pick(block, [(offset, size)])[0]) == checksum:
-                return jpeg
+            if xxh3_64_intdigest(again := store.pick(block, [(offset, size)])[0]) == checksum:
+                return again
             store.discard(block)
         store.check_sizes()
         raise OcularshardsError(
@@ -291,18 +292,21 @@ def _result[T](job: Callable[[], T], future: Future[T]) -> T:
     return job() if future.done() and future.exception() else future.result()
 
 
-class StreamReader(Reader[tuple[int, memoryview]]):
+class StreamReader(Reader[tuple[int, memoryview], memoryview]):
     """A reader for an order that keeps to a few blocks at a time. A block is read once, and held until its last crop.
+
+    The JPEGs are views of their blocks.
 
     Args:
         layout: The places of the crops.
         held_out: Rows that `PickingReader.scan` will read much later. Where the blocks will have left the cache by
-            then, their crops are kept as the blocks pass by.
+            then, or are compressed in it, their crops are kept as the blocks pass by.
     """
 
     def __init__(self, layout: Layout, held_out: Rows | None = None):
         super().__init__(layout)
-        self._held_out = None if held_out is None or layout.fits() else (held_out, layout.group(held_out))
+        is_at_hand = layout.fits() and not any(store.is_compressed for store in layout.stores)
+        self._held_out = None if held_out is None or is_at_hand else (held_out, layout.group(held_out))
         # The first offset and the bytes of each block in use, and the last announced batch that needs it.
         self._blocks: dict[int, tuple[int, memoryview]] = {}
         self._last_uses: dict[int, int] = {}
@@ -311,14 +315,14 @@ class StreamReader(Reader[tuple[int, memoryview]]):
     def _announce(self, crops: Crops) -> dict[int, Callable[[], tuple[int, memoryview]]]:
         self._announced += 1
         uses = dict.fromkeys(crops.blocks, self._announced)
-        jobs = {block: partial(self._load, block) for block in uses if block not in self._last_uses}
+        new = [block for block in uses if block not in self._last_uses]
         self._last_uses |= uses
-        return jobs
+        return {block: partial(self._load, block) for block in new}
 
-    def _collect(self, crops: Crops, fetched: dict[int, tuple[int, memoryview]]) -> list[bytes]:
+    def _collect(self, crops: Crops, fetched: dict[int, tuple[int, memoryview]]) -> list[memoryview]:
         self._blocks |= fetched
-        copies = zip(map(self._blocks.__getitem__, crops.blocks), crops.offsets, crops.sizes, strict=True)
-        jpegs = [data[offset - start : offset - start + size] for (start, data), offset, size in copies]
+        places = zip(map(self._blocks.__getitem__, crops.blocks), crops.offsets, crops.sizes, strict=True)
+        jpegs = [data[offset - start : offset - start + size] for (start, data), offset, size in places]
         self._collected += 1
         for block in [block for block in self._blocks if self._last_uses[block] == self._collected]:
             del self._blocks[block], self._last_uses[block]
@@ -334,7 +338,7 @@ class StreamReader(Reader[tuple[int, memoryview]]):
         return block.start, data
 
 
-class PickingReader(Reader[list[bytes]]):
+class PickingReader(Reader[list[bytes], bytes]):
     """A reader that fetches for each batch only that batch's crops, or their block where they are much of it."""
 
     def scan(self, rows: Rows) -> Iterator[tuple[NDArray[np.int32], list[bytes]]]:
@@ -360,7 +364,7 @@ class PickingReader(Reader[list[bytes]]):
         return store.pick(block, spans)
 
 
-class FileReader(Reader[tuple[str, int]]):
+class FileReader(Reader[tuple[str, int], bytes]):
     """A reader for any order that keeps files open: the shards in a folder, or blocks in a cache that holds all."""
 
     def __init__(self, layout: Layout):
@@ -398,7 +402,7 @@ class FileReader(Reader[tuple[str, int]]):
         return store.locate(block)
 
 
-def random_reader(layout: Layout) -> Reader[Any]:
+def random_reader(layout: Layout) -> Reader[Any, bytes]:
     """Return the reader for any order. From a URL it fetches whole blocks if the cache can hold them all."""
     return FileReader(layout) if layout.fits() else PickingReader(layout)
 

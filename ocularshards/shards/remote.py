@@ -9,6 +9,7 @@ from itertools import accumulate, count, groupby, takewhile
 from pathlib import Path
 
 import pyarrow as pa
+from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from ocularshards.base.files import StrPath, home_cache, is_url, local_path
@@ -33,8 +34,8 @@ from ocularshards.shards.store import (
     Storage,
     Store,
     Unreachable,
-    WrongLength,
     pause_before,
+    read_part,
     read_spans,
 )
 
@@ -96,7 +97,7 @@ class RemoteStorage(Storage):
 
 
 class RemoteStore(RemoteStorage, Store):
-    """A set whose blocks are read through the cache. Those of a pushed copy are expanded on their way into it."""
+    """A set whose blocks are read through the cache. Those of a pushed copy stay compressed in it."""
 
     is_remote = True
     threads = 32
@@ -108,6 +109,7 @@ class RemoteStore(RemoteStorage, Store):
         RemoteStorage.__init__(self, url)
         manifest, self._frames = self.read_manifest()
         Store.__init__(self, self.name, manifest)
+        self.is_compressed = bool(self._frames)
 
     def check_sizes(self) -> None:
         """Do nothing: checking would take a request for each file."""
@@ -131,17 +133,31 @@ class RemoteStore(RemoteStorage, Store):
         return self._using_cache(lambda: self.cache.limit)
 
     def locate(self, block: Block) -> tuple[str, int]:
-        return self._using_cache(partial(self._fetch, block, self.extent(block)))[:2]
+        if block.shard.name not in self._frames:
+            return self._using_cache(partial(self._fetch, block, self.extent(block)))[:2]
+        # Reading crops one by one needs the block expanded. That takes the place of its frame.
+        if not (path := self.cache.find(_name_of(block))):
+            path = self._using_cache(partial(self.cache.add, _name_of(block), self.load(block)))
+            self.cache.remove(_name_of(self._frames_of(block)[0]))
+        return path, block.start
 
     def load(self, block: Block) -> memoryview:
-        path, start, data = self._using_cache(partial(self._fetch, block, self.extent(block)))
-        return data or memoryview(_cached(path, [(block.start, block.end - block.start)], start)[0])
+        if block.shard.name not in self._frames:
+            path, start, data = self._using_cache(partial(self._fetch, block, self.extent(block)))
+        elif expanded := self.cache.find(_name_of(block)):
+            path, start, data = expanded, block.start, None
+        else:
+            return self._from_frames(block, self.load)
+        with suppress(OSError):
+            return data or read_part(path, block.start - start, block.end - block.start)
+        # It has been evicted. Readers fetch its crops again.
+        return memoryview(b"")
 
     def pick(self, block: Block, spans: Spans) -> list[bytes]:
         if path := self.cache.find(_kept_name(block, spans)):
             sizes = [size for _, size in spans]
             return _cached(path, list(zip(accumulate(sizes, initial=0), sizes, strict=False)), 0)
-        if not block.is_more_than_needed_for(spans):
+        if not block.is_more_than_needed_for(spans) or (self._frames and not self.cache.find(_name_of(block))):
             return block.cut(self.load(block), spans)
         if not self._frames and not self._sends_whole_shards() and not self._find(block):
             asked = takewhile(lambda _: not self._sent_whole, spans)
@@ -152,11 +168,18 @@ class RemoteStore(RemoteStorage, Store):
         return _cached(path, spans, start)
 
     def keep(self, block: Block, spans: Spans, data: memoryview) -> None:
-        self._using_cache(partial(self.cache.add, _kept_name(block, spans), b"".join(block.cut(data, spans))))
+        if not self.cache.find(name := _kept_name(block, spans)):
+            self._using_cache(partial(self.cache.add, name, b"".join(block.cut(data, spans))))
 
     def discard(self, block: Block) -> None:
-        for each in (block, _whole(block.shard)):
+        for each in (block, self._frames_of(block)[0]) if self._frames else [block]:
             self.cache.remove(_name_of(each))
+            self.cache.remove(_name_of_whole(each.shard))
+
+    def read(self, file: File, start: int, end: int) -> memoryview:
+        if isinstance(file, Shard) and file.name in self._frames:
+            return self._from_frames(Block(file, start, end), lambda frames: self.read(*frames))
+        return super().read(file, start, end)
 
     def _open_table(self, file: File) -> pa.NativeFile:
         name = file.sha256[:24] + ".parquet"
@@ -179,7 +202,7 @@ class RemoteStore(RemoteStorage, Store):
     def _sends_whole_shards(self) -> bool:
         """Return whether to expect that, as of a simple web server. Before any answer, one byte is asked for."""
         if self._sent_whole is None:
-            smallest = min(self.manifest.shards, key=lambda shard: shard.size)
+            smallest = self._stored(min(self.manifest.shards, key=lambda shard: shard.size))
             self._using_cache(partial(self._fetch, Block(smallest, 0, 1), _whole(smallest)))
         return bool(self._sent_whole)
 
@@ -192,17 +215,17 @@ class RemoteStore(RemoteStorage, Store):
             if found := self._find(block):
                 return *found, None
             data = self._request(*block, extent.end - extent.start)
-            sent = block if len(data) == block.end - block.start else _whole(block.shard)
-            self._sent_whole = self._sent_whole or sent is not block
-            return self.cache.add(_name_of(sent), data), sent.start, data if sent is block else None
+            if len(data) > block.end - block.start:
+                return self.cache.add(_name_of_whole(block.shard), data), 0, None
+            self._sent_whole = bool(self._sent_whole)
+            return self.cache.add(_name_of(block), data), block.start, data
 
     def _find(self, block: Block) -> tuple[str, int] | None:
         """Return the block's file in the cache, or that of its shard, and note which of them the server has sent."""
         if path := self.cache.find(_name_of(block)):
-            if self._sent_whole is None:
-                self._sent_whole = False
+            self._sent_whole = bool(self._sent_whole)
             return path, block.start
-        if path := self.cache.find(_name_of(_whole(block.shard))):
+        if path := self.cache.find(_name_of_whole(block.shard)):
             self._sent_whole = True
             return path, 0
         return None
@@ -218,29 +241,26 @@ class RemoteStore(RemoteStorage, Store):
             f"Cannot write to the cache {self.cache.folder}: {cause}. Make room there, or name another with --cache."
         )
 
-    def _stored_name(self, file: File) -> str:
-        return file.name + COMPRESSED if file.name in self._frames else file.name
+    def _stored[T: File](self, file: T) -> T:
+        frames = self._frames.get(file.name)
+        return replace(file, name=file.name + COMPRESSED, size=frames.compressed[-1]) if frames else file
 
     def _read_once(self, file: File, start: int, end: int, seconds: float) -> memoryview:
-        if file.name in self._frames:
-            data = self._read_frames(file, start, end, seconds)
-        else:
-            data = self._get(file.name, None if end - start == file.size else (start, end), seconds)
+        data = self._get(file.name, None if end - start == file.size else (start, end), seconds)
         if isinstance(file, Shard) and end - start < len(data) == file.size:
             self._sent_whole = True
         return data
 
-    def _read_frames(self, file: File, start: int, end: int, seconds: float) -> memoryview:
-        """Return those bytes of a pushed shard's tar, or all of it if the server sends more than their frames."""
-        tar, compressed = self._frames[file.name].tar, self._frames[file.name].compressed
-        first, last = bisect_right(tar, start) - 1, bisect_left(tar, end)
-        span = None if end - start == file.size else (compressed[first], compressed[last])
-        data = self._get(self._stored_name(file), span, seconds)
-        if len(data) == compressed[last] - compressed[first]:
-            return _expanded(data, tar[last] - tar[first])[start - tar[first] : end - tar[first]]
-        if len(data) == compressed[-1]:
-            return _expanded(data, file.size)
-        raise WrongLength
+    def _frames_of(self, block: Block) -> tuple[Block, range]:
+        """Return the frames that hold a part of a pushed shard, and the offsets in the tar that they expand to."""
+        frames = self._frames[block.shard.name]
+        first, last = bisect_right(frames.tar, block.start) - 1, bisect_left(frames.tar, block.end)
+        compressed = Block(self._stored(block.shard), frames.compressed[first], frames.compressed[last])
+        return compressed, range(frames.tar[first], frames.tar[last])
+
+    def _from_frames(self, block: Block, get: Callable[[Block], memoryview]) -> memoryview:
+        compressed, offsets = self._frames_of(block)
+        return _expanded(get(compressed), len(offsets))[block.start - offsets.start : block.end - offsets.start]
 
     def _chunk_starts(self, file: File) -> Iterable[int]:
         if file.name not in self._frames:
@@ -249,8 +269,9 @@ class RemoteStore(RemoteStorage, Store):
 
     def _chunks(self, file: File, threads: int) -> Iterator[memoryview]:
         """Ask for one byte of a large file first, so that a server that sends all of it does so only once."""
-        if self._is_http and file.size > CHUNK_BYTES and len(data := self._request(file, 0, 1, file.size)) > 1:
-            return iter([data])
+        stored = self._stored(file)
+        if self._is_http and file.size > CHUNK_BYTES and len(data := self._request(stored, 0, 1, stored.size)) > 1:
+            return iter([data if stored is file else _expanded(data, file.size)])
         return super()._chunks(file, threads)
 
     def _ends_by_itself(self) -> bool:
@@ -277,7 +298,11 @@ def _whole(shard: Shard) -> Block:
 
 
 def _name_of(block: Block) -> str:
-    return f"{block.shard.sha256[:24]}-{block.start}-{block.end}"
+    return f"{_name_of_whole(block.shard)}-{block.start}-{block.end}"
+
+
+def _name_of_whole(shard: Shard) -> str:
+    return shard.sha256[:24] + COMPRESSED * shard.name.endswith(COMPRESSED)
 
 
 def _kept_name(block: Block, spans: Spans) -> str:

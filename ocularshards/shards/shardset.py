@@ -137,7 +137,7 @@ class ShardSet:
         return Layout([self.store])
 
     @cached_property
-    def _random_reader(self) -> Reader[Any]:
+    def _random_reader(self) -> Reader[Any, bytes]:
         return random_reader(self.layout)
 
     def _open(self, table: str) -> pa.NativeFile:

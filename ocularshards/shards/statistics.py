@@ -68,9 +68,9 @@ def photos_of(sets: SetUnion, *parts: Rows) -> NDArray[np.uint64]:
 
 def sample_of(checksums: NDArray[np.uint64], earlier: bytes = b"") -> bytes:
     """Return the sample of these photos together with those of an `earlier` sample."""
-    if len(checksums) > 8 * SIZE:
-        # Sorting them all would take seconds. Each photo is there at most twice, but for copies.
-        least = checksums[checksums < np.uint64(2**64 * 8 * SIZE // len(checksums))]
+    if len(checksums) > 2 * SIZE:
+        # Sorting them all would take seconds. These are enough, unless many photos are copies.
+        least = checksums[checksums < np.uint64(2**64 * 2 * SIZE // len(checksums))]
         checksums = least if len(np.unique(least)) >= SIZE else checksums
     return np.union1d(checksums, np.frombuffer(earlier, "<u8"))[:SIZE].astype("<u8").tobytes()
 

@@ -118,7 +118,7 @@ class Storage:
 class Store(Storage):
     """The files of a set in a folder."""
 
-    is_remote = False
+    is_remote = is_compressed = False
     # How many blocks are read at once.
     threads = 4
 
@@ -128,7 +128,7 @@ class Store(Storage):
         self._checked_tables: set[str] = set()
 
     def where(self, file: File) -> str:
-        return os.path.join(self.name, self._stored_name(file))  # noqa: PTH118 (Path would spoil a URL)
+        return os.path.join(self.name, self._stored(file).name)  # noqa: PTH118 (Path would spoil a URL)
 
     def check_sizes(self) -> None:
         """Refuse a set with a file that is missing or cut short."""
@@ -188,15 +188,17 @@ class Store(Storage):
             if target:
                 target.seek(0)
             for chunk in self._chunks(file, threads):
-                digest.update(chunk)
+                hashing = (run_here if threads == 1 else Background(1).submit)(partial(digest.update, chunk))
                 if target:
                     target.write(chunk)
+                hashing.result()
             if digest.hexdigest() == file.sha256:
                 return
         raise OcularshardsError(f"{self.where(file)} is damaged: its checksum is not the manifest's.")
 
-    def _stored_name(self, file: File) -> str:
-        return file.name
+    def _stored[T: File](self, file: T) -> T:
+        """Return the name and size of what is stored in a file's place."""
+        return file
 
     def _request(self, file: File, start: int, end: int, most: int) -> memoryview:
         """Return those bytes, or the whole file if a server sends that. An attempt gets the time for `most` bytes."""
@@ -207,7 +209,7 @@ class Store(Storage):
                 raise WrongLength
             return data
 
-        return self.retrying(self._stored_name(file), attempt, most)
+        return self.retrying(file.name, attempt, most)
 
     def _chunk_starts(self, file: File) -> Iterable[int]:
         return range(0, file.size, CHUNK_BYTES)
@@ -221,9 +223,7 @@ class Store(Storage):
         yield from (chunk.result() for chunk in reading)
 
     def _read_once(self, file: File, start: int, end: int, seconds: float) -> memoryview:
-        with Path(self.where(file)).open("rb") as opened:
-            opened.seek(start)
-            return memoryview(opened.read(end - start))
+        return read_part(self.where(file), start, end - start)
 
     def _explain(self, error: BaseException) -> tuple[str, bool]:
         if isinstance(error, WrongLength):
@@ -236,6 +236,14 @@ class Store(Storage):
         # A mount that has dropped has no manifest either.
         is_mounted = os.path.exists(f"{self.name}/{MANIFEST}")  # noqa: PTH110
         return str(error.strerror), is_mounted and isinstance(error, FileNotFoundError | PermissionError)
+
+
+def read_part(path: str, start: int, size: int) -> memoryview:
+    """Return a large part of a file, in memory that Arrow uses again. New pages would cost more than the read."""
+    data = memoryview(pa.allocate_buffer(size)).cast("B")
+    with Path(path).open("rb") as file:
+        file.seek(start)
+        return data[: file.readinto(data)]
 
 
 def read_spans(path: str, spans: Spans, start: int = 0) -> list[bytes]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from ocularshards.base.files import StrPath
 from ocularshards.base.memory import Allocate, shared_arrays
 from ocularshards.base.progress import log
-from ocularshards.base.threads import map_ahead
+from ocularshards.base.threads import Background, map_ahead
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import TrainOptions
 from ocularshards.shards.format import FOLDS, OPEN_WORLD
@@ -51,7 +51,10 @@ class TrainingData:
 
     def parts(self, config: RunConfig, device: torch.device) -> tuple[Split, Tensor | None]:
         """Return the split, with the labels that the loader gives, and the teacher's table."""
+        # Neither keeps all cores busy by itself.
+        layout = Background(1).submit(lambda: self.sets.layout)
         parts = split(self.labelled, config)
+        layout.result()
         if shared := sum(len(each.identities) for each in self.labelled.sets) - len(self.labelled.identities):
             log.info("%s identities are in more than one set of the same name, and count once.", f"{shared:,}")
         if not self._teachers:

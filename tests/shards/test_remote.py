@@ -208,6 +208,8 @@ def test_no_failure_shows_a_urls_secrets(train_set, tmp_path, monkeypatch, caplo
 
 
 def test_a_missing_s3_driver_is_named_with_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "s3fs", None)
+    # Both come with the extra. Without them no client is made, so nothing is asked of AWS.
+    for name in ("s3fs", "botocore.configprovider", "botocore.session"):
+        monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.setattr(sys.modules[fsspec.get_filesystem_class.__module__], "registry", {})
     assert 'pip install "ocularshards[s3]"' in cli("info", "s3://bucket/set", fails=True)
