@@ -19,7 +19,7 @@ log.addFilter(_without_secrets)
 
 
 class Progress:
-    """Counts finished work, and shows its rate and the time left."""
+    """A count of finished work, which shows its rate and the time left."""
 
     def __init__(self, title: str, total: int | None, unit: str, *, done: int = 0, seconds_per_line: float = 15):
         self._title, self._total, self._unit = title, total, f" {unit}"

@@ -1,4 +1,4 @@
-"""Work in threads."""
+"""Threads that work ahead of their caller, or in the background."""
 
 import threading
 from collections import deque
@@ -17,7 +17,7 @@ def usable_cores() -> int:
 
 
 def map_ahead[T, R](function: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Iterator[R]:
-    """Yield as `map` does, and make the next few results meanwhile. Default: a thread a core, and at most eight."""
+    """Yield as `map` does, and make the next few results meanwhile. By default each core, up to 8, has a thread."""
     threads = threads or min(8, usable_cores())
     if threads == 1:
         yield from map(function, items)
@@ -33,7 +33,7 @@ def map_ahead[T, R](function: Callable[[T], R], items: Iterable[T], threads: int
 
 
 class Background:
-    """Runs jobs in the order given, on up to `threads` threads. Those end when there is nothing to do.
+    """A pool that runs jobs in the order given, on up to `threads` threads. Those end when there is nothing to do.
 
     They never keep the process alive: storage that hangs must not hold up its end.
     """

@@ -1,1 +1,1 @@
-"""From a set to batches: the order, the augmentation and the DALI pipeline."""
+"""The order, the augmentation and the DALI pipeline, which turn a set into batches."""

@@ -115,5 +115,5 @@ class Augmentation(Record, frozen=True):
 
 
 def _signed(uniform: Floats) -> Floats:
-    """Map from [0, 1) to [−1, 1)."""
+    """Map draws from [0, 1) to [−1, 1)."""
     return 2 * uniform - 1

@@ -184,9 +184,9 @@ def _augmented(batches: JpegBatches, first: int, augmentation: Augmentation | No
 
 
 class SequentialLoader:
-    """Each of `rows` exactly once, unchanged, however often it is iterated to its end. The last batch may be short.
+    """A loader that gives each of `rows` exactly once, unchanged, however often it is iterated to its end.
 
-    The crops come in the order of their blocks.
+    The crops come in the order of their blocks, and the last batch may be short.
     """
 
     def __init__(

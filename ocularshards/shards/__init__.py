@@ -1,1 +1,1 @@
-"""The shard format: write it, open it, verify it."""
+"""The code that writes, pushes, reads and verifies sets of shards."""

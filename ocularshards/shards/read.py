@@ -1,4 +1,4 @@
-"""Reading crops by blocks, from a folder or a URL. Threads fetch them ahead, check them, and fetch wrong ones again.
+"""The readers of crops, which fetch blocks ahead from a folder or a URL, check each crop, and mend wrong ones.
 
 A shard is cut into blocks of about `BLOCK_CROPS` neighbouring crops. Faces were dealt to shards, and placed in them, at
 random. So each block is a random sample of its set, and one read of a megabyte or two fetches it.

@@ -231,7 +231,7 @@ class RemoteStore(RemoteStorage, Store):
         return None
 
     def _using_cache[T](self, action: Callable[[], T]) -> T:
-        """Try three times. The cache may be emptied meanwhile, and after a failure it measures the disk again."""
+        """Try an action three times. The cache may be emptied meanwhile, and a failure has it measure its disk."""
         for _ in range(3):
             try:
                 return action()

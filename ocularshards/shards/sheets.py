@@ -1,4 +1,4 @@
-"""Contact sheets."""
+"""Contact sheets, which show a set's crops side by side in one picture."""
 
 from collections.abc import Sequence
 from itertools import count

@@ -26,12 +26,12 @@ def shard_name(number: int) -> str:
 
 
 def sample_key(row: int, side: str) -> str:
-    """Short and without dots, which WebDataset's readers take for the start of the extension."""
+    """Return a short key without dots, which WebDataset's readers take for the start of the extension."""
     return f"{row:09d}{side[0]}"
 
 
 def write_shard(path: Path, samples: Sequence[Sample], scratch: Path) -> tuple[Shard, list[int]]:
-    """Publish the tar and its index, not yet synced. Returns their record, and where each JPEG starts."""
+    """Publish the tar and its index, not yet synced. Return their record, and where each JPEG starts."""
     parts, offsets, lines, position = [], [], [f"v1.2 {len(samples)}"], 0
     for sample in samples:
         entries = []
@@ -48,7 +48,7 @@ def write_shard(path: Path, samples: Sequence[Sample], scratch: Path) -> tuple[S
 
 
 def _header(name: bytes, size: int) -> bytes:
-    """Packed directly, because `tarfile` takes a quarter as long for a face's four headers as cropping it does."""
+    """Pack a file's header. For a face's four, `tarfile` would take a quarter as long as cropping it does."""
     octal = b"%011o\0" % size
     checksum = b"%06o\0 " % (_FIXED_SUM + sum(name) + sum(octal))
     return b"".join((name.ljust(100, b"\0"), _OWNER, octal, _TIME, checksum, _REST))

@@ -1,4 +1,4 @@
-"""Getting ready for nodes that have no network."""
+"""The download of what nodes without a network will need."""
 
 from collections.abc import Sequence
 from pathlib import Path
