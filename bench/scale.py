@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from ocularshards.shards.write import Sample, shard_name, write_shard
 from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for
 from ocularshards.tables.text import constant
+from ocularshards.training.records import RUN
 
 # The build is stopped where its plan is whole and its first task would start.
 _PLAN = (
@@ -141,10 +143,11 @@ def linked_set(folder: Path, crops: int) -> Path:
 def first_step(folder: Path, crops: int) -> str:
     """From a URL, with an empty cache. The command ends with its first checkpoint."""
     options = ("--net", "squeezenet", "--batch-size", 48, "--max-steps", 1, "--cache", folder / "cache")
-    data = linked_set(folder, crops).as_uri()
-    return measured(
-        "-m", "ocularshards", "train", "--data", data, "--out", folder / "run", "--recipe", "paper", *options
-    )
+    data, run = linked_set(folder, crops).as_uri(), folder / "run"
+    started = time.time()
+    figures = measured("-m", "ocularshards", "train", "--data", data, "--out", run, "--recipe", "paper", *options)
+    # That file is written just before the first step.
+    return f"training after {(run / RUN).stat().st_mtime - started:.1f} s; in all {figures}"
 
 
 def order_alone(folder: Path) -> str:
