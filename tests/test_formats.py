@@ -15,15 +15,15 @@ from ocularshards import ShardSet, TrainOptions, train, verify
 from ocularshards.training.records import read_checkpoint
 
 STORED = Path(__file__).parent / "formats" / "1"
-# Each format's set, model and checkpoint. Both runs are on the set of format 1.
-FORMATS = pytest.mark.parametrize("stored", [STORED, STORED.with_name("2")], ids=["1", "2"])
+# Each format's model and checkpoint. All runs are on the set of format 1. Sets have no format 3.
+FORMATS = pytest.mark.parametrize("stored", [STORED.with_name(name) for name in "123"], ids=list("123"))
 
 
 def expected(stored):
     return json.loads((stored / "expected.json").read_text())
 
 
-@FORMATS
+@pytest.mark.parametrize("stored", [STORED.with_name(name) for name in "12"], ids=list("12"))
 def test_a_set_gives_what_it_gave(stored):
     assert verify(stored / "set").checksum == expected(stored)["checksum"]
     assert [label for _, label in ShardSet(stored / "set")] == expected(stored)["labels"]

@@ -9,14 +9,18 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
+from ocularshards.kernels.tiles import EARLY_LAUNCH
+
+_EARLY_LAUNCH = tl.constexpr(EARLY_LAUNCH)
+
 
 @triton.jit
 def wait_for_inputs():
     """Wait until the kernel before this one has finished, and let the next one be launched. Every kernel begins so.
 
-    From Hopper on, a kernel is launched while the one before it still runs, which hides the time of its launch.
+    With `EARLY_LAUNCH`, from Hopper on, a kernel is launched while the one before it still runs.
     """
-    if cuda_capability_geq(9):
+    if _EARLY_LAUNCH and cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()
 

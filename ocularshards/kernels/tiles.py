@@ -8,6 +8,7 @@ The sizes are the kernel's own constants, Triton's options such as `num_warps`, 
 """
 
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -20,6 +21,8 @@ import torch
 from ocularshards.base.files import home_cache, publish
 from ocularshards.errors import OcularshardsError
 
+# Programmatic dependent launch may hide the time between kernels. It is off until a card has shown a gain.
+EARLY_LAUNCH = os.environ.get("OCULARSHARDS_EARLY_LAUNCH") == "1"
 Tiles = Mapping[str, int]
 Grid = Callable[[Tiles], tuple[int, ...]]
 # Measured on an H100. They may not fit another chip's shared memory.
@@ -124,8 +127,8 @@ def kernel_options(sizes: Tiles) -> dict[str, int]:
 
 @cache
 def _launches_early() -> bool:
-    """Return whether the card has programmatic dependent launch, for which `wait_for_inputs` stands in each kernel."""
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+    """Return whether kernels use programmatic dependent launch, for which `wait_for_inputs` stands in each."""
+    return EARLY_LAUNCH and torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
 
 
 def shrink(sizes: Tiles) -> Tiles | None:

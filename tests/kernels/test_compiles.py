@@ -9,6 +9,7 @@ import os
 import random
 import re
 import subprocess
+import sys
 import tempfile
 import warnings
 from contextlib import redirect_stdout
@@ -21,6 +22,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from support import ROOT, run
 from triton.backends.compiler import GPUTarget
 
 from ocularshards.kernels import dense, launching, networks, tiles
@@ -190,3 +192,11 @@ def test_a_warning_of_tritons_or_of_the_assemblers_is_found():
     (fault,) = faults(Build(_deprecated, {"x": torch.empty(1, device="meta")} | tiles.kernel_options({})), 89)
     assert fault.startswith("warns") and "non-boolean" in fault
     assert faults(changed("norm_coefficients", maxnreg=8), 89)[0].startswith("warns: ptxas")
+
+
+@pytest.mark.parametrize("early", ["0", "1"])
+def test_kernels_wait_for_each_other_only_where_they_are_launched_early(early):
+    script = "from kernels.test_compiles import *; print(compiled(shapes('norm_statistics', 89)[0], 90).asm['ptx'])"
+    paths = os.pathsep.join(map(str, (ROOT, ROOT / "tests")))
+    ptx = run(sys.executable, "-c", script, env=os.environ | {"OCULARSHARDS_EARLY_LAUNCH": early, "PYTHONPATH": paths})
+    assert ("griddepcontrol.wait" in ptx) == (early == "1")
