@@ -1,5 +1,6 @@
 """The fast way through a JPEG: read its header, and decode no more rows and no more detail than a crop needs."""
 
+import math
 import re
 import struct
 from typing import NamedTuple
@@ -77,7 +78,9 @@ def decode(data: bytes, header: Header, shrink: int, rows: int) -> Pixels | None
     if header.height_offset is not None and not unusual:
         height = min(height, max(shrink, -(-rows // shrink) * shrink))
         source[header.height_offset : header.height_offset + 2] = height.to_bytes(2)
-    pixels = np.empty((-(-height // shrink), -(-header.width // shrink), 4), np.uint8)
+    shape = -(-height // shrink), -(-header.width // shrink), 4
+    # libjpeg writes aligned rows past the processor's caches, and the warp would wait for them. So none is aligned.
+    pixels = np.empty(math.prod(shape) + 1, np.uint8)[1:].reshape(shape)
     try:
         # Smoothing the colour planes would be lost on crops, which store colour at half size again.
         decoded: Pixels = simplejpeg.decode_jpeg(

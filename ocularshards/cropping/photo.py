@@ -77,9 +77,7 @@ class Photo:
         """Return what `warp` does, in steps that all the photos of a group take together."""
         warp = self._plan(view, width, height, exact)
         await next_step()
-        pixels = self._pixels(warp.shrink, warp.rows)
-        await next_step()
-        warped = self._resample(pixels, warp)
+        warped = self._resample(self._pixels(warp.shrink, warp.rows), warp)
         await next_step()
         return warped
 
