@@ -6,11 +6,12 @@ is weak evidence: sunglasses, hair and hard light lower it. Over many faces it i
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import cast
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ocularshards.cropping.geometry import Affine, aligned_view, box_view, eye_strip, face_side
 from ocularshards.cropping.jpeg import Pixels
@@ -28,6 +29,13 @@ def eyes_inside(photo: Photo, landmarks: Sequence[float]) -> bool:
     """Whether the point between the eyes is in the photo. One eye may be just past the edge."""
     x1, y1, x2, y2 = landmarks[:4]
     return 0 <= (x1 + x2) / 2 < photo.width and 0 <= (y1 + y2) / 2 < photo.height
+
+
+def eyes_well_inside(photo: Photo, eyes: ArrayLike, margin: float) -> NDArray[np.bool_]:
+    """Return whether both eyes, or those of each row, lie further inside the photo than `margin` eye distances."""
+    points = np.asarray(eyes)
+    distances = np.linalg.norm(points[..., 2:] - points[..., :2], axis=-1)
+    return np.asarray(np.minimum(points, (photo.width, photo.height) * 2 - points).min(axis=-1) > margin * distances)
 
 
 async def cut_eyes(photo: Photo, landmarks: Sequence[float], size: int, spacing: int) -> dict[str, Pixels]:
@@ -64,15 +72,20 @@ async def resize_eye(photo: Photo, side: str, size: int) -> dict[str, Pixels]:
 
 # The patch in pixels: its size, the eye distance, and the row of the eyes. Each pixel is the mean of 3 × 3 samples.
 _WIDTH, _HEIGHT, _SPACING, _ROW, _SAMPLES = 24, 16, 12, 5.5, 3
-_INNER = np.s_[1:13, 2:22]
+_INNER = np.s_[..., 1:13, 2:22]
+# A Gaussian blur of a patch, as a matrix for each direction.
+_BLUR_DOWN, _BLUR_ALONG = (
+    cv2.GaussianBlur(np.eye(side, dtype=np.float32), (1, 17), 2, borderType=cv2.BORDER_REPLICATE)
+    for side in (_HEIGHT, _WIDTH)
+)
 # Detail that is weaker than this, as a share of the brightness, counts as none.
 _FLAT = 0.015
 
 
-def _detail(values: NDArray[np.floating]) -> NDArray[np.floating]:
-    """Without the slow changes that uneven light makes."""
-    inner = (values - cv2.GaussianBlur(values, (0, 0), 2, borderType=cv2.BORDER_REPLICATE))[_INNER]
-    detail: NDArray[np.floating] = inner - inner.mean()
+def _detail(patches: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Return a patch, or each of several, without the slow changes that uneven light makes."""
+    inner = (patches - _BLUR_DOWN @ patches @ _BLUR_ALONG.T)[_INNER]
+    detail: NDArray[np.floating] = inner - inner.mean(axis=(-2, -1), keepdims=True)
     return detail
 
 
@@ -93,18 +106,25 @@ _TEMPLATE = _template()
 
 
 def eye_pattern(photo: Photo, landmarks: Sequence[float]) -> float | None:
-    """About 0.6 on eyes, and about 0 elsewhere. None where the pixels are flat, smooth or mere noise."""
-    left, right = complex(*landmarks[:2]), complex(*landmarks[2:4])
-    step = (right - left) / (_SPACING * _SAMPLES)
-    origin = (left + right) / 2 - step * (_SAMPLES * complex(_WIDTH / 2, _ROW + 0.5) - complex(0.5, 0.5))
-    pixels = photo.warp(Affine.similarity(step, origin), _SAMPLES * _WIDTH, _SAMPLES * _HEIGHT, exact=False)
-    grey = cv2.resize(cv2.cvtColor(pixels, cv2.COLOR_RGBA2GRAY), (_WIDTH, _HEIGHT), interpolation=cv2.INTER_AREA)
-    detail = _detail(np.log(grey + np.float32(16)))
-    energy = float(np.vdot(detail, detail))
+    """Return about 0.6 on eyes and about 0 elsewhere, or None where the pixels are flat, smooth or mere noise."""
+    (pattern,) = eye_patterns(photo, [landmarks]).tolist()
+    return None if math.isnan(pattern) else float(pattern)
+
+
+def eye_patterns(photo: Photo, places: Sequence[Sequence[float]]) -> NDArray[np.floating]:
+    """Return `eye_pattern` for each of several pairs of eyes, with NaN in place of None."""
+    patches = np.empty((len(places), _HEIGHT, _WIDTH), np.uint8)
+    for patch, landmarks in zip(patches, places, strict=True):
+        left, right = complex(*landmarks[:2]), complex(*landmarks[2:4])
+        step = (right - left) / (_SPACING * _SAMPLES)
+        origin = (left + right) / 2 - step * (_SAMPLES * complex(_WIDTH / 2, _ROW + 0.5) - complex(0.5, 0.5))
+        pixels = photo.warp(Affine.similarity(step, origin), _SAMPLES * _WIDTH, _SAMPLES * _HEIGHT, exact=False)
+        cv2.resize(cv2.cvtColor(pixels, cv2.COLOR_RGBA2GRAY), (_WIDTH, _HEIGHT), patch, interpolation=cv2.INTER_AREA)
+    detail = _detail(np.log(patches + np.float32(16)))
+    dot = partial(np.einsum, "...ij,...ij")
+    energy = dot(detail, detail)
     # Eyes and brows change quickly from row to row, and slowly along a row.
-    down, along = np.vdot(detail[1:], detail[:-1]), np.vdot(detail[:, 1:], detail[:, :-1])
-    if energy < detail.size * _FLAT**2 or down > 0.7 * energy or along < 0.1 * energy:
-        return None
-    likeness = float(np.vdot(detail, _TEMPLATE)) / math.sqrt(energy)
-    symmetry = float(np.vdot(detail, detail[:, ::-1])) / energy
-    return likeness + 0.4 * symmetry
+    down, along = dot(detail[:, 1:], detail[:, :-1]), dot(detail[..., 1:], detail[..., :-1])
+    energy[(energy < _TEMPLATE.size * _FLAT**2) | (down > 0.7 * energy) | (along < 0.1 * energy)] = np.nan
+    likeness, symmetry = dot(detail, _TEMPLATE) / np.sqrt(energy), dot(detail, detail[..., ::-1]) / energy
+    return np.asarray(likeness + 0.4 * symmetry)

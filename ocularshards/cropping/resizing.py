@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ocularshards.cropping.jpeg import Pixels
 
 # So many new rows are made by one product, from the few old ones that reach them.
-_BAND = 12
+_BAND = 10
 # Sums of bytes times multiples of this are exact in float32, so every machine gets the same pixels.
 _WEIGHT_STEP = 2.0**-14
 

@@ -17,8 +17,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-import fsspec
-
 from ocularshards.base.files import is_url
 from ocularshards.base.progress import log
 from ocularshards.errors import OcularshardsError, without_secrets
@@ -119,6 +117,8 @@ class _Fsspec:
     """A client for any protocol that has a driver, and for a folder."""
 
     def __init__(self, url: str):
+        import fsspec
+
         base, mark, query = url.partition("?") if is_url(url) else (url, "", "")
         self._query = mark + query if is_http(url) else ""
         self._files: Any
@@ -198,6 +198,8 @@ class Client:
         return self.call(request)
 
     def _connect(self) -> None:
+        import fsspec
+
         protocol, client = self._url.partition("://")[0], None
         family = next((names for names in _FAMILIES if protocol in names), None)
         if family and _Obstore.has_threads and not any(map(fsspec.config.conf.get, family)):

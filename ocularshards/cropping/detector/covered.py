@@ -57,13 +57,6 @@ def as_frontal(landmarks: Sequence[float]) -> tuple[float, ...]:
     return (*landmarks[:4], *(value for point in points for value in (point.real, point.imag)))
 
 
-def shows_both_eyes(photo: Photo, landmarks: Sequence[float]) -> bool:
-    """Return whether both eyes lie well inside the photo, whose edge against a drawn face can pass for them."""
-    eyes = np.reshape(landmarks[:4], (2, 2))
-    margin = 0.1 * np.linalg.norm(eyes[1] - eyes[0])
-    return bool((eyes >= margin).all() and (eyes <= np.subtract((photo.width, photo.height), margin)).all())
-
-
 def hides_nose(photo: Photo, landmarks: Sequence[float]) -> bool:
     """Return whether the nose's landmark lies on something of another colour than the skin between the eyes."""
     left, right, nose = np.array(landmarks[:6], np.float64).view(np.complex128).tolist()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ocularshards.cropping.batching import CLOSE_UP, COARSE, FAINTEST, Candidates, FaceNetwork, Shape, View
-from ocularshards.cropping.crops import eye_pattern, eyes_inside
+from ocularshards.cropping.crops import eye_pattern, eye_patterns, eyes_inside, eyes_well_inside
 from ocularshards.cropping.detector import covered
 from ocularshards.cropping.geometry import ROUGH_SHARE, Affine, box_around, screen
 from ocularshards.cropping.photo import Photo
@@ -255,7 +255,8 @@ class _Search:
                 break
         else:
             return None
-        is_pair = covered.shows_both_eyes(self.photo, eyes) and face.score + self._pattern(face) / 2 >= _BOTH_EYES
+        # The photo's edge against a drawn face can pass for eyes.
+        is_pair = eyes_well_inside(self.photo, eyes[:4], 0.1) and face.score + self._pattern(face) / 2 >= _BOTH_EYES
         if not is_pair or abs(face.eye_line) < _LEAST_DISTANCE:
             return None
         for _ in range(2):
@@ -373,16 +374,13 @@ def _fit_at_another_size(photo: Photo, landmarks: Sequence[float], pattern: floa
     # A face that is turned away has little of the pattern where its eyes are.
     if pattern >= _CLEAR_PATTERN or screen(np.array(landmarks), _LEAST_DISTANCE, 0.4):
         return False
-    eyes = np.array(landmarks[:4])
-    distance, reach = math.dist(eyes[:2], eyes[2:]), math.hypot(*(eyes[:2] + eyes[2:]) / 2)
+    x1, y1, x2, y2 = landmarks[:4]
+    distance, reach = math.hypot(x2 - x1, y2 - y1), math.hypot(x1 + x2, y1 + y2) / 2
     # A step moves the eyes by a tenth of their distance. Sizes within three steps would find the same eyes.
     step = max(0.1 * distance / max(reach, distance), 0.01)
     least, most = math.log(10 / distance), math.log(max(photo.width, photo.height) / distance)
-    growths = [growth for growth in np.arange(max(least, -2.5), min(most, 2.5), step) if abs(growth) > 2.5 * step]
-    for growth in growths:
-        scaled, margin = eyes * math.exp(growth), 0.3 * distance * math.exp(growth)
-        # The photo's edges against the black outside would pass for a pattern.
-        inside = scaled.min() > margin and (scaled < np.tile((photo.width, photo.height), 2) - margin).all()
-        if inside and (eye_pattern(photo, scaled.tolist()) or 0) >= max(_CLEAR_PATTERN, pattern + 0.3):
-            return True
-    return False
+    growths = np.arange(max(least, -2.5), min(most, 2.5), step)
+    scaled = np.outer(np.exp(growths[abs(growths) > 2.5 * step]), landmarks[:4])
+    # The photo's edges against the black outside would pass for a pattern.
+    patterns = eye_patterns(photo, scaled[eyes_well_inside(photo, scaled, 0.3)].tolist())
+    return bool((patterns >= max(_CLEAR_PATTERN, pattern + 0.3)).any())
