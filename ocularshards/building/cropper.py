@@ -29,7 +29,7 @@ from ocularshards.shards.format import SetOptions
 from ocularshards.sources.catalog import Face, Read
 
 # The photos that are searched together: at most so many on a CPU and on a GPU, with at most so many pixels.
-_GROUP, _CPU_GROUP, _GPU_GROUP, _GROUP_PIXELS = 32, 64, 256, 32_000_000
+_GROUP, _CPU_GROUP, _GPU_GROUP, _GROUP_PIXELS = 32, 128, 256, 32_000_000
 # The eye distance over the height of a face is about 0.35 from the front, and 0.2 for those that are turned away.
 _FRONTAL_EYES = 0.25
 # Each worker that detects on a card holds its own copy of the network there, and CUDA's context.
