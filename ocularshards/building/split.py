@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ocularshards.base.files import StrPath, local_path, publish, publishing, sync
@@ -16,7 +15,7 @@ from ocularshards.building.plan import shard_count
 from ocularshards.building.workspace import Fingerprint, Workspace
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import SplitOptions
-from ocularshards.shards.format import FACES, INDEX, MANIFEST, Counts, File, Manifest, Shard
+from ocularshards.shards.format import FACES, FORMAT_VERSION, INDEX, MANIFEST, Counts, File, Manifest, Shard
 from ocularshards.shards.inspect import verify
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.shards.write import Sample, shard_name, write_shard
@@ -105,7 +104,8 @@ def _write_part(
     identities = int(labels.max()) + 1
     rejected = {status: count for status, count in statuses.items() if status != "kept"}
     counts = Counts(len(faces), pc.count_distinct(index["face"]).as_py(), len(index), identities, identities, rejected)
-    manifest = replace(shards.manifest, input=fingerprint.input, counts=counts, shards=written, tables=tables)
+    dataset, synthetic, options = fingerprint.dataset, shards.manifest.synthetic, fingerprint.options
+    manifest = Manifest(FORMAT_VERSION, dataset, synthetic, options, fingerprint.input, counts, written, tables)
     publish(workspace.folder / MANIFEST, manifest.as_json(), workspace.scratch)
     return manifest
 

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from ocularshards.base.files import guard_output, locked, publish, remove_partials, sync
+from ocularshards.base.progress import log
 from ocularshards.base.records import Record, changed_fields, decode, encode
 from ocularshards.building.cropper import Cropper
 from ocularshards.errors import OcularshardsError
 from ocularshards.shards.format import (
-    FORMAT_VERSION,
     MANIFEST,
     UNFINISHED,
     File,
@@ -45,6 +45,8 @@ OUTCOME = np.dtype(
         ("checksum", "u8", 2),
     ]
 )
+# This rises whenever the same input and options can give other shards than before.
+_PLAN_VERSION = 3
 
 
 class _Receipt(Record, frozen=True):
@@ -62,7 +64,7 @@ class Fingerprint(Record, frozen=True):
     dataset: str
     options: SetOptions
     input: dict[str, str]
-    format_version: int = 1
+    format_version: int = _PLAN_VERSION
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,7 +151,7 @@ class Workspace:
         if self.finished:
             manifest = read_manifest(self.folder)
             return Fingerprint(manifest.dataset, manifest.options, manifest.input)
-        return decode(plan.read_bytes(), Fingerprint, FORMAT_VERSION, plan) if plan.exists() and self._started else None
+        return decode(plan.read_bytes(), Fingerprint, _PLAN_VERSION, plan) if plan.exists() and self._started else None
 
     def name_for(self, dataset: str) -> str:
         """Return the name for the set. One that was begun without its split's name, as in glint-val, stays so."""
@@ -157,13 +159,17 @@ class Workspace:
         return before.dataset if before and dataset.startswith(f"{before.dataset}-") else dataset
 
     def adopt(self, fingerprint: Fingerprint) -> None:
-        """Record the plan, unless the folder has shards from another."""
-        if (before := self._earlier()) is None:
-            for receipt in self.scratch.glob("*.receipt"):
-                receipt.unlink()
-            publish(self.scratch / "plan.json", encode(fingerprint))
-        elif changes := changed_fields(before, fingerprint):
-            self.refuse("; ".join(changes))
+        """Record the plan, unless the folder has shards from another. Those of an older version are not kept."""
+        if before := self._earlier():
+            if changes := changed_fields(msgspec.structs.replace(before, format_version=_PLAN_VERSION), fingerprint):
+                self.refuse("; ".join(changes))
+            if before.format_version == _PLAN_VERSION:
+                return
+            log.warning("An older version began %s. Its shards are made again, so that all are cut alike.", self.folder)
+        shards = self.folder.glob("shard-?????.*") if before else ()
+        for path in [*self.scratch.glob("*.receipt"), *shards]:
+            path.unlink()
+        publish(self.scratch / "plan.json", encode(fingerprint))
 
     def unfinish(self, fingerprint: Fingerprint) -> None:
         publish(self.scratch / "plan.json", encode(fingerprint))

@@ -1,6 +1,7 @@
 """Builds that are killed, starved or spread over a cluster."""
 
 import errno
+import json
 import os
 import re
 import resource
@@ -8,7 +9,7 @@ import shutil
 import signal
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from support import COMMAND, cli, contents, descendants, free_port, run, started
 from bench import inputs
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, build
 from ocularshards.building.plan import assign_to_shards
+from ocularshards.building.workers import InProcess
 from ocularshards.sources import catalog as read_ahead
 from ocularshards.sources.catalog import Face
 
@@ -85,6 +87,18 @@ def test_files_that_a_loss_of_power_left_without_their_bytes_are_made_again(phot
         (out / name).write_bytes(bytes((out / name).stat().st_size))
     build(photos, out, options)
     assert contents(out) == contents(tmp_path / "unbroken")
+
+
+def test_a_build_that_an_older_version_began_keeps_none_of_its_shards(photos, train_set, tmp_path, monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr("ocularshards.building.run.workers", lambda *_: nullcontext(InProcess()))
+        older.setattr("ocularshards.cropping.jpeg.QUALITY", 90)
+        older.setattr("ocularshards.building.run._finish", lambda *_: None)
+        build(photos, tmp_path / "set", BuildOptions(shard_size=64, workers=1))
+    plan = tmp_path / "set/.unfinished/plan.json"
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format_version": 1}))
+    build(photos, tmp_path / "set", BuildOptions(shard_size=64, workers=1))
+    assert contents(tmp_path / "set") == contents(train_set)
 
 
 def test_a_dead_worker_ends_the_build_and_a_second_build_is_refused_meanwhile(many, tmp_path):
