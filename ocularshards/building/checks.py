@@ -69,7 +69,7 @@ _LEAST_MEDIAN_PATTERN = 0.15
 
 @dataclass(frozen=True, slots=True)
 class _Limits:
-    """On the sample's misfits. Above the first share every face is judged, and at the second the table is refused."""
+    """Limits the sample's misfits: above one share every face is judged, and at the other the table is refused."""
 
     checks_each_face: float
     refused: float
@@ -175,7 +175,7 @@ def _check_faces(seen: list[_Observation], root: Path) -> None:
 
 
 def _check_colours(seen: list[_Observation], root: Path) -> None:
-    """Skin of every tone is redder than it is blue, in all but coloured light."""
+    """Refuse blue skin. Skin of every tone is redder than it is blue, in all but coloured light."""
     redness = [each.redness for each in seen if each.redness is not None]
     blue = sum(value < -10 for value in redness)
     if len(redness) >= 8 and blue >= 0.8 * len(redness):

@@ -73,7 +73,7 @@ class Cropper:
     several_faces: SeveralFaces = "take"
 
     def crop_all(self, reads: Iterable[Read]) -> Iterator[tuple[Read, Outcome]]:
-        """In order. Those that need the detector go through it in batches."""
+        """Yield each photo with its outcome, in order. The photos of a group take each step together."""
         most = _GROUP if self.detector is None else _GPU_GROUP if self.detector.gpus else _CPU_GROUP
         group: list[tuple[Read, Photo | Status]] = []
         pixels = 0
@@ -210,7 +210,7 @@ def prepare_detector(options: LandmarkOptions, workers: Workers) -> Detector:
 
 
 def detector_at_hand(options: LandmarkOptions) -> Detector | None:
-    """For checking a table: the detector, if it is on this machine and can run. Nothing is downloaded for that."""
+    """Return the detector for checking a table, if it is on this machine and can run. Nothing is downloaded."""
     path = _on_disk(str(options.detector))
     return Detector(path.resolve(), 0) if path and find_spec("onnxruntime") and find_spec("onnx") else None
 
@@ -225,7 +225,7 @@ def _gpus(device: Device) -> tuple[int, str | None]:
 
 
 def _folder_of(pack: str) -> Path:
-    """The one that insightface itself uses."""
+    """Return the folder in which insightface itself keeps a pack."""
     return Path.home() / ".insightface/models" / pack
 
 

@@ -118,7 +118,7 @@ def _labels(identities: pa.ChunkedArray, wanted: list[str]) -> NDArray[np.int32]
 
 
 def shard_count(faces: int, shard_size: int) -> int:
-    """A small set gets smaller shards, so that many cores have work."""
+    """Return the number of shards. A small set gets smaller ones, so that many cores have work."""
     return max(math.ceil(faces / shard_size), min(64, math.ceil(faces / 256)))
 
 

@@ -73,7 +73,7 @@ def build(source: StrPath, out: StrPath, options: BuildOptions | None = None) ->
 
 
 def _shards_with_mended_photos(pool: Pool, tasks: Iterator[Task], plan: Plan, workspace: Workspace) -> list[int]:
-    """Among finished ones. It refuses to keep any whose photos have changed since."""
+    """Return the finished shards whose unread photos can now be read. Refuse any whose photos have changed."""
     recorded, mended = None, []
     if workspace.finished:
         recorded = np.asarray(pq.ParquetFile(workspace.folder / FACES).read(["photo_checksum"])[0].fill_null(0))
@@ -107,7 +107,7 @@ def _finish(plan: Plan, fingerprint: Fingerprint, workspace: Workspace, max_loss
 def check_losses(
     plan: Plan, statuses: NDArray[np.uint8], max_loss: float, source: Path, workspace: Workspace | None = None
 ) -> None:
-    """Give the `workspace` once its shards are made."""
+    """Refuse a build that keeps no face or loses too many. Give the `workspace` once its shards are made."""
     totals = np.bincount(statuses, minlength=len(Status)).tolist()
 
     def reasons(among: Iterable[Status]) -> str:
@@ -131,7 +131,7 @@ def check_losses(
 
 
 def advice_on_drops(plan: Plan, statuses: NDArray[np.uint8], workspace: Workspace | None) -> str | None:
-    """Where one filter drops most photos: its limit, the photos' own figure, and the option."""
+    """Return the limit, the photos' own figure and the option of a filter that drops most photos, if one does."""
     totals = np.bincount(statuses, minlength=len(Status))
     # Rows for photos that are not there do not count.
     photos = len(statuses) - totals[Status.not_in_source] - totals[Status.missing_photo]
@@ -153,7 +153,7 @@ def advice_on_drops(plan: Plan, statuses: NDArray[np.uint8], workspace: Workspac
 
 
 def _landmarks(plan: Plan, workspace: Workspace | None) -> NDArray[np.float32]:
-    """The eyes and the nose of a sample: detected ones where there are any, and otherwise the table's."""
+    """Return the eyes and the nose of a sample: detected ones where there are any, and otherwise the table's."""
     if workspace is not None and plan.options.detect != "never":
         outcomes = np.concatenate([workspace.outcomes(number) for number in range(min(16, len(plan.shards)))])
         if (detected := ~np.isnan(outcomes["score"])).any():

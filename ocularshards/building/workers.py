@@ -25,7 +25,7 @@ _AGAIN = "Run the same command again to go on from the finished shards."
 
 @dataclass(slots=True)
 class Pool:
-    """Workers that are given a few tasks at a time, and whose loss ends the work with a clear error."""
+    """Gives workers a few tasks at a time, and ends the work with a clear error if one is lost."""
 
     executor: Executor
     size: Callable[[], int]

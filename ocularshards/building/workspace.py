@@ -83,7 +83,7 @@ class Workspace:
         return self.scratch / f"{number:05d}.{suffix}"
 
     def acknowledge(self, number: int, shard: Shard | None, outcomes: NDArray[np.void]) -> None:
-        """The last step of a task."""
+        """Store a shard's outcomes and its receipt, as the last step of its task."""
         stored = publish_file(self._path(number, "outcomes"), outcomes.tobytes(), self.scratch)
         publish(self._path(number, "receipt"), encode(_Receipt(shard, stored)), synced=False)
 
@@ -94,11 +94,11 @@ class Workspace:
         return msgspec.json.decode(self._path(number, "receipt").read_bytes(), type=_Receipt)
 
     def shard(self, number: int) -> Shard | None:
-        """What a finished task wrote: nothing, where it kept no face."""
+        """Return the shard that a finished task wrote, or None where it kept no face."""
         return self._receipt(number).shard
 
     def done(self, numbers: range) -> list[int]:
-        """Those that an earlier build finished, checked to the byte: workers do not wait for the disk."""
+        """Return the shards that an earlier build finished, checked to the byte: workers do not wait for the disk."""
         # Listed, not probed: NFS would remember that a receipt was absent after another node has written it.
         present = set(self.scratch.glob("*.receipt"))
         begun = [number for number in numbers if self._path(number, "receipt") in present]
@@ -227,5 +227,5 @@ def make_shard(task: Task) -> int:
 
 
 def photo_checksums(task: Task) -> tuple[int, NDArray[np.uint64]]:
-    """The checksums that `make_shard` would record now."""
+    """Return the checksums that `make_shard` would record now."""
     return task.number, np.array([read.checksum for read in read_photos(faces_of(task.faces), task.root)], np.uint64)

@@ -25,7 +25,7 @@ FAINTEST = 0.3
 
 
 class Candidates(NamedTuple):
-    """Overlapping detections, in the pixels of the network's input."""
+    """Holds overlapping detections, in the pixels of the network's input."""
 
     scores: NDArray[np.float32]
     # A row for each: its height, and as x + yi its centre and five landmarks.
@@ -34,7 +34,7 @@ class Candidates(NamedTuple):
 
 @dataclass(slots=True)
 class View:
-    """An RGBX input. Awaiting it gives its candidates. With `large`, faces under 64 px may be missed."""
+    """Holds an RGBX input. Awaiting it gives its candidates. With `large`, faces under 64 px may be missed."""
 
     pixels: Pixels
     large: bool
@@ -50,7 +50,7 @@ def next_step() -> Generator[None, Any]:
 
 
 class FaceNetwork(Protocol):
-    """A face detector's network."""
+    """Finds candidates for faces in batches of inputs."""
 
     # Set where the network takes no other size. Otherwise an input's sides are multiples of `step`.
     fixed_shape: Shape | None
@@ -59,11 +59,11 @@ class FaceNetwork(Protocol):
     is_discerning: bool
 
     def __call__(self, inputs: Sequence[Pixels], *, large: bool) -> list[Candidates]:
-        """The candidates in each of some inputs of one shape."""
+        """Return the candidates in each of some inputs of one shape."""
 
 
 def run_together[T](network: FaceNetwork | None, searches: Sequence[Search[T]]) -> list[T]:
-    """Their results. Searches that await nothing need no network."""
+    """Run the searches to their ends, and return their results. Those that await no view need no network."""
     results: dict[int, T] = {}
     answers: dict[int, Candidates | None] = dict.fromkeys(range(len(searches)))
     try:

@@ -26,7 +26,7 @@ def mirrored(pixels: Pixels) -> Pixels:
 
 
 def eyes_inside(photo: Photo, landmarks: Sequence[float]) -> bool:
-    """Whether the point between the eyes is in the photo. One eye may be just past the edge."""
+    """Return whether the point between the eyes is in the photo. One eye may be just past the edge."""
     x1, y1, x2, y2 = landmarks[:4]
     return 0 <= (x1 + x2) / 2 < photo.width and 0 <= (y1 + y2) / 2 < photo.height
 
@@ -39,7 +39,7 @@ def eyes_well_inside(photo: Photo, eyes: ArrayLike, margin: float) -> NDArray[np
 
 
 async def cut_eyes(photo: Photo, landmarks: Sequence[float], size: int, spacing: int) -> dict[str, Pixels]:
-    """Both eyes, by the subject's side. The left one is mirrored, so that the nose is on the right of each."""
+    """Return both eyes, by the subject's side. The left is mirrored, so that the nose is on the right of each."""
     if not eyes_inside(photo, landmarks):
         raise Rejected(Status.outside_photo)
     strip = await photo.warp_in_turn(eye_strip(landmarks, size, spacing), size + spacing, size)
@@ -47,7 +47,7 @@ async def cut_eyes(photo: Photo, landmarks: Sequence[float], size: int, spacing:
 
 
 async def cut_face(photo: Photo, box: Sequence[float] | None, size: int) -> dict[str, Pixels]:
-    """The widened box, or without one the whole of a photo that is already a face crop."""
+    """Return the widened box, or without one the whole of a photo that is already a face crop."""
     if box is None:
         return {"face": await photo.warp_in_turn(*box_view((0, 0, photo.width, photo.height), 1, face_side(size)))}
     x, y, w, h = box
@@ -65,7 +65,7 @@ async def cut_aligned(photo: Photo, landmarks: Sequence[float], size: int) -> di
 
 
 async def resize_eye(photo: Photo, side: str, size: int) -> dict[str, Pixels]:
-    """The left one is mirrored. One of unknown side stays as it is."""
+    """Return an image of one eye as its crop. A left eye is mirrored, and one of unknown side stays as it is."""
     pixels = await photo.resized(size)
     return {side: mirrored(pixels) if side == "left" else pixels}
 

@@ -33,12 +33,12 @@ class Affine(NamedTuple):
 
     @classmethod
     def zoom(cls, factor: float, left: float = -0.5, top: float = -0.5) -> Affine:
-        """Magnifies by `factor`, and takes the outer corner of the first pixel to (`left`, `top`)."""
+        """Return the map that magnifies by `factor`, and takes the first pixel's outer corner to (`left`, `top`)."""
         return cls(factor, 0, left + factor / 2, 0, factor, top + factor / 2)
 
     @classmethod
     def similarity(cls, factor: complex, origin: complex) -> Affine:
-        """Takes the point z = x + yi to factor·z + origin."""
+        """Return the map that takes the point z = x + yi to factor·z + origin."""
         return cls(factor.real, -factor.imag, origin.real, factor.imag, factor.real, origin.imag)
 
     @property
@@ -55,7 +55,7 @@ class Affine(NamedTuple):
 
 
 def eye_strip(landmarks: Sequence[float], size: int, spacing: int) -> Affine:
-    """From a strip `size` high to the photo.
+    """Return the map from a strip `size` high to the photo.
 
     The eyes are `spacing` apart, each in the middle of a square at one end.
     """
@@ -65,7 +65,7 @@ def eye_strip(landmarks: Sequence[float], size: int, spacing: int) -> Affine:
 
 
 def aligned_view(landmarks: Sequence[float], size: int) -> Affine:
-    """From an aligned face to the photo: the inverse of the similarity that best takes the landmarks to the template.
+    """Return the map from an aligned face to the photo: the inverse of the landmarks' best fit to the template.
 
     Landmarks that are not given do not count.
     """
@@ -78,12 +78,12 @@ def aligned_view(landmarks: Sequence[float], size: int) -> Affine:
 
 
 def face_side(size: int) -> int:
-    """The short side at which faces are stored, so that training can take a random crop: 129 for 113."""
+    """Return the short side at which faces are stored, so that training can take a random crop: 129 for 113."""
     return round(size * 129 / 113)
 
 
 def box_view(box: Sequence[float], widening: float, side: int) -> tuple[Affine, int, int]:
-    """From a picture with the short side `side` to a widened box of the photo; and that picture's width and height."""
+    """Return the map from a picture with the short side `side` to a widened box, and the picture's width and height."""
     x, y, w, h = box
     factor = min(w, h) * widening / side
     width, height = (min(round(side * length / min(w, h)), 2 * side) for length in (w, h))
@@ -91,7 +91,7 @@ def box_view(box: Sequence[float], widening: float, side: int) -> tuple[Affine, 
 
 
 def box_around(landmarks: Sequence[float]) -> tuple[float, float, float, float]:
-    """A box like a face detector's, for sources that give landmarks alone."""
+    """Return a box like a face detector's, for sources that give landmarks alone."""
     x1, y1, x2, y2, _, _, x4, y4, x5, y5 = landmarks
     eyes_x, eyes_y = (x1 + x2) / 2, (y1 + y2) / 2
     down_x, down_y = (x4 + x5) / 2 - eyes_x, (y4 + y5) / 2 - eyes_y
@@ -104,7 +104,7 @@ def box_around(landmarks: Sequence[float]) -> tuple[float, float, float, float]:
 
 
 def screen(landmarks: NDArray[np.float32], min_eye_distance: float, max_nose_offset: float | None) -> NDArray[np.uint8]:
-    """The status of one row of landmarks, or of each, under the paper's filters. Without a nose a face is frontal."""
+    """Return the status of a row of landmarks, or of each, under the filters. Without a nose a face is frontal."""
     x1, y1, x2, y2, nose_x, nose_y = landmarks[..., :6].astype(np.float64).T
     with np.errstate(all="ignore"):
         dx, dy = x2 - x1, y2 - y1
@@ -125,5 +125,5 @@ def screen(landmarks: NDArray[np.float32], min_eye_distance: float, max_nose_off
 
 
 def far_too_small(landmarks: NDArray[np.float32], min_eye_distance: float) -> NDArray[np.bool_]:
-    """Which rows fail the size filter even if their landmarks are rough."""
+    """Return which rows fail the size filter even if their landmarks are rough."""
     return np.asarray(screen(landmarks, ROUGH_SHARE * min_eye_distance, None) == Status.too_small)

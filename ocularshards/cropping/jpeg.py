@@ -38,7 +38,7 @@ class Header(NamedTuple):
 
 
 def read_header(data: bytes) -> Header | None:
-    """The header of an 8-bit JPEG. Anything else gives None, and is Pillow's to read."""
+    """Return the header of an 8-bit JPEG. Anything else gives None, and is Pillow's to read."""
     if not data.startswith(b"\xff\xd8"):
         return None
     position, last, exif, frame, interval = 2, len(data) - 10, b"", 0, 0
@@ -62,14 +62,14 @@ def read_header(data: bytes) -> Header | None:
 
 
 def tidied(data: bytes, header: Header) -> bytes:
-    """With an end marker, and without long padding. Neither adds or removes a pixel, and a cut still shows."""
+    """Return the JPEG with an end marker and without long padding. No pixel changes, and a cut still shows."""
     if data.rfind(_END, header.scan) < 0:
         data += _END
     return data[: header.scan] + _PADDING.sub(rb"\1", data[header.scan :])
 
 
 def decode(data: bytes, header: Header, shrink: int, rows: int) -> Pixels | None:
-    """RGBX pixels at 1/`shrink` size, for at least the top `rows` rows. None leaves an oddity to Pillow."""
+    """Return RGBX pixels at 1/`shrink` size, for at least the top `rows` rows. None leaves an oddity to Pillow."""
     if header.channels not in (1, 3):
         return None
     # Only a decode to the very end tells a cut, or a block lost by a disk, from a whole picture.
@@ -99,7 +99,7 @@ def decode(data: bytes, header: Header, shrink: int, rows: int) -> Pixels | None
 
 
 def lacks_pixels(data: bytes, header: Header, pixels: Pixels) -> bool:
-    """Whether a lenient decoder had to make some of these up. libjpeg's first warning hides any later one.
+    """Return whether a lenient decoder had to make some of these up. libjpeg's first warning hides any later one.
 
     Where data runs out, the blocks up to the next restart marker or the end are all mid-grey.
     """
@@ -123,6 +123,6 @@ def lacks_pixels(data: bytes, header: Header, pixels: Pixels) -> bool:
 
 
 def encode(pixels: Pixels) -> bytes:
-    """A baseline JPEG of RGB or RGBX pixels."""
+    """Return a baseline JPEG of RGB or RGBX pixels."""
     jpeg: bytes = simplejpeg.encode_jpeg(pixels, QUALITY, "RGBX"[: pixels.shape[2]], "420")
     return jpeg

@@ -26,7 +26,7 @@ _INVERSE_LINEAR = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
 
 
 class _Warp(NamedTuple):
-    """How much of a photo is decoded for a view of it, and how that is resampled."""
+    """Says how much of a photo is decoded for a view of it, and how that is resampled."""
 
     shrink: int
     rows: int
@@ -38,7 +38,7 @@ class _Warp(NamedTuple):
 
 
 class Photo:
-    """Coordinates are those of the photo as a viewer shows it, with its EXIF rotation applied.
+    """Decodes a photo as views of it are asked for. Coordinates are upright, with its EXIF rotation applied.
 
     Raises `Rejected` for a file that is no usable image. Pillow is imported only for what libjpeg alone cannot read.
     """
@@ -149,7 +149,7 @@ class Photo:
 
 
 def _shrink_for(scale: float) -> int:
-    """The most that libjpeg can shrink by while it decodes, short of `scale`."""
+    """Return the most that libjpeg can shrink by while it decodes, short of `scale`."""
     return 8 if scale >= 8 else 4 if scale >= 4 else 2 if scale >= 2 else 1
 
 
@@ -165,7 +165,7 @@ def _orientation(block: bytes) -> object:
 
 
 def _stored_view(orientation: object, width: int, height: int) -> Affine:
-    """From the upright photo to the stored one, which is `width` by `height`."""
+    """Return the map from the upright photo to the stored one, which is `width` by `height`."""
     if orientation not in (2, 3, 4, 5, 6, 7, 8):
         return _UPRIGHT
     across, left = (-1, width - 1) if orientation in (2, 3, 7, 8) else (1, 0)

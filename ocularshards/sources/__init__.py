@@ -19,7 +19,7 @@ from ocularshards.sources.photos import kind_of, refuse_unreadable, sole_subfold
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """A layout of files that `build` reads."""
+    """Recognises and reads one layout of files."""
 
     # Whether a path is in this layout.
     recognises: Callable[[Path], bool]
@@ -44,7 +44,7 @@ FORMATS = {
 
 
 def read(request: Request) -> Catalog:
-    """The catalog of a source, in the format that is named or recognised."""
+    """Return the catalog of a source, in the format that is named or recognised."""
     with opened(request, needs_identities=True) as request:
         layout = recognise(request.path, request.options)
         for name, source in FORMATS.items():
@@ -110,7 +110,7 @@ def _says_what_images_are(options: LandmarkOptions) -> bool:
 
 
 def recognise(path: Path, options: LandmarkOptions) -> str:
-    """The format of a source, unless the user has named it."""
+    """Return the format of a source, unless the user has named it."""
     named = options.format or ("folders" if _says_what_images_are(options) else None)
     if not path.exists() and not tars_in(path):
         raise OcularshardsError(f"{path} does not exist.")

@@ -110,7 +110,7 @@ def is_pair_file(path: Path) -> bool:
 
 
 def read_pair_file(request: Request) -> Catalog:
-    """An image that is in several pairs is stored once, and named by its first place in the file."""
+    """Read a .bin file. An image that is in several pairs is stored once, and named by its first place there."""
     images, genuine = read_pair_pickle(request.path)
     firsts: dict[bytes, int] = {}
     pairs = np.array([firsts.setdefault(image, at) for at, image in enumerate(images)]).reshape(-1, 2)

@@ -69,7 +69,7 @@ def is_photo_member(path: str) -> bool:
 
 
 class TarStream:
-    """A tar's bytes, in order. A thread inflates a compressed one ahead of the reader."""
+    """Reads a tar's bytes, in order. A thread inflates a compressed one ahead of the reader."""
 
     def __init__(self, file: io.BufferedReader):
         self._tail = b""
@@ -81,7 +81,7 @@ class TarStream:
         return data
 
     def check_end(self) -> None:
-        """tarfile stops without a word at zeros, a damaged header or a cut, and never reaches gzip's checksum."""
+        """Refuse a damaged end. tarfile stops silently at zeros, a bad header or a cut, short of gzip's checksum."""
         rest = self.read(_MOST_PADDING + 1)
         # A download that was given its full length at the start, and never finished, ends in a long run of zeros.
         if len(rest) > _MOST_PADDING or rest.strip(b"\0") or self._tail != _END:
@@ -156,7 +156,7 @@ def _photo_name(path: str) -> str | None:
 
 
 def spool_photos(archive: Path, scratch: Path, unwanted: list[str]) -> pa.Table:
-    """The photos as `list_photos` gives them for the unpacked folder. The `unwanted` sources are listed, not copied."""
+    """Return what `list_photos` gives for the unpacked folder. The `unwanted` sources are listed, not copied."""
 
     def members(skipped: Container[str]) -> Iterator[Member]:
         return tar_files(
@@ -273,7 +273,7 @@ def _unzip(archive: Path, folder: Path) -> None:
 
 
 def _true_name(entry: zipfile.ZipInfo) -> str:
-    """macOS and Info-ZIP write UTF-8 without saying so."""
+    """Return a member's name as it was meant: macOS and Info-ZIP write UTF-8 without saying so."""
     with suppress(UnicodeError):
         return entry.filename if entry.flag_bits & 0x800 else entry.filename.encode("cp437").decode()
     return entry.filename
@@ -284,7 +284,7 @@ Member = tuple[str, bytes | None]
 
 
 def spool(archive: Path, scratch: Path, selection: str, members: Callable[[], Iterable[Member]]) -> pa.Table:
-    """`name`, `file`, `offset` and `size` of each member. A spool of the same archive and `selection` is used again."""
+    """Return each member's `name`, `file`, `offset` and `size`. A spool of this archive and `selection` is reused."""
     status = archive.stat()
     stamp = json.dumps([str(archive.resolve()), status.st_size, status.st_mtime_ns, selection])
     data = scratch / f"{xxh3_64_hexdigest(stamp.encode())}.spool"

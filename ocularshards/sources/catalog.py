@@ -34,13 +34,13 @@ _CHUNK = 1 << 17
 
 @dataclass(frozen=True, slots=True)
 class Filters:
-    """The defaults keep every face."""
+    """Holds the limits on a face's size and pose. The defaults keep every face."""
 
     min_eye_distance: float = 0.0
     max_nose_offset: float | None = None
 
     def under(self, options: BuildOptions) -> Filters:
-        """With the limits that the user has set. Face crops, and --keep-all, have no others."""
+        """Return the filters with the limits that the user has set. Face crops, and --keep-all, have no others."""
         defaults = Filters() if options.keep_all or options.crop != "eyes" else self
         distance, offset = options.min_eye_distance, options.max_nose_offset
         if distance is None:
@@ -50,7 +50,7 @@ class Filters:
         return Filters(distance, None if offset == math.inf else offset)
 
     def statuses(self, faces: pa.Table) -> NDArray[np.uint8]:
-        """A face with rough landmarks stays wanted, to be detected again, unless it is still far too small."""
+        """Return each face's status. One with rough landmarks is kept for the detector, unless it is far too small."""
         statuses = np.zeros(len(faces), np.uint8)
         for at in range(0, len(faces), _CHUNK):
             part = faces.slice(at, _CHUNK)
@@ -66,7 +66,7 @@ PAPER_FILTERS = Filters(50.0, 0.4)
 
 
 def are_rough(table: pa.Table) -> NDArray[np.bool_]:
-    """Which rows have rough landmarks, and no box to be cut by instead."""
+    """Return which rows have rough landmarks, and no box to be cut by instead."""
     if "origin" not in table.column_names:
         return np.zeros(len(table), bool)
     return np.asarray(pc.is_in(table["origin"], pa.array([ROUGH])), np.bool_) & ~has(table, BOX[0])
@@ -77,7 +77,7 @@ ATTRIBUTE = "attribute "
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """What to read, and what a source that can only be read in order may use to spool its photos."""
+    """Says what to read, and what a source that can only be read in order may use to spool its photos."""
 
     path: Path
     options: BuildOptions
@@ -87,7 +87,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Catalog:
-    """A source's faces, a row each, in an order that does not depend on the file system.
+    """Lists a source's faces, a row each, in an order that does not depend on the file system.
 
     `faces` has `source` (the photo's name), `identity` and `file` (relative to `root`; null where a list names a photo
     that is absent). It may also have:
@@ -122,12 +122,12 @@ class Catalog:
 
     @property
     def has_template(self) -> bool:
-        """Whether the landmarks are only those that all faces were aligned to."""
+        """Return whether the landmarks are only those that all faces were aligned to."""
         return self.content == "aligned faces" and self.landmark_file is None
 
     @property
     def expected_table(self) -> Path:
-        """Where a source that has no landmarks would keep them."""
+        """Return where a source that has no landmarks would keep them."""
         return self.landmark_file or self.root / "landmarks.csv"
 
 
@@ -143,7 +143,7 @@ class Face(NamedTuple):
 
     @property
     def is_unlocated(self) -> bool:
-        """Whether there are neither landmarks nor a box to cut the photo by."""
+        """Return whether there are neither landmarks nor a box to cut the photo by."""
         return self.rough or (self.landmarks is None and self.box is None)
 
     def open(self, root: Path) -> io.FileIO:
@@ -207,7 +207,7 @@ class Read(NamedTuple):
 
 
 def read_photos(faces: list[Face], root: Path) -> Iterator[Read]:
-    """In order. Several are read in a row, which keeps the kernel's code and libjpeg's from evicting each other."""
+    """Yield the photos in order. Several are read in a row, so the kernel's code and libjpeg's stay in the caches."""
     run, held, pauses = [], 0, iter(_PAUSES)
     for face in _announced(faces, root):
         try:
@@ -224,7 +224,7 @@ def read_photos(faces: list[Face], root: Path) -> Iterator[Read]:
 
 
 def _read_patiently(face: Face, root: Path, pauses: Iterator[float]) -> bytes:
-    """A read that fails is tried again at once, and after pauses for as long as the fault may pass."""
+    """Read a photo. A read that fails is tried again at once, and after pauses while the fault may pass."""
     with suppress(Rejected):
         return face.read(root)
     while True:
@@ -247,14 +247,14 @@ def _read_patiently(face: Face, root: Path, pauses: Iterator[float]) -> bytes:
 
 
 def _has_files(folder: Path) -> bool:
-    """A dropped mount leaves an empty folder, or none."""
+    """Return whether a folder holds anything. A dropped mount leaves an empty folder, or none."""
     with suppress(OSError), os.scandir(folder) as entries:
         return any(entries)
     return False
 
 
 def _announced(faces: list[Face], root: Path) -> Iterator[Face]:
-    """The faces in order, while Linux is told which are next."""
+    """Yield the faces in order, while Linux is told which are next."""
     if sys.platform != "linux":
         yield from faces
         return

@@ -54,7 +54,7 @@ def own_table(folder: Path) -> Path | None:
 
 
 def with_landmarks(photos: pa.Table, own: Path | None, options: LandmarkOptions) -> tuple[pa.Table, Path | None]:
-    """The photos with the table that the user gave, else with the source's own, and that table's path."""
+    """Return the photos with the table that the user gave, else with the source's own, and that table's path."""
     if options.landmarks is not None:
         # A table from elsewhere may well cover more than this source has.
         path = Path(options.landmarks)
@@ -63,13 +63,13 @@ def with_landmarks(photos: pa.Table, own: Path | None, options: LandmarkOptions)
 
 
 def dataset_name(path: Path, *, aligned: bool = False) -> str:
-    """The folder's name, or its parent's for the likes of cfp/train. Aligned sets have more names that say nothing."""
+    """Return the folder's name, or its parent's for the likes of cfp/train. Aligned sets have more such names."""
     names = [name.lower() for name in reversed(path.resolve().parts)]
     return next((name for name in names if name not in PARTS and not (aligned and name in PACKINGS)), names[0])
 
 
 def identity_folders(request: Request, format_name: str) -> pa.Table:
-    """The photos of a folder that holds a folder for each identity. Where that is in doubt, the user must say so."""
+    """Return the photos of a folder that holds a folder for each identity, and refuse where that is in doubt."""
     folder = request.path
     photos = list_photos(folder)
     tops = {name.lower() for name in pc.unique(photos["identity"]).to_pylist()} - {""}
@@ -250,7 +250,7 @@ def _rows_for(photos: pa.Table, path: Path) -> pa.Table:
 
 
 def catalog_of(dataset: str, root: Path, images: pa.Table, options: LandmarkOptions) -> Catalog:
-    """`images` may have `side` as a word or a letter, and `face` as a name that the two eyes of one photo share."""
+    """Return the catalog of eye images, whose `side` may be a word or a letter, and whose `face` may be a name."""
     if options.side and "side" in images.column_names:
         raise OcularshardsError("--side is for images whose labels give no side.")
     written = images["side"] if "side" in images.column_names else pa.repeat(options.side or "", len(images))

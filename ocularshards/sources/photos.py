@@ -80,7 +80,7 @@ def subfolders(folder: Path) -> Iterator[Path]:
 
 
 def sole_subfolder(folder: Path) -> Path | None:
-    """The one folder in a folder that has no photos of its own."""
+    """Return the one folder in a folder that has no photos of its own."""
     inner = list(islice(subfolders(folder), 2))
     return inner[0] if len(inner) == 1 and not any(is_photo(path.name) for path in folder.iterdir()) else None
 
@@ -94,7 +94,7 @@ class _Folder(NamedTuple):
 
 
 def walk(top: Path, unread: list[str] | None = None) -> Iterator[str]:
-    """The photos at any depth and in any order, as paths with forward slashes. Links are followed, but not in a circle.
+    """Yield the photos at any depth, in any order, with forward slashes. Links are followed, but not in a circle.
 
     Photos in other formats are added to `unread`.
     """
@@ -116,7 +116,7 @@ def walk(top: Path, unread: list[str] | None = None) -> Iterator[str]:
 
 
 def _opened(waiting: list[_Folder]) -> Iterator[tuple[_Folder, Iterator[os.DirEntry[str]]]]:
-    """The entries of each folder, until the caller adds no more.
+    """Yield the entries of each folder, until the caller adds no more.
 
     Where one folder is slow to open, threads open the next ones together. Each takes only a folder's first entry, for
     which the system fetches some hundreds. Threads that took all would fight for the interpreter at each one.
@@ -137,7 +137,7 @@ def _opened(waiting: list[_Folder]) -> Iterator[tuple[_Folder, Iterator[os.DirEn
 
 
 def list_photos(folder: Path) -> pa.Table:
-    """A row for each photo, whose identity is the top folder that it lies in."""
+    """Return a row for each photo, whose identity is the top folder that it lies in."""
     unread: list[str] = []
     files, chunks = walk(folder, unread), []
     while names := list(islice(files, 1 << 16)):

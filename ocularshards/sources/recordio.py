@@ -32,7 +32,7 @@ class ImageRecord:
 
 
 def read_record(file: io.RawIOBase | io.BufferedIOBase, offset: int) -> ImageRecord:
-    """The record at `offset`. A writer splits one wherever it holds the magic number, which is put back here."""
+    """Return the record at `offset`. A writer splits one at each magic number in it, which is put back here."""
     file.seek(offset)
     parts: list[bytes] = []
     while True:
@@ -58,7 +58,7 @@ _RECORDS_PER_TASK = 1 << 15
 
 
 def list_records(path: Path, workers: Workers) -> pa.Table:
-    """`source`, `identity`, `file` and `offset` of each image in the .rec file at `path`."""
+    """Return `source`, `identity`, `file` and `offset` of each image in the .rec file at `path`."""
     keys, offsets = _read_index(path.with_suffix(".idx"))
     if offsets.max() >= path.stat().st_size:
         raise OcularshardsError(f"{path} is cut off: its index goes on to byte {offsets.max():,}. Copy it again.")
@@ -91,7 +91,7 @@ def _read_index(path: Path) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
 
 
 def _labels_from_records(path: Path, offsets: NDArray[np.int64], workers: Workers) -> NDArray[np.int64]:
-    """Every record is read. Past 2²⁴ keys the range records are no use, because float32 rounds their keys."""
+    """Read every record for its label. Past 2²⁴ keys the range records are no use: float32 rounds their keys."""
     labels, starts = np.empty(len(offsets), np.int64), range(0, len(offsets), _RECORDS_PER_TASK)
     tasks = ((path.absolute(), start, offsets[start : start + _RECORDS_PER_TASK]) for start in starts)
     with Progress(f"Reading the labels of {path.name}", len(offsets), "records") as progress:
@@ -108,7 +108,7 @@ def _read_labels(task: tuple[Path, int, NDArray[np.int64]]) -> tuple[int, NDArra
 
 
 def _label(file: io.RawIOBase, offset: int, path: Path) -> int:
-    """A record's identity, or -1 where it holds no image."""
+    """Return a record's identity, or -1 where it holds no image."""
     try:
         record = read_record(file, offset)
     except BadRecord:
@@ -121,7 +121,7 @@ def _label(file: io.RawIOBase, offset: int, path: Path) -> int:
 def _labels_from_ranges(
     file: io.RawIOBase, keys: NDArray[np.int64], offsets: NDArray[np.int64]
 ) -> NDArray[np.int64] | None:
-    """Every record's label without reading them all, or None where the range records are absent or do not add up.
+    """Return every record's label from the range records, or None where those are absent or do not add up.
 
     Record 0 gives the keys of further records, each of which gives the keys of one identity's images.
     """

@@ -21,7 +21,7 @@ from ocularshards.tables.names import is_photo
 
 
 def read(path: Path, options: LandmarkOptions) -> Catalog:
-    """Without --landmarks, a landmarks.csv beside the photos or one folder up is used for those that it names."""
+    """List photos without identities. Without --landmarks, a landmarks.csv beside them or one folder up is used."""
     if not path.exists():
         raise OcularshardsError(f"{path} does not exist.")
     refuse_unreadable(path)
@@ -90,6 +90,6 @@ def one_face(path: Path | None, landmarks: ArrayLike | None, options: LandmarkOp
 
 
 def _names_its_neighbours(file: Path, rows: pa.Table) -> bool:
-    """Then its names without a folder mean those, and not photos of the same names elsewhere."""
+    """Return whether a table names the photos beside it, and so not those of the same names elsewhere."""
     neighbours = {path.stem.lower() for path in file.parent.iterdir() if is_photo(path.name)}
     return not neighbours.isdisjoint(pc.utf8_lower(rows["source"]).to_pylist())

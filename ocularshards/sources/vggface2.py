@@ -88,7 +88,7 @@ def _part_of(path: Path) -> str | None:
 
 
 def _parts(folder: Path, depth: int = 3) -> Iterator[tuple[str, Path]]:
-    """Each split's photos under `folder`: unpacked ones first."""
+    """Yield each split's photos under `folder`: unpacked ones first."""
     for path in sorted(subfolders(folder)):
         if (part := _part_of(path)) and _holds_identities(path):
             yield part, path
@@ -100,7 +100,7 @@ def _parts(folder: Path, depth: int = 3) -> Iterator[tuple[str, Path]]:
 
 
 def _locate(path: Path, split: str | None) -> tuple[str, Path]:
-    """The split that is meant, and the folder or archive of its photos."""
+    """Return the split that is meant, and the folder or archive of its photos."""
     wanted = "test" if split == "pose" else split
     if path.is_file() or _holds_identities(path):
         named = _part_of(path.absolute())
@@ -118,7 +118,7 @@ def _locate(path: Path, split: str | None) -> tuple[str, Path]:
 
 
 def _nearby(source: Path, photos: Path) -> Iterator[Path]:
-    """The folders where tables are kept, nearest first, up to the top of the data set."""
+    """Yield the folders where tables are kept, nearest first, up to the top of the data set."""
     for start in (photos.absolute(), photos.resolve()):
         for folder in [start, *start.parents][:4]:
             yield from (folder, folder / "bb_landmark", folder / "meta", folder / "meta" / "bb_landmark")

@@ -22,7 +22,7 @@ def is_photo(name: str) -> bool:
 
 
 def identity_of(sources: pa.ChunkedArray) -> pa.ChunkedArray:
-    """The first part of each name, or "" for a photo that lies in no folder."""
+    """Return the first part of each name, or "" for a photo that lies in no folder."""
     parts = pc.split_pattern(sources, "/", max_splits=1)
     return pc.if_else(pc.equal(pc.list_value_length(parts), 2), pc.list_element(parts, 0), "")
 

@@ -43,7 +43,7 @@ _RETINAFACE_INPUT = (2, 1, 0), Normalisation((104, 117, 123), 1)
 
 
 class _Form(NamedTuple):
-    """How a file is run as a detector."""
+    """Says how a file is run as a detector."""
 
     input: ImageInput
     # Set where the graph does some or all of the normalising.
@@ -56,7 +56,7 @@ class _Form(NamedTuple):
 
 
 class Network:
-    """A detector's ONNX file, which runs on the calling thread or on the GPU numbered `gpu`."""
+    """Runs a detector's ONNX file on the calling thread, or on the GPU numbered `gpu`."""
 
     def __init__(self, path: Path, gpu: int | None = None):
         self._path, self._gpu, self._checksum = path, gpu, whole_checksum(path, _quick_checksum)
@@ -132,7 +132,7 @@ class Network:
 
     @cached_property
     def _takes_batches(self) -> bool:
-        """Some exporters build a batch of one into the graph. That fails on two, or mixes them up."""
+        """Return whether the graph takes two inputs. Some exporters fix a batch of one, which fails or mixes them."""
         pixels = np.random.default_rng(0).integers(256, size=(2, *(self.fixed_shape or (64, 96)), 4), dtype=np.uint8)
         try:
             outputs = [self._run(self._form, part, None, None) for part in (pixels, pixels[:1], pixels[1:])]
@@ -177,7 +177,7 @@ def _retinaface(outputs: list[Floats], height: int, width: int) -> list[Candidat
 
 
 def _confident(scores: Floats, origins: Points, units: Floats) -> tuple[tuple[NDArray[np.intp], ...], Points, Floats]:
-    """The image and the anchor of each candidate, and that anchor's place and unit."""
+    """Return the image and the anchor of each candidate, and that anchor's place and unit."""
     assert scores.shape[1] == len(origins)
     found = (scores >= FAINTEST).nonzero()
     return found, origins[found[1]], units[found[1]]
@@ -193,7 +193,7 @@ def _by_image(
 
 @cache
 def _anchors(height: int, width: int, levels: Levels, offset: float) -> tuple[Points, Floats]:
-    """Their places and units, in the order of the network's outputs."""
+    """Return the anchors' places and units, in the order of the network's outputs."""
     anchors = [
         (complex(column + offset, row + offset) * stride, unit)
         for stride, units in levels

@@ -91,7 +91,7 @@ async def detect(
 
 
 async def other_faces(network: FaceNetwork, photo: Photo, face: Detection) -> list[Detection]:
-    """The clear faces of the photo besides `face` that are at least half as high."""
+    """Return the clear faces of the photo besides `face` that are at least half as high."""
     search, longest = _Search(network, photo, 0), max(photo.width, photo.height)
     side = min(640, max(SIDE, round(64 * longest / face.height)))
     faces = [face]
@@ -112,7 +112,7 @@ def _middle(photo: Photo) -> complex:
 
 
 def _box_of(landmarks: Sequence[float]) -> tuple[complex, float]:
-    """Its centre and its height."""
+    """Return the centre and the height of the face that has these landmarks."""
     left, top, width, height = box_around(landmarks)
     return complex(left + width / 2, top + height / 2), height
 
@@ -174,7 +174,7 @@ class _Search:
         return missing <= 0 or (missing < 0.08 and missing <= self._pattern(face))
 
     async def from_each_side(self, face: Detection) -> Detection | None:
-        """The face from the side where it is clearest, or None where it is no face from any."""
+        """Return the face from the side where it is clearest, or None where it is no face from any."""
         own = await self._coarse_score(face)
         if own >= _CLEAR_COARSE or (own >= _CLEAR_AND_TINY and (self._tiny(face) or self._pattern(face) >= 0.08)):
             return await self.levelled(face)
@@ -196,7 +196,7 @@ class _Search:
         return None
 
     async def _close_up(self, side: Detection, face: Detection) -> Detection | None:
-        """Of one `side` of `face`, which has had its own."""
+        """Return the close-up of one `side` of `face`, or `face` itself where it has had that one."""
         return face if side is face and not self._tiny(face) else await self._around(side, CLOSE_UP)
 
     async def _coarse_score(self, face: Detection) -> float:
@@ -286,7 +286,7 @@ class _Search:
         return abs(face.eye_line) < self.least_eye_distance
 
     def _whole_views(self, turn: complex) -> Iterator[tuple[Shape, float]]:
-        """The shape of each input, and how many pixels of the photo its long side covers."""
+        """Yield the shape of each input, and how many pixels of the photo its long side covers."""
         photo, longest = self.photo, max(self.photo.width, self.photo.height)
         yield COARSE, longest
         for side, cover in _FURTHER_VIEWS:
@@ -296,7 +296,7 @@ class _Search:
             yield shape if turn.real else shape[::-1], longest * cover
 
     async def _around(self, face: Detection, shape: Shape, threshold: float = _THRESHOLD) -> Detection | None:
-        """The face of about this centre and height, seen so that it fills the input."""
+        """Return the face of about this centre and height, seen so that it fills the input."""
         extent = min(_CLOSE_UP_COVER * face.height, 4 * max(self.photo.width, self.photo.height))
         found = next(await self.look(face.centre, extent, shape, face.centre, face.turn, large=shape == CLOSE_UP), None)
         near = found and found.score >= threshold and abs(found.centre - face.centre) < 0.5 * face.height
@@ -352,7 +352,7 @@ class Verdict(NamedTuple):
 
 
 async def check_landmarks(photo: Photo, landmarks: Sequence[float], network: FaceNetwork | None) -> Verdict:
-    """Landmarks fit unless they lie outside the photo, or the eyes are seen to be elsewhere."""
+    """Judge landmarks. They fit unless they lie outside the photo, or the eyes are seen to be elsewhere."""
     inside = eyes_inside(photo, landmarks)
     pattern = eye_pattern(photo, landmarks) if inside else None
     if network is not None and (face := await detect(network, photo, landmarks if inside else None, 0)):
@@ -370,7 +370,7 @@ def _offset(landmarks: Sequence[float], face: Detection) -> float:
 
 
 def _fit_at_another_size(photo: Photo, landmarks: Sequence[float], pattern: float) -> bool:
-    """Whether there are clearly better eyes where the landmarks would be, had the photo been resized."""
+    """Return whether there are clearly better eyes where the landmarks would be, had the photo been resized."""
     # A face that is turned away has little of the pattern where its eyes are.
     if pattern >= _CLEAR_PATTERN or screen(np.array(landmarks), _LEAST_DISTANCE, 0.4):
         return False
