@@ -41,7 +41,9 @@ def _races(settings: Settings, stages: tuple[str, ...]) -> Iterator[Race]:
 @click.option("--photos", type=_EXISTING, help="An unpacked VGGFace2 to build from. Default: synthetic faces.")
 @click.option("--data", type=_EXISTING, help="A set to load and train from. Default: a synthetic one.")
 @click.option("--detector", type=_EXISTING, help="A SCRFD ONNX file, for the build that detects.")
-@click.option("--simd-python", type=_EXISTING, help="The Python of an environment with Pillow-SIMD and ocularshards.")
+@click.option(
+    "--simd-python", type=_EXISTING, help="The Python of an environment with Pillow-SIMD, OpenCV and webdataset."
+)
 @click.option(
     "--peers-python", type=_EXISTING, help="The Python of an environment with litdata, mosaicml-streaming, simplejpeg."
 )

@@ -44,15 +44,14 @@ class _Builds:
     def _fresh(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._outputs)) / "set"
 
-    def ours(self, *options: object, simd: bool = False, part: str = "") -> Contender:
+    def ours(self, *options: object, part: str = "") -> Contender:
         def run() -> float:
             self.latest = self._fresh()
-            self._run(python, "-m", "ocularshards", "build", self._source / part, self.latest, *options)
+            self._run(sys.executable, "-m", "ocularshards", "build", self._source / part, self.latest, *options)
             facts = info(self.latest)
             return float(facts["inputs"] - (0 if "always" in options else sum(facts["rejected"].values())))
 
-        python = self._settings.simd_python if simd else sys.executable
-        return run if python else "no --simd-python was given"
+        return run
 
     def script(self, kind: str, *options: object, simd: bool = False) -> Contender:
         python = self._settings.simd_python if simd else sys.executable
@@ -67,8 +66,8 @@ class _Builds:
         return {OURS: self.ours(), "OpenCV script": self.script("opencv"), **pillows}
 
     def eyes_cut_out(self) -> dict[str, Contender]:
-        simd = {"Pillow-SIMD script": self.script("ufpr", simd=True), f"{OURS} with Pillow-SIMD": self.ours(simd=True)}
-        return {OURS: self.ours(), "Pillow script": self.script("ufpr"), **simd}
+        pillows = {"Pillow script": self.script("ufpr"), "Pillow-SIMD script": self.script("ufpr", simd=True)}
+        return {OURS: self.ours(), **pillows}
 
     def detecting(self, *, hinted: bool) -> dict[str, Contender]:
         if self._settings.detector is None:

@@ -24,7 +24,7 @@ from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
 # In an order in which each finds what the earlier ones made.
-_PAGES = "datasets landmarks reproducing training extending streaming gpus evaluation deploying splits teacher"
+_PAGES = "datasets crops reproducing training extending streaming gpus evaluation deploying splits teacher"
 PAGES = ["README.md", *(f"docs/{name}.md" for name in _PAGES.split())]
 TUTORIALS = ["docs/tutorial-photos.md", "docs/tutorial-eyes.md"]
 

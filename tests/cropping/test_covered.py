@@ -1,4 +1,4 @@
-"""Masked faces and strips of both eyes. The figures of docs/landmarks.md come from `pytest -rP` on this file."""
+"""Masked faces and strips of both eyes. The figures of docs/crops.md come from `pytest -rP` on this file."""
 
 import io
 from pathlib import Path
