@@ -71,7 +71,7 @@ class HeadSpec(Record, frozen=True):
 class Layer(Record, frozen=True, array_like=True):
     """A layer of a face model's graph."""
 
-    kind: Literal["conv", "norm", "prelu", "relu", "sigmoid", "max", "average", "mean", "sum", "product"]
+    kind: Literal["conv", "norm", "prelu", "relu", "sigmoid", "max", "mean", "sum", "product"]
     # The places of the layers that it reads, with -1 for the image.
     inputs: tuple[int, ...]
     # Those of torch's module of that kind.

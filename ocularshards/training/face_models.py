@@ -109,14 +109,13 @@ def start_from_face_model(
         raise OcularshardsError(f"{path} cannot start a {net}: it {advice}.")
     view = View(copy.size, geometry, adaptation)
     view.colours.copy_(copy.colours)
-    images = view(_as_loaded(crops))
-    suited = _with_ending(copy, view, tuple(images.shape[1:]), adaptation.ending)
-    graph = Graph(suited.layers, suited.modules)
-    for module in suited.modules:
+    layers, modules = _ending_in_a_mean(copy)
+    graph = Graph(layers, modules)
+    for module in modules:
         if isinstance(module, nn.BatchNorm2d):
             module.register_forward_pre_hook(_take_statistics)
-    graph(images)
-    face_model = FaceModel(path.name, fingerprint(path), own_net, copy.size, tuple(suited.layers))
+    graph(view(_as_loaded(crops)))
+    face_model = FaceModel(path.name, fingerprint(path), own_net, copy.size, tuple(layers))
     return face_model, nn.Sequential(view, graph).state_dict()
 
 
@@ -129,36 +128,11 @@ def _take_statistics(norm: Any, inputs: tuple[Tensor, ...]) -> None:
     norm.running_var.copy_(variance)
 
 
-def _with_ending(copy: _Copy, view: View, shape: tuple[int, ...], ending: str) -> _Copy:
-    """Return the layers for images of another `shape`. That changes the one that spans the last map."""
+def _ending_in_a_mean(copy: _Copy) -> tuple[list[Layer], list[Any]]:
+    """Return the layers with a mean of the last map in place of those after it, which suit only a whole face."""
     span = max(at for at, layer in enumerate(copy.layers) if copy.shapes[layer.inputs[0]][1] > 1)
-    suited = _Copy(copy.size, shape, copy.colours)
-    end = {"all": len(copy.layers), "spanning": span + 1}.get(ending, span)
-    for at, (layer, module) in enumerate(zip(copy.layers[:end], copy.modules, strict=False)):
-        if at == span and layer.kind == "conv":
-            weight = _at_the_eye(module.weight, copy, view, suited.shapes[layer.inputs[0]])
-            arguments = *layer.arguments[:2], tuple(weight.shape[2:]), 1, 0, 1, module.groups
-            suited.add("conv", layer.inputs, *arguments, weight=weight)
-        else:
-            suited.modules[suited.add(layer.kind, layer.inputs, *layer.arguments)] = module
-    last = copy.layers[span].inputs
-    if ending == "mean":
-        suited.add("mean", last)
-    elif ending == "quarters":
-        _, height, width = suited.shapes[last[0]]
-        suited.add("average", last, (height - height // 2, width - width // 2), (height // 2, width // 2))
-    return suited
-
-
-def _at_the_eye(weight: Tensor, copy: _Copy, view: View, shape: tuple[int, ...]) -> Tensor:
-    """Return a filter that spans a face's map, sampled at the places in the face where the view's map lies."""
-    axes = []
-    for axis, first in ((2, view.left), (1, view.top)):
-        cells, seen = weight.shape[axis + 1], copy.shapes[-1][axis]
-        places = (first - (copy.size - seen) / 2) * cells / seen + torch.arange(shape[axis]) / view.zoom
-        axes.append(2 * places / (cells - 1) - 1)
-    grid = torch.stack(torch.meshgrid(axes, indexing="xy"), dim=2).expand(len(weight), -1, -1, -1)
-    return functional.grid_sample(weight, grid, padding_mode="border", align_corners=True)
+    mean = Layer("mean", copy.layers[span].inputs, ())
+    return [*copy.layers[:span], mean], [*copy.modules[:span], make_layer(mean)]
 
 
 def _copy_onnx(path: Path) -> _Copy:

@@ -41,10 +41,6 @@ class OptimizerSpec(Record, frozen=True):
     weight_decay: Annotated[float, Meta(ge=0, le=10)] = 1e-4
     # Whether biases and the norms' weights decay too.
     decay_all: bool = True
-    # The backbone's share of the learning rate.
-    backbone_rate: Annotated[float, Meta(gt=0, le=10)] = 1.0
-    # How strongly the backbone's filters decay toward those of the start, in the units of AdamW's weight decay.
-    anchor: Annotated[float, Meta(ge=0, le=100)] = 0.0
 
 
 class ScheduleSpec(Record, frozen=True):

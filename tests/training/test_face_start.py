@@ -1,7 +1,6 @@
 """Training from a face model's ONNX file, or from the weights of arcface_torch or AdaFace."""
 
 import argparse
-import shutil
 import warnings
 from collections import OrderedDict
 
@@ -16,11 +15,11 @@ from torch.nn import functional
 
 from ocularshards import OcularshardsError, TrainOptions, export, load_model, train
 from ocularshards.inference.describer import open_model, unlike_pictures
-from ocularshards.models.backbones.graph import Adaptation, face_backbone
+from ocularshards.models.backbones.graph import Adaptation, Graph, face_backbone, recoloured
 from ocularshards.models.card import fingerprint, read_card
 from ocularshards.models.model import read_weights
 from ocularshards.shards.format import Geometry
-from ocularshards.training.face_models import start_from_face_model
+from ocularshards.training.face_models import _copy_iresnet, _copy_onnx, start_from_face_model
 
 PICTURES = unlike_pictures(112)
 CENTRED = (torch.from_numpy(PICTURES).permute(0, 3, 1, 2).contiguous() - 127.5) / 127.5
@@ -120,9 +119,16 @@ def backbone_of(path, net="mobilenetv2", geometry=None, **keys):
     return backbone.eval().requires_grad_(False)
 
 
+@torch.no_grad()
 def assert_copies(path, expected, **options):
-    found = backbone_of(path, ending="all", **options)(CENTRED * 127.5 / 128)
+    """The copy is the network, and the backbone gives the mean of the copy's last map."""
+    copy, images = _copy_onnx(path) if path.suffix == ".onnx" else _copy_iresnet(path)[0], CENTRED * 127.5 / 128
+    found = Graph(copy.layers, copy.modules)(recoloured(images, copy.colours))
     torch.testing.assert_close(functional.normalize(found), functional.normalize(expected), atol=2e-3, rtol=0)
+    backbone = backbone_of(path, **options)
+    features, kept = backbone(images), len(backbone[1].layers) - 1
+    last_map = Graph(copy.layers[:kept], copy.modules[:kept])(recoloured(images, copy.colours))
+    torch.testing.assert_close(features, last_map.view(*features.shape, -1).mean(2), atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("network", [iresnet, Mobile])
@@ -199,12 +205,9 @@ def test_other_weights_are_refused(tmp_path):
         backbone_of(path)
 
 
-@pytest.mark.parametrize("ending", ["mean", "quarters", "spanning", "all"])
 @pytest.mark.parametrize("mirror", [False, True])
-def test_the_network_sees_eyes_at_its_own_scale_and_compiles_whole(face, ending, mirror):
-    small, large = (
-        backbone_of(face, geometry=Geometry("eyes", size, size), ending=ending, mirror=mirror) for size in (57, 113)
-    )
+def test_the_network_sees_eyes_at_its_own_scale_and_compiles_whole(face, mirror):
+    small, large = (backbone_of(face, geometry=Geometry("eyes", size, size), mirror=mirror) for size in (57, 113))
     images = functional.interpolate(CENTRED[:4], 113, mode="bilinear")
     expected = small(functional.interpolate(images, 57, mode="bilinear", antialias=True))
     torch.testing.assert_close(large(images), expected, atol=1e-3, rtol=1e-3)
@@ -218,7 +221,7 @@ def options(init, *settings, **others):
 
 @pytest.mark.slow
 def test_a_run_resumes_loads_and_starts_another_without_the_face_model(face, eyes, tmp_path):
-    keys, own = ("optimizer.anchor=5", "optimizer.backbone_rate=0.5"), fingerprint(face)
+    keys, own = ("net.zoom=1.5",), fingerprint(face)
     train(eyes, tmp_path / "whole", options(face, *keys))
     train(eyes, tmp_path / "broken", options(face, *keys, max_steps=2))
     exported(iresnet(), face)
@@ -235,23 +238,9 @@ def test_a_run_resumes_loads_and_starts_another_without_the_face_model(face, eye
     torch.testing.assert_close(*(load_model(tmp_path / name).backbone.state_dict() for name in ("next", "whole")))
 
 
-@pytest.mark.slow
-def test_the_keys_that_hold_the_backbone_near_its_start(face, eyes, tmp_path):
-    def weights(*settings, **others):
-        shutil.rmtree(tmp_path / "run", ignore_errors=True)
-        train(eyes, tmp_path / "run", options(face, *settings, **others))
-        return read_weights(tmp_path / "run/model.safetensors")
-
-    def moved(found, name="backbone.1.layers.0.weight"):
-        return float((found[name] - start[name]).norm())
-
-    start, plain = weights(max_steps=0), weights()
-    assert 0 < moved(weights("optimizer.backbone_rate=0.1")) < moved(plain) / 5
-    assert moved(weights("optimizer.anchor=100")) < 0.95 * moved(plain)
-    frozen, mean = weights("net.frozen_statistics=true", "net.frozen_layers=0.2"), "backbone.1.layers.4.running_mean"
-    assert moved(frozen) == moved(frozen, mean) == 0 < moved(plain, mean)
+def test_an_unknown_key_of_the_network_is_refused(face, eyes, tmp_path):
     with pytest.raises(OcularshardsError, match=r"There is no key net\.size"):
-        weights("net.size=3")
+        train(eyes, tmp_path / "run", options(face, "net.size=3"))
 
 
 @pytest.mark.slow

@@ -264,14 +264,12 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 def _optimizer(task: Task, spec: OptimizerSpec, rate: Tensor) -> torch.optim.Optimizer:
     """Make the optimizer with all of its state allocated and zero, so that the first step is like any other."""
     parameters = [parameter for parameter in task.parameters() if parameter.requires_grad]
-    backbone, backbone_rate = set(task.model.backbone.parameters()), rate.clone()
-    members: dict[tuple[float, bool], list[Tensor]] = {}
-    for parameter in parameters:
-        decay = spec.weight_decay if spec.decay_all or parameter.ndim > 1 else 0
-        members.setdefault((decay, spec.backbone_rate != 1 and parameter in backbone), []).append(parameter)
+    decayed = [parameter for parameter in parameters if spec.decay_all or parameter.ndim > 1]
+    spared = [parameter for parameter in parameters if not spec.decay_all and parameter.ndim <= 1]
     groups = [
-        {"params": group, "weight_decay": decay, "lr": backbone_rate if has_own_rate else rate}
-        for (decay, has_own_rate), group in members.items()
+        {"params": group, "weight_decay": decay}
+        for group, decay in ((decayed, spec.weight_decay), (spared, 0))
+        if group
     ]
     optimizer: torch.optim.Optimizer
     if spec.kind == "sgd":
@@ -284,20 +282,6 @@ def _optimizer(task: Task, spec: OptimizerSpec, rate: Tensor) -> torch.optim.Opt
     for state in optimizer.state.values():
         for tensor in state.values():
             tensor.zero_()
-    anchored: list[Tensor] = [each for each in parameters if spec.anchor and each in backbone and each.ndim > 1]
-    for each in anchored:
-        optimizer.state[each]["start"] = each.detach().clone()
-
-    @torch.no_grad()
-    def before_step(*_: object) -> None:
-        torch.mul(rate, spec.backbone_rate, out=backbone_rate)
-        if anchored:
-            pulls = torch._foreach_sub([optimizer.state[each]["start"] for each in anchored], anchored)
-            torch._foreach_mul_(pulls, backbone_rate * spec.anchor)
-            torch._foreach_add_(anchored, pulls)
-
-    if anchored or spec.backbone_rate != 1:
-        optimizer.register_step_pre_hook(before_step)
     return optimizer
 
 
