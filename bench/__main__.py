@@ -41,6 +41,7 @@ def _races(settings: Settings, stages: tuple[str, ...]) -> Iterator[Race]:
 @click.option("--photos", type=_EXISTING, help="An unpacked VGGFace2 to build from. Default: synthetic faces.")
 @click.option("--data", type=_EXISTING, help="A set to load and train from. Default: a synthetic one.")
 @click.option("--detector", type=_EXISTING, help="A SCRFD ONNX file, for the build that detects.")
+@click.option("--earlier", type=_EXISTING, help="A checkout of another version, which builds beside this one.")
 @click.option(
     "--simd-python", type=_EXISTING, help="The Python of an environment with Pillow-SIMD, OpenCV and webdataset."
 )

@@ -28,8 +28,8 @@ class _Builds:
         self._settings, self._source, self._outputs = settings, source, outputs
         self.latest = outputs
 
-    def _run(self, *command: object) -> str:
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    def _run(self, *command: object, folder: Path | None = None) -> str:
+        done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
             raise RuntimeError(done.stderr)
         return done.stdout
@@ -44,11 +44,11 @@ class _Builds:
     def _fresh(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._outputs)) / "set"
 
-    def ours(self, *options: object, part: str = "") -> Contender:
+    def ours(self, *options: object, part: str = "", checkout: Path | None = None) -> Contender:
         def run() -> float:
-            self.latest = self._fresh()
-            self._run(sys.executable, "-m", "ocularshards", "build", self._source / part, self.latest, *options)
-            facts = info(self.latest)
+            source, out = (self._source / part).absolute(), self._fresh().absolute()
+            self._run(sys.executable, "-m", "ocularshards", "build", source, out, *options, folder=checkout)
+            self.latest, facts = self.latest if checkout else out, info(out)
             return float(facts["inputs"] - (0 if "always" in options else sum(facts["rejected"].values())))
 
         return run
@@ -63,7 +63,8 @@ class _Builds:
 
     def eyes(self) -> dict[str, Contender]:
         pillows = {"Pillow script": self.script("pillow"), "Pillow-SIMD script": self.script("pillow", simd=True)}
-        return {OURS: self.ours(), "OpenCV script": self.script("opencv"), **pillows}
+        earlier = {"earlier version": self.ours(checkout=self._settings.earlier)} if self._settings.earlier else {}
+        return {OURS: self.ours(), "OpenCV script": self.script("opencv"), **earlier, **pillows}
 
     def eyes_cut_out(self) -> dict[str, Contender]:
         pillows = {"Pillow script": self.script("ufpr"), "Pillow-SIMD script": self.script("ufpr", simd=True)}

@@ -23,11 +23,13 @@ COMMANDS = {
     "preview": "preview set sheet.png",
     "split": "split set train-set test-set",
     "overlap": "overlap set test-set shared.csv",
+    "push": "push set file://{folder}/pushed",
     "prefetch": "prefetch --data file://{folder}/set --cache cache",
-    "train, two steps": "train --data set --out run --net squeezenet --batch-size 8 --max-steps 2",
+    "train, two steps": "train --data set --out run --init imagenet --batch-size 8 --max-steps 2",
+    "evaluate a run": "evaluate run --data test-set --out run-report",
     "export": "export run model.onnx",
     "export --int8": "export run int8.onnx --int8 --data test-set",
-    "embed a set": "embed run set set.parquet",
+    "embed a fifth of the set": "embed run test-set test.parquet",
     "embed a set, ONNX": "embed model.onnx set set.parquet",
     "embed photos, int8": f"embed int8.onnx photos/train photos.parquet {_TABLE}",
     "evaluate descriptors": "evaluate set.parquet --data set --out report",
@@ -35,6 +37,7 @@ COMMANDS = {
     "compare": f"compare run {_PAIR} {_TABLE}",
     "compare, ONNX": f"compare model.onnx {_PAIR} {_TABLE}",
     "compare, ONNX, detecting": f"compare model.onnx {_PAIR} {_DETECT}",
+    "enrol photos, int8": f"enrol int8.onnx people.parquet photos/train {_TABLE}",
     "search, ONNX": f"search model.onnx set.parquet {_PHOTO.format(1)} {_TABLE}",
 }
 FUNCTIONS = {

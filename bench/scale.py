@@ -21,10 +21,8 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from bench import inputs
-from bench.steps import untrained
-from ocularshards import BuildOptions, ShardSet, build, export
+from ocularshards import BuildOptions, ShardSet, build
 from ocularshards.inference.descriptors import write_descriptors
-from ocularshards.models.model import save_model
 from ocularshards.shards.format import FACES, INDEX, MANIFEST, File, read_manifest
 from ocularshards.shards.write import Sample, shard_name, write_shard
 from ocularshards.synthetic import ms1m, ufpr
@@ -182,18 +180,6 @@ def million_gallery(folder: Path) -> str:
     return measured("-m", "ocularshards", "evaluate", folder / "d.parquet", *options)
 
 
-def million_search(folder: Path) -> str:
-    """The whole command: one image of an eye against a million, with descriptors of 1,000 values."""
-    photos, model = inputs.synthetic_photos(folder / "photos", 1, 1, 90), untrained("squeezenet", 2)
-    save_model(folder / "model.safetensors", model.card, model.state_dict())
-    export(folder / "model.safetensors", folder / "model.onnx")
-    keys = pa.table({"source": np.arange(1_000_000).astype(str), "side": pa.repeat("left", 1_000_000)})
-    rng, parts = np.random.default_rng(0), (keys.slice(start, 4096) for start in range(0, len(keys), 4096))
-    write_descriptors(folder / "d.parquet", ((part, rng.random((len(part), 1000), np.float32)) for part in parts))
-    arguments = folder / "model.onnx", folder / "d.parquet", next(photos.rglob("*.jpg")), "--side", "left"
-    return measured("-m", "ocularshards", "search", *arguments)
-
-
 def _recorded_tables(data: Path) -> list[File]:
     return [File.of(data / name) for name in (INDEX, FACES)]
 
@@ -215,7 +201,6 @@ CASES: dict[str, Callable[[Path], str]] = {
     "plan-ms1m": records,
     "evaluate-ufpr": all_of_ufpr,
     "identify-1M": million_gallery,
-    "search-1M": million_search,
     "train-20k": lambda folder: first_step(folder, 20_000),
     "train-1.9M": lambda folder: first_step(folder, 1_907_572),
     "train-19M": lambda folder: first_step(folder, 19_075_720),

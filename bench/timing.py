@@ -31,6 +31,7 @@ class Settings:
     cases: tuple[str, ...]
     recipe: str = "paper"
     peers: tuple[str, ...] = ()
+    earlier: Path | None = None
 
     def wants(self, case: str) -> bool:
         return not self.cases or any(part in case for part in self.cases)

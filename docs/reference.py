@@ -23,7 +23,7 @@ In a file, a key such as `head.margin` is `margin` in the table `[head]`. A key 
 in `paper`. [Training](training.md#which-recipe) says which recipe to pick."""
 _OTHER_KEYS = """\
 The keys of the table `[net]` are arguments of the backbone. A head or an objective
-[of your own](extending.md) takes its arguments from `[head]` or `[objective]` in the same way."""
+[of your own](models.md#parts-of-your-own) takes its arguments from `[head]` or `[objective]` in the same way."""
 
 
 def _row(*cells: str) -> str:

@@ -24,7 +24,7 @@ from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
 # In an order in which each finds what the earlier ones made.
-_PAGES = "datasets crops reproducing training extending streaming gpus evaluation deploying splits teacher"
+_PAGES = "datasets crops reproducing training models streaming gpus evaluation deploying splits face-models"
 PAGES = ["README.md", *(f"docs/{name}.md" for name in _PAGES.split())]
 TUTORIALS = ["docs/tutorial-photos.md", "docs/tutorial-eyes.md"]
 
@@ -83,7 +83,7 @@ def test_the_manuals_commands_run(model, tmp_path, monkeypatch):
     shutil.copytree(next(vgg.glob("test/n*")), "more-photos")
     shutil.copytree(model, "other-run")
     face_model(tmp_path / "face-model.onnx", ["N", 3, 112, 112])
-    Path("my_parts.py").write_text(*python_in((ROOT / "docs/extending.md").read_text()))
+    Path("my_parts.py").write_text(*python_in((ROOT / "docs/models.md").read_text()))
     detector = ["--detector", "scrfd_500m.onnx"]
     smaller = {
         "build": [*detector, "--workers", 1],
