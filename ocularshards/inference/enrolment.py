@@ -214,7 +214,7 @@ def _remove(path: Path, names: list[str], done: Enrolment) -> None:
         old = _enrolled(path)
         people = _keys(old)[IDENTITY]
         known = pc.unique(people)
-        places = pc.index_in(pa.array(map(name_key, names), pa.string()), pc.utf8_lower(known))
+        places = pc.index_in(pc.utf8_lower(pa.array(map(plain_name, names), pa.string())), pc.utf8_lower(known))
         if places.null_count:
             raise OcularshardsError(f"{names[places.to_pylist().index(None)]!r} is not in {path}. Nobody was removed.")
         done.removed = pc.unique(known.take(places)).to_pylist()
