@@ -61,9 +61,12 @@ def _blur(canvas: Canvas, sigma: float) -> NDArray[np.floating]:
     return np.asarray(cv2.GaussianBlur(canvas.pixels, (0, 0), sigma * canvas.eye_distance), np.float32)
 
 
-def _shake(canvas: Canvas, length: float, upright: bool) -> NDArray[np.floating]:
-    steps = max(2, round(length * canvas.eye_distance))
-    return np.asarray(cv2.blur(canvas.pixels, (1, steps) if upright else (steps, 1)), np.float32)
+def _shake(canvas: Canvas, length: float, degrees: float) -> NDArray[np.floating]:
+    reach = max(1, round(length * canvas.eye_distance / 2))
+    x, y = (round(reach * each(np.radians(degrees))) for each in (np.cos, np.sin))
+    line = np.zeros((2 * reach + 1, 2 * reach + 1), np.float32)
+    cv2.line(line, (reach - x, reach - y), (reach + x, reach + y), (1,))
+    return np.asarray(cv2.filter2D(canvas.pixels, -1, line / line.sum()), np.float32)
 
 
 def _few_pixels(canvas: Canvas, between_eyes: int, enlarging: int = cv2.INTER_CUBIC) -> NDArray[np.floating]:
@@ -103,7 +106,7 @@ DEGRADATIONS: dict[str, Spoiling] = {
 # What leaves little of the person. A model gives all faces much the same descriptor under each.
 RUINS: tuple[Spoiling, ...] = (
     *(partial(_blur, sigma=sigma) for sigma in (0.08, 0.2)),
-    *(partial(_shake, length=0.45, upright=upright) for upright in (False, True)),
+    *(partial(_shake, length=0.45, degrees=degrees) for degrees in (0, 45, 90, 135)),
     *(partial(_few_pixels, between_eyes=count) for count in (4, 7)),
     partial(_few_pixels, between_eyes=5, enlarging=cv2.INTER_NEAREST),
     _glare,
