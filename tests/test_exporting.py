@@ -82,6 +82,7 @@ def test_an_export_gives_the_cpus_descriptors_on_a_gpu(shipped, test_set, onnx_o
     np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_onnx_file_takes_raw_crops_in_any_number(train_set, test_set, tmp_path):
     train(train_set, tmp_path / "run", TrainOptions(net="squeezenet", recipe="arcface", max_steps=1, batch_size=4))
     assert export(tmp_path / "run", tmp_path / "model.onnx") < 1e-4

@@ -47,7 +47,8 @@ class Quality(Record, frozen=True):
         one, other = raw.likeness(first), raw.likeness(second)
         distances = raw.of(np.concatenate([one, other]))
         usual = max(float(np.median(distances)), 1e-9)
-        least = float(np.quantile(distances.min(axis=1), _REFUSED, method="lower")) / usual
+        # It is a little lower, so that rounding does not refuse the photo that sets it.
+        least = 0.999 * float(np.quantile(distances.min(axis=1), _REFUSED, method="lower")) / usual
         alone = max(least, float(np.quantile(distances, _REFUSED_ALONE)) / usual)
         shared = float(np.quantile((one * other).max(axis=2).mean(axis=1), 1 - _DOUBTED))
         return cls(raw.ruins, usual, least, alone, shared)

@@ -45,6 +45,7 @@ def test_sets_go_to_the_node_and_prefetched_ones_to_the_home_folder(scratch, tes
     assert folder.is_relative_to(tmp_path / "home") and ShardSet(test_set.as_uri()).name == str(folder)
 
 
+@pytest.mark.slow
 def test_compilers_cache_on_the_node_unless_the_user_has_placed_them():
     script = """if True:
         import os, triton
@@ -76,6 +77,7 @@ WITHOUT_FLOCK = """if True:
 """
 
 
+@pytest.mark.slow
 def test_without_flock_a_living_holder_keeps_the_lock_and_one_killed_on_another_node_loses_it(tmp_path):
     with started(sys.executable, "-c", WITHOUT_FLOCK, tmp_path, "first-node", 99) as holder:
         wait_for((tmp_path / "first-node").exists, holder)

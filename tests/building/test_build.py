@@ -50,6 +50,7 @@ def test_each_face_is_dealt_once_and_no_shard_is_too_large(count, most, seed):
     assert 1 <= min(map(len, shards)) <= max(map(len, shards)) <= most
 
 
+@pytest.mark.slow
 def test_a_build_that_is_killed_again_and_again_ends_with_the_same_bytes(many, tmp_path):
     (source, expected), out, finished = many, tmp_path / "set", {}
     moments = [

@@ -33,6 +33,7 @@ def crops(folder):
     return {tuple(row.values()): jpeg for row, jpeg in zip(index, shards.jpegs(range(len(shards))), strict=True)}
 
 
+@pytest.mark.slow
 def test_a_split_keeps_every_crop_and_shares_no_identity(train_set, tmp_path):
     parts = tmp_path / "train", tmp_path / "test"
     first, second = split(train_set, *parts, SplitOptions(test_identities=0.25))

@@ -56,6 +56,7 @@ def test_all_pairs_averages_each_eye_against_the_same_eye(model, test_set, tmp_p
     assert "training set" not in output and "other way" not in output
 
 
+@pytest.mark.slow
 def test_descriptors_are_not_computed_twice_and_a_report_leaves_nothing_stale(
     built_in, test_set, tmp_path, monkeypatch
 ):
@@ -69,6 +70,7 @@ def test_descriptors_are_not_computed_twice_and_a_report_leaves_nothing_stale(
     assert (tmp_path / "report/figures/mine.pdf").exists()
 
 
+@pytest.mark.slow
 def test_a_failed_evaluation_leaves_the_earlier_report_and_a_damaged_cache_is_made_again(built_in, test_set, tmp_path):
     model = built_in
     first, before = evaluate(model, test_set, out := tmp_path / "report", QUICK), contents(tmp_path / "report")
@@ -110,6 +112,7 @@ def test_a_sample_of_pairs_is_seeded_distinct_and_says_so(train_set):
     assert "A sample (seed 1): 500 of" in first.notes[0]
 
 
+@pytest.mark.slow
 def test_seeds_fusions_differences_and_names_that_hold_markup(train_set, test_set, model, tmp_path):
     name = "<img src=x onerror=alert(1)> $a_b & \\input{x} [red]|%"
     train(train_set, tmp_path / name, TrainOptions(net="tiny:net", recipe="paper", epochs=4, batch_size=32, seed=1))
@@ -138,6 +141,7 @@ def test_seeds_fusions_differences_and_names_that_hold_markup(train_set, test_se
         assert "Overfull" not in compiled(out)
 
 
+@pytest.mark.slow
 def test_seen_identities_and_mirrored_crops_are_noticed(model, train_set, photos, tmp_path):
     assert "24 of the 24 test identities" in cli(
         "evaluate", model, "--data", train_set, "--out", tmp_path / "a", "--no-pictures"
@@ -278,6 +282,7 @@ def test_a_users_own_pairs_and_descriptors(test_set, tmp_path):
         assert message in cli("evaluate", *arguments, "--data", test_set, "--out", tmp_path / "out", fails=True)
 
 
+@pytest.mark.slow
 def test_copies_of_a_photo_change_no_result_unless_a_list_names_them(model, photos, test_set, tmp_path):
     shutil.copytree(photos / "test", root := tmp_path / "photos")
     header, *rows = (photos / "bb_landmark/loose_landmark_test.csv").read_text().splitlines()
@@ -309,6 +314,7 @@ def test_descriptors_of_photos_with_odd_names_score_every_pair(model, photos, te
     assert row["genuine"] == row["expected_genuine"] and len(ShardSet(data)) == len(ShardSet(test_set))
 
 
+@pytest.mark.slow
 def test_good_thresholds_outlast_small_flattering_and_failed_evaluations(model, train_set, test_set, tmp_path):
     shutil.copy(model / "model.safetensors", mine := tmp_path / "mine.safetensors")
     kept, out = mine.with_suffix(".thresholds.json"), tmp_path / "out"

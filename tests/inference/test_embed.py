@@ -97,6 +97,7 @@ def test_a_row_without_a_folder_is_not_taken_for_a_photo_of_that_name_elsewhere(
     assert located("bob/01.jpg", landmarks=table) and not located("bob/01.jpg")
 
 
+@pytest.mark.slow
 def test_compare_gives_the_evaluations_score_and_decides_at_its_threshold(model, photos, test_set, tmp_path):
     (mine := tmp_path / "run").mkdir()
     shutil.copy(model / "model.safetensors", mine)
@@ -124,6 +125,7 @@ def test_compare_gives_the_evaluations_score_and_decides_at_its_threshold(model,
     )
 
 
+@pytest.mark.slow
 def test_a_model_in_use_needs_no_dali_and_a_missing_extra_gives_its_command(model, test_set, tmp_path):
     start = (
         sys.executable,

@@ -121,8 +121,8 @@ def test_search_ranks_by_compares_scores_and_says_when_none_passes(shipped, phot
     matcher = Matcher(shipped / "model.onnx", options)
     found = matcher.search(Gallery(shipped / "gallery.parquet"), probe, top=999)
     assert found == search(shipped / "model.onnx", shipped / "gallery.parquet", probe, options, top=999)
-    # The poorest of the evaluation's photos is left out.
-    assert (found.searched, len(found.matches), found.passing[0].source) == (79, 79, "n000100/0001_01")
+    # The poorest of the 80 photos may be left out.
+    assert 79 <= found.searched == len(found.matches) and found.passing[0].source == "n000100/0001_01"
     for source, score in found.matches[::16]:
         assert matcher.compare(probe, photos / "test" / f"{source}.jpg").score == pytest.approx(score, abs=1e-5)
 

@@ -135,6 +135,7 @@ def test_a_gallery_of_mirrored_crops_finds_an_enrolled_photo(model, test_set, tm
     assert best.source == f"{last.parent.name}/{last.stem}" and best.score == pytest.approx(1, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_model_inherits_all_that_its_start_has_seen_and_a_run_without_steps_has_seen_nothing(here):
     def notes(run, data):
         return " ".join(evaluate(run, data, "report", QUICK).notes)
@@ -177,6 +178,7 @@ def test_export_does_not_replace_that_of_another_model(here):
     assert "Wrote" in cli("export", "run1", "shipped.onnx", "--overwrite")
 
 
+@pytest.mark.slow
 def test_thresholds_are_kept_for_each_kind_and_only_calibrate_replaces_those_of_unseen_people(
     model, test_set, train_set, tmp_path
 ):

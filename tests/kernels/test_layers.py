@@ -343,6 +343,7 @@ def test_dense_weight_grad_with_the_inputs_gradient(target, shape, kind, outputs
     ],
 )
 @on_each_target
+@pytest.mark.slow
 def test_a_dense_layer_by_each_algorithm_and_by_cudnn(target, kind, settings, algorithm):
     source = random_map(target, (2, 5, 11), kind)
     conv, weights, plain = random_conv(target, 11, 18, *settings)

@@ -139,6 +139,7 @@ def test_each_node_fetches_its_share_once_for_all_its_ranks(many_shards, tmp_pat
 
 @RANGES
 @pytest.mark.parametrize("fault", ["stall", "drop", "garble", 503])
+@pytest.mark.slow
 def test_a_store_that_fails_now_and_then_costs_only_time(many_shards, tmp_path, monkeypatch, fault, ranges):
     monkeypatch.setattr(store, "STALL_SECONDS", 0.3)
     requests = count()
@@ -240,6 +241,7 @@ def test_a_signal_while_the_store_hangs_leaves_a_cache_and_a_run_that_go_on(many
 
 @RANGES
 @pytest.mark.parametrize("limit", [None, 0.003])
+@pytest.mark.slow
 def test_a_url_serves_wherever_a_folder_does(many_shards, local_run, tmp_path, monkeypatch, ranges, limit):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     local, cache = ShardSet(many_shards), {"cache": tmp_path / "cache", "cache_limit": limit}

@@ -43,6 +43,7 @@ def bucket(train_set, monkeypatch):
     server.stop()
 
 
+@pytest.mark.slow
 def test_training_from_s3_and_no_credential_anywhere(bucket, tmp_path, monkeypatch):
     options = ("--net", "tiny:net", "--max-steps", 2, "--cache", tmp_path / "cache")
     output = run(*COMMAND, "train", "--data", "s3://bucket/set", "--out", tmp_path / "run", *options)

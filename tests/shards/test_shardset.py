@@ -128,6 +128,7 @@ def test_a_shard_that_is_cut_while_it_is_read_is_named(train_set, tmp_path):
         shards.jpegs(range(len(shards)))
 
 
+@pytest.mark.slow
 def test_a_set_may_have_more_shards_than_a_process_may_open_files(photos, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (160, 160))
@@ -138,6 +139,7 @@ def test_a_set_may_have_more_shards_than_a_process_may_open_files(photos, tmp_pa
     run(*COMMAND, "train", "--data", tmp_path / "set", "--out", tmp_path / "run", *options, preexec_fn=limit)
 
 
+@pytest.mark.slow
 def test_a_sample_of_photos_stays_small_and_counts_or_estimates_what_is_shared():
     checksums = np.random.default_rng(0).integers(2**64, size=5_100_000, dtype=np.uint64)
     trained, others = checksums[:5_000_000], checksums[5_000_000:]

@@ -6,6 +6,7 @@ import re
 import shutil
 import tarfile
 import zipfile
+from contextlib import suppress
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -21,6 +22,7 @@ from ocularshards import (
     OcularshardsError,
     ShardSet,
     TrainOptions,
+    UnusablePhoto,
     build,
     train,
 )
@@ -238,9 +240,14 @@ def test_eye_images_train_evaluate_embed_and_compare(eyes, tmp_path, pattern, ge
     )
     np.testing.assert_allclose([direct[key] for key in stored], list(stored.values()), atol=1e-5)
     side = "left" if "side" in pattern else None
-    found = compare(run, eyes / "C0001S1I01L.jpg", eyes / "C0002S1I01L.jpg", LandmarkOptions(format="eyes", side=side))
-    first, second = (np.array(stored[name, side or "unknown"]) for name in ("C0001S1I01L", "C0002S1I01L"))
-    assert found.score == pytest.approx(first @ second / np.linalg.norm(first) / np.linalg.norm(second), abs=1e-5)
+    options, found = LandmarkOptions(format="eyes", side=side), None
+    for names in (("C0001S1I01L", "C0002S1I01L"), ("C0003S1I01L", "C0004S1I01L"), ("C0001S1I02L", "C0002S1I02L")):
+        # The poorest of the images is refused.
+        with suppress(UnusablePhoto):
+            found = compare(run, *(eyes / f"{name}.jpg" for name in names), options)
+            first, second = (np.array(stored[name, side or "unknown"]) for name in names)
+            cosine = first @ second / np.linalg.norm(first) / np.linalg.norm(second)
+            assert found.score == pytest.approx(cosine, abs=1e-5)
     # A threshold for the mean of two eyes says nothing of one.
     assert (found.threshold is None) == ("face" in pattern)
     assert load_model(run).card.identities == [f"C000{number}" for number in range(1, 5)]

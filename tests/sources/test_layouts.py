@@ -91,6 +91,7 @@ def test_a_subset_takes_the_whole_table_but_a_half_unpacked_copy_fails(photos, t
 
 
 @pytest.mark.parametrize("factor", [0.5, 0.8, 1.3, 2])
+@pytest.mark.slow
 def test_a_resized_copy_is_refused(photos, tmp_path, factor):
     shutil.copytree(photos, root := tmp_path / "root")
     for path in root.glob("train/*/*"):

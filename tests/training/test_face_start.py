@@ -207,7 +207,10 @@ def test_other_weights_are_refused(tmp_path):
 
 @pytest.mark.parametrize("mirror", [False, True])
 def test_the_network_sees_eyes_at_its_own_scale_and_compiles_whole(face, mirror):
-    small, large = (backbone_of(face, geometry=Geometry("eyes", size, size), mirror=mirror) for size in (57, 113))
+    """At this zoom its own scale is 57 px."""
+    small, large = (
+        backbone_of(face, geometry=Geometry("eyes", size, size), mirror=mirror, zoom=1.62) for size in (57, 113)
+    )
     images = functional.interpolate(CENTRED[:4], 113, mode="bilinear")
     expected = small(functional.interpolate(images, 57, mode="bilinear", antialias=True))
     torch.testing.assert_close(large(images), expected, atol=1e-3, rtol=1e-3)

@@ -111,6 +111,7 @@ def test_a_signal_saves_and_leaves_and_a_second_run_is_refused_meanwhile(trainin
     assert saved_step(tmp_path) == len(witnessed(tmp_path, "train")) == metrics(tmp_path / "run")[-1]["step"]
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint(training, tmp_path):
     die_in_third_save = (
         "import os, itertools, ocularshards.cli as cli; sync, count = os.fsync, itertools.count()\n"

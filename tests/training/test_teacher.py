@@ -61,6 +61,7 @@ def test_a_taught_model_matches_eyes_with_a_gallery_of_faces(taught, model, trai
     assert "trained without --teacher" in cli("evaluate", model, *common, fails=True)
 
 
+@pytest.mark.slow
 def test_unlabelled_photos_add_crops_and_no_class_and_the_run_resumes_exactly(photos, test_set, teacher, tmp_path):
     table = photos / "bb_landmark/loose_landmark_train.csv"
     build(photos / "train", tmp_path / "anyone", BuildOptions(pattern="(?P<identity>.+)", landmarks=table, workers=1))

@@ -90,6 +90,7 @@ def test_the_split_keeps_a_faces_eyes_together_and_follows_the_caps(train_set):
     assert [capped.identities[number][1] for number in classes] == shards.column("identity")[rows].tolist()
 
 
+@pytest.mark.slow
 def test_a_run_learns_keeps_its_best_model_and_records_itself(train_set, test_set, tmp_path):
     (recipe := tmp_path / "mine.toml").write_text("validation = 0.1\n[schedule]\nrates = [0.3, 0.1]\npatience = 1")
     position = train(train_set, run := tmp_path / "run", replace(TINY, recipe=recipe, eval_data=test_set))
@@ -158,6 +159,7 @@ def test_a_step_without_any_label_does_not_count_toward_the_accuracy(model):
 
 
 @pytest.mark.parametrize("recipe", ["paper", "arcface"])
+@pytest.mark.slow
 def test_a_run_in_pieces_ends_with_the_same_weights_bit_for_bit(train_set, tmp_path, recipe):
     options = replace(TINY, net="tiny:dropping_net", recipe=recipe, epochs=2)
     last = train(train_set, tmp_path / "whole", options).step

@@ -61,6 +61,7 @@ def test_a_shrunk_run_is_the_run_of_that_batch_and_rate_bit_for_bit(card, train_
 
 
 @pytest.mark.parametrize("cause", ["CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"])
+@pytest.mark.slow
 def test_a_named_batch_is_refused_with_the_largest_that_fits(card, train_set, tmp_path, cause):
     card.room, card.error = 27, lambda: RuntimeError(cause)
     with pytest.raises(OcularshardsError, match=r"batch of 100 does not fit.*largest that fits is --batch-size 27\."):
@@ -70,6 +71,7 @@ def test_a_named_batch_is_refused_with_the_largest_that_fits(card, train_set, tm
     assert metrics(tmp_path)[-1]["lr"] == 0.01
 
 
+@pytest.mark.slow
 def test_a_run_that_has_begun_keeps_its_batch_on_a_smaller_card(card, train_set, tmp_path):
     train(train_set, tmp_path, PAPER)
     before, card.room = (tmp_path / "checkpoint.pt").read_bytes(), 20
