@@ -198,5 +198,6 @@ def test_a_warning_of_tritons_or_of_the_assemblers_is_found():
 def test_kernels_wait_for_each_other_only_where_they_are_launched_early(early):
     script = "from kernels.test_compiles import *; print(compiled(shapes('norm_statistics', 89)[0], 90).asm['ptx'])"
     paths = os.pathsep.join(map(str, (ROOT, ROOT / "tests")))
-    ptx = run(sys.executable, "-c", script, env=os.environ | {"OCULARSHARDS_EARLY_LAUNCH": early, "PYTHONPATH": paths})
+    variables = {"OCULARSHARDS_EARLY_LAUNCH": early, "PYTHONPATH": paths, "TRITON_STORE_BINARY_ONLY": "0"}
+    ptx = run(sys.executable, "-c", script, env=os.environ | variables)
     assert ("griddepcontrol.wait" in ptx) == (early == "1")

@@ -62,10 +62,11 @@ def with_statistics(network):
 def iresnet(*, adaface=False):
     """A narrow iresnet18, with the names that arcface_torch or AdaFace gives its weights."""
     torch.manual_seed(0)
-    stem = [conv(3, 4), nn.BatchNorm2d(4), nn.PReLU(4)]
+    stem = [conv(3, 16), nn.BatchNorm2d(16), nn.PReLU(16)]
+    # oneDNN corrupts memory in the gradient of a strided 1×1 convolution of fewer than 16 channels (its issue 6035).
     stages = [
         [Residual(inputs, outputs, 2, adaface=adaface), Residual(outputs, outputs, 1, adaface=adaface)]
-        for inputs, outputs in ((4, 4), (4, 6), (6, 8), (8, 10))
+        for inputs, outputs in ((16, 16), (16, 18), (18, 20), (20, 10))
     ]
     end = [nn.BatchNorm2d(10), nn.Dropout(0), nn.Flatten(), nn.Linear(490, 16), nn.BatchNorm1d(16, affine=not adaface)]
     if adaface:
@@ -208,9 +209,8 @@ def test_other_weights_are_refused(tmp_path):
 @pytest.mark.parametrize("mirror", [False, True])
 def test_the_network_sees_eyes_at_its_own_scale_and_compiles_whole(face, mirror):
     """At this zoom its own scale is 57 px."""
-    small, large = (
-        backbone_of(face, geometry=Geometry("eyes", size, size), mirror=mirror, zoom=1.62) for size in (57, 113)
-    )
+    keys = {"mirror": mirror, "zoom": 1.62}
+    small, large = (backbone_of(face, geometry=Geometry("eyes", size, size), **keys) for size in (57, 113))
     images = functional.interpolate(CENTRED[:4], 113, mode="bilinear")
     expected = small(functional.interpolate(images, 57, mode="bilinear", antialias=True))
     torch.testing.assert_close(large(images), expected, atol=1e-3, rtol=1e-3)

@@ -21,7 +21,7 @@ from ocularshards.training.records import read_checkpoint
 
 BATCH = 16
 # Several ranks first take these steps on made-up batches, to check their exchange of gradients.
-CHECK_STEPS = 5
+CHECK_STEPS = 6
 
 
 @pytest.fixture

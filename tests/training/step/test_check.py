@@ -44,6 +44,15 @@ def checked(monkeypatch):
 
         return forward
 
+    def rounded_convolution(images, weight, bias, *options):
+        """Operands and result in bf16 and sums in float32, as on a card. Some CPUs are very slow in bf16."""
+        if not torch.is_autocast_enabled("cpu"):
+            return torch.conv2d(images, weight, bias, *options)
+        operands = (each if each is None else each.bfloat16().float() for each in (images, weight, bias))
+        with torch.autocast("cpu", enabled=False):
+            return torch.conv2d(*operands, *options).bfloat16()
+
+    monkeypatch.setattr(torch.nn.functional, "conv2d", rounded_convolution)
     monkeypatch.setattr(step_module, "precision", lambda device: torch.bfloat16)
     # There is no DDP to be rid of, and collecting takes longer than a small network's step.
     monkeypatch.setattr(step_module, "gc", SimpleNamespace(collect=lambda: 0))

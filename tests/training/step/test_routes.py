@@ -141,10 +141,10 @@ def test_after_a_hang_or_a_crash_the_same_command_skips_that_route(test_set, tmp
 @pytest.mark.slow
 def test_unequal_shares_on_three_ranks_give_one_ranks_gradients(test_set, tmp_path):
     """After SGD's first step, the momentum is the gradient. Batch norm would see other crops on each rank."""
-    options = TrainOptions(net="tiny:net_without_norm", batch_size=8, max_steps=1, device="cpu")
+    options = TrainOptions(net="tiny:net_without_norm", recipe="paper", batch_size=8, max_steps=1, device="cpu")
     train(test_set, tmp_path / "one", options)
     train(test_set, tmp_path / "other-batch", replace(options, batch_size=9))
-    same = ("--net", options.net, "--batch-size", 8, "--max-steps", 1, "--device", "cpu")
+    same = ("--net", options.net, "--recipe", "paper", "--batch-size", 8, "--max-steps", 1, "--device", "cpu")
     run(*torchrun(3), ROOT / "train/ddp.py", "--data", test_set, "--out", tmp_path / "three", *same)
     one, three, other = (
         torch.cat([value.flatten() for name, value in weights(tmp_path / folder).items() if "momentum" in name])
