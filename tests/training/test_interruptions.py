@@ -37,6 +37,8 @@ def training(test_set, tmp_path, monkeypatch):
         "tiny:net",
         "--head",
         "tiny:Witness",
+        "--recipe",
+        "paper",
         "--batch-size",
         BATCH,
         "--out",
@@ -71,7 +73,7 @@ def rank_processes(agent):
 @pytest.mark.slow
 def test_after_a_kill_other_ranks_go_on_with_the_same_samples_in_the_same_order(training, test_set, tmp_path):
     sets = SetUnion.of(test_set)
-    parts = split(sets, make_config(TrainOptions(), sets))
+    parts = split(sets, make_config(TrainOptions(recipe="paper"), sets))
     order = Order(len(parts.train.rows), BATCH, 0)
     expected = [
         parts.train.classes[order.crops(step, range(BATCH))].tolist() for step in range(4 * order.steps_per_epoch)
