@@ -85,7 +85,9 @@ def write_descriptors(
             table = keys.add_column(2, "descriptor", pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1]))
             # In the schema, so that it survives when a program reads the table, adds a photo and writes it again.
             table = table.replace_schema_metadata({key: value for key, value in said.items() if value})
-            writer = writer or pq.ParquetWriter(partial, table.schema, use_dictionary=["side"], compression="none")
+            writer = writer or pq.ParquetWriter(
+                partial, table.schema, use_dictionary=["side"], compression="none", write_batch_size=1 << 16
+            )
             writer.write_table(table)
             rows += len(table)
         assert writer is not None
