@@ -37,7 +37,7 @@ COMMANDS = {
     "compare": f"compare run {_PAIR} {_TABLE}",
     "compare, ONNX": f"compare model.onnx {_PAIR} {_TABLE}",
     "compare, ONNX, detecting": f"compare model.onnx {_PAIR} {_DETECT}",
-    "enrol photos, int8": f"enrol int8.onnx people.parquet photos/train {_TABLE}",
+    "enrol photos, int8": f"enrol int8.onnx people.parquet photos/train --identity Ann {_TABLE}",
     "search, ONNX": f"search model.onnx set.parquet {_PHOTO.format(1)} {_TABLE}",
 }
 FUNCTIONS = {
