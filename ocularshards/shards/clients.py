@@ -137,8 +137,10 @@ class _Fsspec:
     def get(self, name: str, span: Span, seconds: float) -> Buffer:
         options: dict[str, Any] = {"timeout": seconds} if self._files.async_impl else {}
         if span and self._root.startswith("http"):
-            # A server that compresses a file sends all of it.
-            options["headers"] = self._files.storage_options.get("headers", {}) | {"Accept-Encoding": "identity"}
+            # A server that compresses a file sends all of it. So does one without ranges, whose answer fsspec refuses
+            # if it knows the span.
+            asked = {"Accept-Encoding": "identity", "Range": f"bytes={span[0]}-{span[1] - 1}"}
+            options["headers"], span = self._files.storage_options.get("headers", {}) | asked, None
         if span and "hf" in self._files.protocol:
             # It would read 5 MiB beyond each part.
             options["cache_type"] = "none"
