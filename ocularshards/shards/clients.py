@@ -123,7 +123,9 @@ class _Fsspec:
         self._query = mark + query if is_http(url) else ""
         self._files: Any
         try:
-            self._files, self._root = fsspec.core.url_to_fs(base.rstrip("/"))
+            # The store tries again by itself, and fsspec would log the URL with its secrets each time.
+            settings = {name: {"retries": 0} for name in re.findall(r"(?:^|::)(https?)://", base)}
+            self._files, self._root = fsspec.core.url_to_fs(base.rstrip("/"), **settings)
         except ImportError as error:
             # fsspec says which driver it lacks, and not which of our extras has it.
             lacks_s3 = getattr(error.__cause__, "name", None) == "s3fs"
