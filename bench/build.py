@@ -48,7 +48,9 @@ class _Builds:
         def run() -> float:
             source, out = (self._source / part).absolute(), self._fresh().absolute()
             self._run(sys.executable, "-m", "ocularshards", "build", source, out, *options, folder=checkout)
-            self.latest, facts = self.latest if checkout else out, info(out)
+            if checkout is None:
+                self.latest = out
+            facts = info(out)
             return float(facts["inputs"] - (0 if "always" in options else sum(facts["rejected"].values())))
 
         return run

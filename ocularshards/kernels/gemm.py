@@ -331,7 +331,8 @@ class ImplicitGemm:
         """
         bn, bk = tiles.block_size(self.n, max_bn), tiles.block_size(self.k, max_bk)
         # The widest tiles need fewer rows to fit 99 KiB of shared memory, and more warps to fit their registers.
-        bm, warps = 64 if bn <= 128 else 32, 4 if bn < 128 else 8
+        bm = 64 if bn <= 128 else 32
+        warps = 4 if bn < 128 else 8
         # Without `maxnreg`, the assembler sometimes spills a few registers to make room for one more program.
         options = {"num_warps": warps, "num_stages": 2, "maxnreg": 255}
         return {"BM": bm, "BN": bn, "BK": bk, switch: 0, "WAVES": 4} | options

@@ -142,12 +142,13 @@ class _Fsspec:
             # A server that compresses a file sends all of it. So does one without ranges, whose answer fsspec refuses
             # if it knows the span.
             asked = {"Accept-Encoding": "identity", "Range": f"bytes={span[0]}-{span[1] - 1}"}
-            options["headers"], span = self._files.storage_options.get("headers", {}) | asked, None
-        if span and "hf" in self._files.protocol:
-            # It would read 5 MiB beyond each part.
-            options["cache_type"] = "none"
-        start, end = span or (None, None)
-        data: bytes = self._files.cat_file(f"{self._root}/{name}{self._query}", start=start, end=end, **options)
+            options["headers"] = self._files.storage_options.get("headers", {}) | asked
+        elif span:
+            options["start"], options["end"] = span
+            if "hf" in self._files.protocol:
+                # It would read 5 MiB beyond each part.
+                options["cache_type"] = "none"
+        data: bytes = self._files.cat_file(f"{self._root}/{name}{self._query}", **options)
         return data
 
     def put(self, name: str, data: bytes, seconds: float) -> None:

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ from hypothesis import given, strategies as st
 from PIL import Image
 from support import cli, compare, pixel_export, run
 
-from ocularshards import EvaluateOptions, Gallery, LandmarkOptions, Matcher, OcularshardsError, search
+from ocularshards import EvaluateOptions, Gallery, LandmarkOptions, Matcher, OcularshardsError, UnusablePhoto, search
 from ocularshards.inference.descriptors import write_descriptors
 
 QUICK = EvaluateOptions(resamples=0)
@@ -121,8 +122,12 @@ def test_search_ranks_by_compares_scores_and_says_when_none_passes(shipped, phot
     matcher = Matcher(shipped / "model.onnx", options)
     found = matcher.search(Gallery(shipped / "gallery.parquet"), probe, top=999)
     assert found == search(shipped / "model.onnx", shipped / "gallery.parquet", probe, options, top=999)
-    # The poorest of the 80 photos may be left out.
-    assert 79 <= found.searched == len(found.matches) and found.passing[0].source == "n000100/0001_01"
+    usable = 0
+    for path in landmarks:
+        with suppress(UnusablePhoto):
+            usable += bool(matcher.embed(path))
+    assert (found.searched, len(found.matches), found.passing[0].source) == (usable, usable, "n000100/0001_01")
+    assert usable >= 79
     for source, score in found.matches[::16]:
         assert matcher.compare(probe, photos / "test" / f"{source}.jpg").score == pytest.approx(score, abs=1e-5)
 
