@@ -12,11 +12,11 @@ from unittest.mock import patch
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.layouts import ms1m, ufpr
 from bench.timing import Settings
 from ocularshards import BuildOptions, ShardSet, build
 from ocularshards.cropping.geometry import box_around
 from ocularshards.shards.write import Sample, write_shard
-from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
 TABLE = Path("bb_landmark/loose_landmark_train.csv")

@@ -21,14 +21,14 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from bench import inputs
+from bench.layouts import ms1m, ufpr
 from ocularshards import BuildOptions, ShardSet, build
 from ocularshards.inference.descriptors import write_descriptors
+from ocularshards.models.card import RUN
 from ocularshards.shards.format import FACES, INDEX, MANIFEST, File, read_manifest
 from ocularshards.shards.write import Sample, shard_name, write_shard
-from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for
 from ocularshards.tables.text import constant
-from ocularshards.training.records import RUN
 
 # The build is stopped where its plan is whole and its first task would start.
 _PLAN = (

@@ -14,7 +14,8 @@ import torch
 from bench import inputs
 from bench.steps import CPU_BATCH
 from bench.timing import OURS, Race, Settings, log_figures
-from ocularshards.training.records import METRICS, earlier_starts
+from ocularshards.models.card import METRICS
+from ocularshards.training.records import earlier_starts
 from ocularshards.training.step.routes import Route
 
 COLD = "cold caches"

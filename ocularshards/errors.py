@@ -40,9 +40,20 @@ def hide_secrets(message: str) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error, to quote in one of ours."""
+    """Return another library's error in a form that one of ours can quote."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:300].rstrip('.')}"
+
+
+@contextmanager
+def quoting(failure: str) -> Iterator[None]:
+    """Raise `failure` with the cause in brackets, around code whose errors share no narrower base than Exception."""
+    try:
+        yield
+    except OcularshardsError:
+        raise
+    except Exception as error:
+        raise OcularshardsError(f"{failure} ({one_line(error)}).") from error
 
 
 @contextmanager

@@ -21,12 +21,12 @@ from onnxruntime import quantization
 from ocularshards.base.files import OVERWRITE, SIGNATURE, StrPath, guard_file, local_path, publishing
 from ocularshards.base.progress import Progress, log
 from ocularshards.cropping.jpeg import Pixels
-from ocularshards.errors import OcularshardsError, one_line
+from ocularshards.errors import OcularshardsError, one_line, quoting
 from ocularshards.evaluation.calibration import Scored
 from ocularshards.evaluation.candidates import seen_before
 from ocularshards.evaluation.protocols.pairs import distinct_photos, pairs_among
-from ocularshards.evaluation.statistics import Bootstrap, Roc, interval, sorted_scores
-from ocularshards.evaluation.trials import Faces, Trials, rows_needed, scorable, score_trials
+from ocularshards.evaluation.statistics import Bootstrap, eer_of, interval
+from ocularshards.evaluation.trials import Faces, Trials, cosines_of, rows_needed, scorable
 from ocularshards.hardware.onnx import open_session
 from ocularshards.inference.descriptors import Floats
 from ocularshards.inference.onnx import Metadata, OnnxDescriber, read_metadata
@@ -203,19 +203,16 @@ def quantize(source: Path, target: Path, shards: ShardSet, *, mirrored: bool) ->
     convolutions = [at for at, node in enumerate(nodes) if node.op_type == "Conv"]
     # The first two have few weights and no redundancy. In MobileNetV2, rounding them costs more than all the rest.
     in_float = [node.name for node in nodes[: convolutions[2]]] if len(convolutions) > 2 else []
-    try:
-        with _without_root_log():
-            quantization.quantize_static(
-                source,
-                target,
-                _Crops(crops),
-                per_channel=True,
-                reduce_range=True,
-                nodes_to_exclude=in_float,
-                activation_type=quantization.QuantType.QUInt8,
-            )
-    except Exception as error:  # ONNX Runtime's errors share no narrower base.
-        raise OcularshardsError(f"ONNX Runtime cannot quantize this network ({one_line(error)}).") from None
+    with quoting("ONNX Runtime cannot quantize this network"), _without_root_log():
+        quantization.quantize_static(
+            source,
+            target,
+            _Crops(crops),
+            per_channel=True,
+            reduce_range=True,
+            nodes_to_exclude=in_float,
+            activation_type=quantization.QuantType.QUInt8,
+        )
 
 
 @contextmanager
@@ -253,9 +250,9 @@ def measure(
         model, started = OnnxDescriber(path, "cpu"), time.perf_counter()
         descriptors = model.describe_rows(shards, rows, progress.advance, mirrored=mirrored)
         rate = len(rows) / (time.perf_counter() - started)
-        scores = score_trials(trials, rows, descriptors, ["cosine"], "cpu")["cosine"]
+        scores = cosines_of(trials, rows, descriptors)
         scored = Scored(lambda: model, shards, mirrored, trials, rows, descriptors, scores)
-        return scored, 100 * Roc.of_sorted(*sorted_scores(scores, trials.genuine)).eer, rate
+        return scored, eer_of(scores, trials.genuine), rate
 
     # A remote set is fetched before either is timed.
     for _ in shards.scan(rows):

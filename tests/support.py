@@ -174,3 +174,9 @@ def pixel_export(path, size=33, model="0" * 16):
 
 def described(path):
     return {(row["source"], row["side"]): row["descriptor"] for row in pq.read_table(path).to_pylist()}
+
+
+def config_of(options, sets):
+    from ocularshards.training.config import Start, make_config
+
+    return make_config(options, Start.of(options), sets, (), None)

@@ -19,8 +19,8 @@ from support import ROOT, cli, face_model, run
 from torch import nn
 
 import ocularshards
+from bench.layouts import ms1m, ufpr
 from ocularshards.cli import main
-from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
 # In an order in which each finds what the earlier ones made.

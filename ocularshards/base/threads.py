@@ -2,9 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 
@@ -22,17 +22,11 @@ def map_ahead[T, R](function: Callable[[T], R], items: Iterable[T], threads: int
     if threads == 1:
         yield from map(function, items)
         return
-    running: deque[Future[R]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for item in items:
-            running.append(pool.submit(function, item))
-            if len(running) > threads + 1:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+        yield from pool.map(function, items, buffersize=threads + 1)
 
 
-class Background:
+class Background(Executor):
     """A pool that runs jobs in the order given, on up to `threads` threads. Those end when there is nothing to do.
 
     They never keep the process alive: storage that hangs must not hold up its end.
@@ -43,14 +37,19 @@ class Background:
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._lock = threading.Lock()
 
-    def submit[T](self, job: Callable[[], T]) -> Future[T]:
+    def submit[T](self, job: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
-            self._jobs.append((future, job))
+            self._jobs.append((future, partial(job, *arguments, **keywords)))
             if self._unused_threads:
                 self._unused_threads -= 1
                 threading.Thread(target=self._work, daemon=True).start()
         return future
+
+    def ahead[T, R](self, function: Callable[[T], R], items: Iterable[T], count: int | None) -> Generator[R]:
+        """Yield as `map` does, with `count` more jobs under way, or all of them. Closing it cancels those."""
+        # This frame keeps the pool alive. `map` alone would end early once that had been collected.
+        yield from self.map(function, items, buffersize=count)
 
     def _work(self) -> None:
         while True:

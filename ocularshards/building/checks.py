@@ -69,7 +69,7 @@ _LEAST_MEDIAN_PATTERN = 0.15
 
 @dataclass(frozen=True, slots=True)
 class _Limits:
-    """Limits the sample's misfits: above one share every face is judged, and at the other the table is refused."""
+    """Two shares of misfits in the sample: above one every face is judged, and at the other the table is refused."""
 
     checks_each_face: float
     refused: float

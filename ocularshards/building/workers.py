@@ -25,7 +25,7 @@ _AGAIN = "Run the same command again to go on from the finished shards."
 
 @dataclass(slots=True)
 class Pool:
-    """Gives workers a few tasks at a time, and ends the work with a clear error if one is lost."""
+    """A pool that gives workers a few tasks at a time, and ends the work with a clear error if one is lost."""
 
     executor: Executor
     size: Callable[[], int]
@@ -70,7 +70,7 @@ class Pool:
 
 
 class InProcess:
-    """Runs tasks in the calling process, for so few photos that starting a worker would take longer."""
+    """The calling process as the only worker, for so few photos that starting a worker would take longer."""
 
     def at_most(self, count: int) -> None:
         """Do nothing: there is only one process."""

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
+from functools import wraps
 from typing import Any
 
 import click
@@ -79,7 +80,7 @@ def _skip_last_collections() -> None:
 
 @contextmanager
 def _cleaning_up_on_sigterm() -> Iterator[None]:
-    """SIGTERM ends a command as Ctrl-C does, so that it removes its unfinished files."""
+    """Have SIGTERM end a command as Ctrl-C does, so that it removes its unfinished files."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -98,15 +99,20 @@ def command(example: str, name: str | None = None) -> Callable[[Callable[..., An
     return click.command(name, cls=Command, example=example)
 
 
-def options_of[F: Callable[..., Any]](record: type[Options]) -> Callable[[F], F]:
-    """Return a decorator that adds a command-line option for each field of `record`."""
+def options_of(record: type[Options]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Return a decorator that adds a command-line option for each field of `record`, and passes them as `options`."""
 
-    def decorate(function: F) -> F:
+    def decorate(given_a_record: Callable[..., None]) -> Callable[..., None]:
+        @wraps(given_a_record)
+        def function(**arguments: Any) -> None:
+            own = {entry.name: arguments.pop(entry.name) for entry in fields(record) if entry.name in arguments}
+            given_a_record(options=record(**own), **arguments)
+
         for entry in reversed(fields(record)):
             kind, name = type_of(entry.type), flag(entry.name)
             if isinstance(kind, inspect.BoolType):
                 name = f"{name}/--no-{name[2:]}"
-            function = click.option(
+            click.option(
                 name,
                 type=_click_type(kind),
                 multiple=isinstance(kind, inspect.VarTupleType),

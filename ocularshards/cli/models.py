@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 @click.option("--data", required=True, metavar="SET", help="The folder or URL of the set to test on.")
 @click.option("--out", required=True, metavar="DIR", help="The report's folder.")
 @options_of(EvaluateOptions)
-def evaluate(runs: tuple[str, ...], data: str, out: str, **options: Any) -> None:
+def evaluate(runs: tuple[str, ...], data: str, out: str, options: EvaluateOptions) -> None:
     """Measure error rates, fuse the models, and write tables, figures and report.html.
 
     A RUN may also be a model file, an ONNX file, or a Parquet file of descriptors as `embed` writes them.
     """
-    evaluation = ocularshards.evaluate(runs, data, out, EvaluateOptions(**options))
+    evaluation = ocularshards.evaluate(runs, data, out, options)
 
     from ocularshards.report.formats import print_report
 
@@ -44,29 +44,9 @@ _trust_code = click.option("--trust-code", is_flag=True, help=TRUST_CODE)
 @click.option("--cache", metavar="DIR", help=CACHE)
 @click.option("--cache-limit", type=float, metavar="GB", help=CACHE_LIMIT)
 @_trust_code
-def embed(
-    run: str,
-    data: str,
-    out: str,
-    as_faces: bool,
-    overwrite: bool,
-    cache: str | None,
-    cache_limit: float | None,
-    trust_code: bool,
-    **options: Any,
-) -> None:
+def embed(out: str, **arguments: Any) -> None:
     """Write a descriptor for each crop of a set, or each eye in some photos."""
-    count = ocularshards.embed(
-        run,
-        data,
-        out,
-        LandmarkOptions(**options),
-        as_faces=as_faces,
-        overwrite=overwrite,
-        cache=cache,
-        cache_limit=cache_limit,
-        trust_code=trust_code,
-    )
+    count = ocularshards.embed(out=out, **arguments)
     click.echo(f"Wrote {count:,} descriptors to {out}.")
 
 
@@ -77,12 +57,12 @@ def embed(
 @click.option("--fmr", type=float, metavar="RATE", help="0.01, 0.001 or 0.0001. Default: 0.001 if measured, else 0.01.")
 @options_of(LandmarkOptions)
 @_trust_code
-def compare(run: str, first: str, second: str, fmr: float | None, trust_code: bool, **options: Any) -> None:
+def compare(**arguments: Any) -> None:
     """Score two photos, and decide whether they show one person.
 
     The threshold is one that `evaluate` has measured for this model. A photo that cannot be recognised is refused.
     """
-    found = ocularshards.compare(run, first, second, LandmarkOptions(**options), fmr=fmr, trust_code=trust_code)
+    found = ocularshards.compare(**arguments)
     click.echo(f"Cosine: {found.score:.4f}")
     if (threshold := found.threshold) is None:
         click.echo(f"No decision: {found.undecided}")
@@ -100,23 +80,13 @@ def compare(run: str, first: str, second: str, fmr: float | None, trust_code: bo
 @click.option("--remove", multiple=True, metavar="NAME", help="Remove this person. May be repeated.")
 @options_of(LandmarkOptions)
 @_trust_code
-def enrol(
-    run: str,
-    gallery: str,
-    photos: tuple[str, ...],
-    identity: str | None,
-    remove: tuple[str, ...],
-    trust_code: bool,
-    **options: Any,
-) -> None:
+def enrol(gallery: str, photos: tuple[str, ...], remove: tuple[str, ...], **arguments: Any) -> None:
     """Add people to a gallery, list them, or remove them.
 
     PHOTOS is a folder with a folder for each person, unless --identity is given. With neither PHOTOS nor --remove, it
     lists each person with the number of their photos.
     """
-    done = ocularshards.enrol(
-        run, gallery, photos, LandmarkOptions(**options), identity=identity, remove=remove, trust_code=trust_code
-    )
+    done = ocularshards.enrol(gallery=gallery, photos=photos, remove=remove, **arguments)
     if photos:
         click.echo(f"Enrolled {len(done.added):,} new photo(s), and refused {len(done.refused):,}.")
     elif remove:
@@ -139,23 +109,12 @@ def enrol(
 )
 @options_of(LandmarkOptions)
 @_trust_code
-def search(
-    run: str,
-    gallery: str,
-    photo: str,
-    top: int,
-    fpir: float | None,
-    fmr: float | None,
-    trust_code: bool,
-    **options: Any,
-) -> None:
+def search(fmr: float | None, **arguments: Any) -> None:
     """Say which person of a gallery a photo shows, and list the nearest.
 
     The gallery is a file that `enrol` wrote with the same model. For one that `embed` wrote, it lists photos.
     """
-    found = ocularshards.search(
-        run, gallery, photo, LandmarkOptions(**options), top=top, fpir=fpir, fmr=fmr, trust_code=trust_code
-    )
+    found = ocularshards.search(fmr=fmr, **arguments)
     named = any(match.identity for match in found.matches)
     click.echo(f"rank   cosine  passes  {'person (photo)' if named else 'photo'}")
     for rank, match in enumerate(found.matches, 1):

@@ -16,12 +16,12 @@ from ocularshards.options import TrainOptions, TuneOptions
 @click.option("--data", required=True, multiple=True, metavar="SET", help="A set's folder or URL. May be repeated.")
 @click.option("--out", required=True, metavar="RUN", help="The run's folder.")
 @options_of(TrainOptions)
-def train(data: tuple[str, ...], out: str, **options: Any) -> None:
+def train(data: tuple[str, ...], out: str, options: TrainOptions) -> None:
     """Train a network, in one process or under torchrun.
 
     The same command goes on from the last checkpoint.
     """
-    position = ocularshards.train(data, out, TrainOptions(**options))
+    position = ocularshards.train(data, out, options)
     if os.environ.get("RANK", "0") == "0":
         from ocularshards.models.card import MODEL, read_card
 
@@ -60,12 +60,12 @@ doctor.params[:0] = [option for option in train.params if option.name in _TRIED]
 
 @command("ocularshards tune --net mobilenetv2 --batch-size 128")
 @options_of(TuneOptions)
-def tune(**options: Any) -> None:
+def tune(options: TuneOptions) -> None:
     """Measure the fused kernels' tile sizes on this GPU, and keep them for later runs.
 
     The package has measured ones for the H100 only. Running it again goes on from the last result.
     """
-    click.echo(f"Wrote {ocularshards.tune(TuneOptions(**options))}.")
+    click.echo(f"Wrote {ocularshards.tune(options)}.")
 
 
 @command("ocularshards prefetch --net resnet50 --data s3://bucket/train-set --cache /scratch/sets")

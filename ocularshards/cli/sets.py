@@ -4,7 +4,6 @@ import gc
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -33,7 +32,7 @@ def describe(folder: str) -> str:
 @click.argument("source")
 @click.argument("folder", metavar="SET")
 @options_of(BuildOptions)
-def build(source: str, folder: str, **options: Any) -> None:
+def build(source: str, folder: str, options: BuildOptions) -> None:
     """Turn a face data set into shards of aligned crops.
 
     After an interruption, the same command goes on from the finished shards.
@@ -44,7 +43,7 @@ def build(source: str, folder: str, **options: Any) -> None:
     run = ocularshards.build
     gc.freeze()
     gc.enable()
-    run(source, folder, BuildOptions(**options))
+    run(source, folder, options)
     click.echo(describe(folder))
 
 
@@ -95,9 +94,9 @@ def preview(folder: str, sheet: str) -> None:
 @click.argument("train", metavar="TRAIN_SET")
 @click.argument("test", metavar="TEST_SET")
 @options_of(SplitOptions)
-def split(data: str, train: str, test: str, **options: Any) -> None:
+def split(data: str, train: str, test: str, options: SplitOptions) -> None:
     """Divide a set into two that share no identity."""
-    ocularshards.split(data, train, test, SplitOptions(**options))
+    ocularshards.split(data, train, test, options)
     click.echo(f"{describe(train)}\n{describe(test)}")
 
 
@@ -106,16 +105,16 @@ def split(data: str, train: str, test: str, **options: Any) -> None:
 @click.argument("other", metavar="OTHER_SET")
 @click.argument("out", metavar="OUT.csv")
 @options_of(OverlapOptions)
-def overlap(data: str, other: str, out: str, **options: Any) -> None:
+def overlap(data: str, other: str, out: str, options: OverlapOptions) -> None:
     """List the people that two sets share, with a sheet to look at.
 
     `train --exclude OUT.csv` leaves them out.
     """
-    found = ocularshards.overlap(data, other, out, OverlapOptions(**options))
+    found = ocularshards.overlap(data, other, out, options)
     reasons = [reason for person in found for reason in person.reasons]
     counts = ", ".join(f"{reasons.count(reason):,} by {reason}" for reason in dict.fromkeys(reasons))
     click.echo(
         f"{len(found):,} shared{f' ({counts})' if counts else ''}. Wrote {out} and {Path(out).with_suffix('.png')}."
     )
-    if options["model"] is None:
+    if options.model is None:
         click.echo("People with other names and other photos are found only with --model.")

@@ -25,7 +25,7 @@ FAINTEST = 0.3
 
 
 class Candidates(NamedTuple):
-    """Holds overlapping detections, in the pixels of the network's input."""
+    """Overlapping detections, in the pixels of the network's input."""
 
     scores: NDArray[np.float32]
     # A row for each: its height, and as x + yi its centre and five landmarks.
@@ -34,7 +34,7 @@ class Candidates(NamedTuple):
 
 @dataclass(slots=True)
 class View:
-    """Holds an RGBX input. Awaiting it gives its candidates. With `large`, faces under 64 px may be missed."""
+    """An RGBX input. Awaiting it gives its candidates. With `large`, faces under 64 px may be missed."""
 
     pixels: Pixels
     large: bool
@@ -50,7 +50,7 @@ def next_step() -> Generator[None, Any]:
 
 
 class FaceNetwork(Protocol):
-    """Finds candidates for faces in batches of inputs."""
+    """A network that finds candidates for faces in batches of inputs."""
 
     # Set where the network takes no other size. Otherwise an input's sides are multiples of `step`.
     fixed_shape: Shape | None

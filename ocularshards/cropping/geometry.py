@@ -22,7 +22,7 @@ TEMPLATE = (38.2946, 51.6963, 73.5318, 51.5014, 56.0252, 71.7366, 41.5493, 92.36
 
 
 class Affine(NamedTuple):
-    """Takes (x, y) to (a·x + b·y + c, d·x + e·y + f)."""
+    """The map from (x, y) to (a·x + b·y + c, d·x + e·y + f)."""
 
     a: float
     b: float

@@ -26,7 +26,7 @@ _INVERSE_LINEAR = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
 
 
 class _Warp(NamedTuple):
-    """Says how much of a photo is decoded for a view of it, and how that is resampled."""
+    """How much of a photo is decoded for a view of it, and how that is resampled."""
 
     shrink: int
     rows: int
@@ -38,9 +38,9 @@ class _Warp(NamedTuple):
 
 
 class Photo:
-    """Decodes a photo as views of it are asked for. Coordinates are upright, with its EXIF rotation applied.
+    """A photo that is decoded as views of it are asked for. Coordinates are upright, after its EXIF rotation.
 
-    Raises `Rejected` for a file that is no usable image. Pillow is imported only for what libjpeg alone cannot read.
+    It raises `Rejected` for a file that is no usable image. Pillow is imported only for what libjpeg cannot read.
     """
 
     def __init__(self, data: bytes | NDArray[Any] | Image, name: str = "a photo", *, swapped: bool = False):

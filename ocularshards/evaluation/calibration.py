@@ -17,8 +17,8 @@ from ocularshards.cropping.spoiling import RUINS, Spoiling
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation.candidates import Candidate, Experiment
 from ocularshards.evaluation.results import Findings
-from ocularshards.evaluation.statistics import Roc, measurable, sorted_scores, threshold_at
-from ocularshards.evaluation.trials import Trials, rows_needed, score_trials
+from ocularshards.evaluation.statistics import measurable, operating_points, sorted_scores
+from ocularshards.evaluation.trials import Trials, cosines_of, rows_needed
 from ocularshards.inference.describer import Describer, open_model
 from ocularshards.inference.descriptors import Floats
 from ocularshards.inference.provenance import has_other_spacing
@@ -66,9 +66,7 @@ class Scored:
 
     def of_each_eye(self, trials: Trials, descriptors: Floats) -> Floats:
         """Return the cosines of some trials, as trials × eyes."""
-        return np.column_stack(
-            [score_trials(each, self.rows, descriptors, ["cosine"], "cpu")["cosine"] for each in trials.by_eye()]
-        )
+        return np.column_stack([cosines_of(each, self.rows, descriptors) for each in trials.by_eye()])
 
     @cached_property
     def quality(self) -> Quality:
@@ -83,7 +81,7 @@ class Scored:
 
     @cached_property
     def thresholds(self) -> Thresholds:
-        """All that the scores say. They lack the quality, and what says whose they are."""
+        """The thresholds that the scores give. They lack the quality, and what says whose they are."""
         found = _measured(self.scores, self.trials.genuine, len(self.trials.first))
         if found.cosines == 1:
             return found
@@ -103,17 +101,14 @@ def sample_of(trials: Trials, most: int = _PAIRS) -> Trials:
 def _measured(scores: Floats, genuine: NDArray[np.bool_], cosines: int, impostors: int = 0) -> Thresholds:
     """Return the thresholds at the EER and at each FMR that the impostor pairs, or so many, suffice for."""
     same, other = sorted_scores(scores, genuine)
-    fmrs = measurable(impostors or len(other))
-    targets = {"eer": min(Roc.of_sorted(same, other).eer, 1 - 1 / len(other))} | {f"{fmr:g}": fmr for fmr in fmrs}
-    levels = {name: threshold_at(other, fmr) for name, fmr in targets.items()}
+    levels = operating_points(same, other, impostors or len(other))
     points = {
         name: Threshold(level, float((other >= level).mean()), float((same < level).mean()))
         for name, level in levels.items()
     }
     quantiles = tuple(np.quantile(same, np.linspace(0, 1, 101)).astype(float).round(5).tolist())
-    return Thresholds(
-        "", "", points, len(other), cosines=cosines, tail=Tail.fit(other) if fmrs else None, genuine=quantiles
-    )
+    tail = Tail.fit(other) if len(points) > 1 else None
+    return Thresholds("", "", points, len(other), cosines=cosines, tail=tail, genuine=quantiles)
 
 
 def measure_thresholds(

@@ -8,8 +8,8 @@ from ocularshards.base.progress import Progress
 from ocularshards.cropping.spoiling import DEGRADATIONS
 from ocularshards.evaluation.calibration import Scored, sample_of
 from ocularshards.evaluation.results import REFUSED_SHARES, Degraded
-from ocularshards.evaluation.statistics import Bootstrap, Roc, interval, sorted_scores
-from ocularshards.evaluation.trials import score_trials
+from ocularshards.evaluation.statistics import Bootstrap, eer_of
+from ocularshards.evaluation.trials import cosines_of
 from ocularshards.inference.descriptors import Floats
 from ocularshards.inference.quality import mean_of_used
 from ocularshards.inference.thresholds import level_for
@@ -28,8 +28,8 @@ def degraded(name: str, scored: Scored, kinds: Sequence[str], bootstrap: Bootstr
 
 def _rates(name: str, kind: str, scored: Scored, descriptors: Floats, bootstrap: Bootstrap) -> Degraded:
     trials, levels, quality = scored.trials, scored.thresholds.usual, scored.quality
-    scores = score_trials(trials, scored.rows, descriptors, ["cosine"], "cpu")["cosine"]
-    passes, resampled = scores >= levels[1].score, bootstrap(scores)
+    scores = cosines_of(trials, scored.rows, descriptors)
+    passes = scores >= levels[1].score
 
     # The rest follows `compare` pair by pair, on a sample. These are pairs × eyes.
     sample = sample_of(trials)
@@ -45,14 +45,14 @@ def _rates(name: str, kind: str, scored: Scored, descriptors: Floats, bootstrap:
         model=name,
         subset=trials.name,
         degradation=kind,
-        eer=100 * Roc.of_sorted(*sorted_scores(scores, trials.genuine)).eer,
-        eer_interval=interval(resampled["eer"]) if resampled else None,
+        eer=eer_of(scores, trials.genuine),
+        eer_interval=bootstrap.eer_interval(scores),
         fmr=100 * float(passes[~trials.genuine].mean()),
         fnmr=100 * float(1 - passes[trials.genuine].mean()),
         refused=100 * float(1 - quality.usable(photos).any(axis=1).mean()),
         fmr_after_refusal=100 * float((mean_of_used(cosines, used) >= needed)[~sample.genuine].mean()),
         eers_by_refusal=[
-            100 * Roc.of_sorted(*sorted_scores(means[each], sample.genuine[each])).eer
+            eer_of(means[each], sample.genuine[each])
             for each in kept
             if 0 < np.count_nonzero(sample.genuine[each]) < np.count_nonzero(each)
         ],

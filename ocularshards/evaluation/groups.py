@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ocularshards.errors import OcularshardsError
-from ocularshards.evaluation.statistics import Bootstrap, Roc, interval, measurable, sorted_scores, threshold_at
+from ocularshards.evaluation.statistics import Bootstrap, Roc, operating_points, sorted_scores
 from ocularshards.evaluation.trials import Faces, Metric, Trials, as_reported
 from ocularshards.inference.descriptors import Floats
+from ocularshards.inference.thresholds import usual_point
 from ocularshards.options import EvaluateOptions
 from ocularshards.shards.shardset import ShardSet
 from ocularshards.tables.names import name_key
@@ -23,7 +23,7 @@ _NO_ATTRIBUTES = ("key", "source", "identity", "label", "face", "shard", "offset
 
 @dataclass(frozen=True, slots=True)
 class GroupResult:
-    """Rates are in percent, and None where the group lacks the pairs for them."""
+    """A model's rates for one group, in percent. They are None where the group lacks the pairs for them."""
 
     model: str
     subset: str
@@ -70,37 +70,26 @@ class Grouping:
         self.notes = [note] if without else []
 
     def results(self, model: str, trials: Trials, metric: Metric, scores: Floats) -> Iterator[GroupResult]:
-        threshold = _common_threshold(scores, trials)
+        points = operating_points(*sorted_scores(scores, trials.genuine), trials.counts[1])
+        threshold = points[usual_point(points)]
         first, second = self._group_of_crop[trials.first[0]], self._group_of_crop[trials.second[0]]
         groups = np.where(first == second, first, -1)
         for number, name in enumerate(self._names):
             own, own_scores = trials.keeping(groups == number), scores[groups == number]
             genuine, impostor = sorted_scores(own_scores, own.genuine)
             bootstrap = Bootstrap(own, self._labels, self._options.resamples, self._options.seed)
-            rates: dict[str, Any] = {
-                "eer": None,
-                "eer_interval": None,
-                "fmr": 100 * float(np.mean(impostor >= threshold)) if len(impostor) else None,
-                "fnmr": 100 * float(np.mean(genuine < threshold)) if len(genuine) else None,
-            }
-            if all(own.counts):
-                resampled = bootstrap(own_scores).get("eer", np.empty(0))
-                rates |= {"eer": 100 * Roc.of_sorted(genuine, impostor).eer, "eer_interval": interval(resampled)}
+            has_both = all(own.counts)
             yield GroupResult(
                 model,
                 trials.name,
                 metric,
                 name,
-                **rates,
+                eer=100 * Roc.of_sorted(genuine, impostor).eer if has_both else None,
+                eer_interval=bootstrap.eer_interval(own_scores) if has_both else None,
+                fmr=100 * float(np.mean(impostor >= threshold)) if len(impostor) else None,
+                fnmr=100 * float(np.mean(genuine < threshold)) if len(genuine) else None,
                 threshold=float(as_reported(np.array(threshold), metric)),
                 genuine=len(genuine),
                 impostor=len(impostor),
                 subjects=bootstrap.subjects,
             )
-
-
-def _common_threshold(scores: Floats, trials: Trials) -> float:
-    """Return the threshold for an FMR of 0.1% on all pairs, or where those are too few, for 1% or the EER."""
-    genuine, impostor = sorted_scores(scores, trials.genuine)
-    fmrs = measurable(len(impostor))[:2] or [min(Roc.of_sorted(genuine, impostor).eer, 1 - 1 / len(impostor))]
-    return threshold_at(impostor, fmrs[-1])

@@ -112,7 +112,7 @@ def _search(search: Search, spool: DescriptorSpool, offset: int) -> Iterator[_Ou
         return spool.read(offset + eyes * first, offset + eyes * last).reshape(last - first, -1)
 
     def identity_scores(probes: Floats, first: int, last: int) -> tuple[Indices, Floats]:
-        """Against the whole identities from gallery face `first` up to `last`."""
+        """Return the scores against the whole identities from gallery face `first` up to `last`."""
         identities = np.unique(labels[first:last])
         if len(identities) == last - first:
             return identities, probes @ faces(first, last).T

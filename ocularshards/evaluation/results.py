@@ -116,7 +116,7 @@ class Mistake:
 
 @dataclass(frozen=True, slots=True)
 class Identification:
-    """Rates are in percent, and their intervals are under the same names."""
+    """A model's rates of identification, in percent, with their intervals under the same names."""
 
     model: str
     # rank1, rank5 and the open-set rates.

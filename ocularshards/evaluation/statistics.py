@@ -1,6 +1,6 @@
 """Error rates of verification, and their intervals. A pair is accepted at or above a threshold.
 
-Pairs that share a subject are not independent, so pairs will not do.
+Intervals come from resampling subjects, because pairs that share one are not independent.
 """
 
 from dataclasses import dataclass
@@ -89,6 +89,18 @@ def sorted_scores(
     scores: NDArray[np.float32], genuine: NDArray[np.bool_]
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     return np.sort(scores[genuine]), np.sort(scores[~genuine])
+
+
+def eer_of(scores: NDArray[np.float32], genuine: NDArray[np.bool_]) -> float:
+    """Return the EER in percent."""
+    return 100 * Roc.of_sorted(*sorted_scores(scores, genuine)).eer
+
+
+def operating_points(genuine: Floats, impostor: Floats, pairs: int) -> dict[str, float]:
+    """Return by name the thresholds for sorted scores: at the EER, and at each FMR that so many `pairs` suffice for."""
+    at_eer = min(Roc.of_sorted(genuine, impostor).eer, 1 - 1 / len(impostor))
+    fmrs = {"eer": at_eer} | {f"{fmr:g}": fmr for fmr in measurable(pairs)}
+    return {name: threshold_at(impostor, fmr) for name, fmr in fmrs.items()}
 
 
 def threshold_at(impostor: NDArray[np.float32], fmr: float) -> float:
@@ -200,6 +212,9 @@ class Bootstrap:
         chunks = list(map_ahead(resample, range(0, self._resamples, _CHUNK), usable_cores()))
         found = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
         return {} if np.isnan(found["eer"]).all() else found
+
+    def eer_interval(self, scores: Floats) -> list[float] | None:
+        return interval(self(scores).get("eer", np.empty(0)))
 
     def _chunk(self, subjects: Subjects, starts: NDArray[np.int64], start: int) -> Resampled:
         size, rng = min(_CHUNK, self._resamples - start), np.random.default_rng([*self._seed, start])

@@ -77,15 +77,8 @@ def make_trials(
 ) -> Trials:
     """Return trials that are all that the protocol expects."""
     expected = int(genuine.sum()), int((~genuine).sum())
-    return Trials(
-        subset,
-        first.astype(np.int32, copy=False),
-        second.astype(np.int32, copy=False),
-        genuine,
-        expected,
-        fold,
-        headline,
-    )
+    first, second = first.astype(np.int32, copy=False), second.astype(np.int32, copy=False)
+    return Trials(subset, first, second, genuine, expected, fold, headline)
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,6 +156,10 @@ def score_trials(
     place[rows] = np.arange(len(rows))
     scores = score_pairs(descriptors, place[trials.first].ravel(), place[trials.second].ravel(), metrics, device)
     return {metric: values.reshape(trials.first.shape).mean(axis=0) for metric, values in scores.items()}
+
+
+def cosines_of(trials: Trials, rows: NDArray[np.integer], descriptors: Floats, device: str = "cpu") -> Floats:
+    return score_trials(trials, rows, descriptors, ["cosine"], device)["cosine"]
 
 
 def places_in(trials: Trials, other: Trials) -> NDArray[np.int32] | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnxruntime
 
-from ocularshards.errors import OcularshardsError, one_line
+from ocularshards.errors import OcularshardsError, quoting
 from ocularshards.hardware.gpus import count_gpus
 from ocularshards.options import Device
 
@@ -42,10 +42,8 @@ def open_session(path: Path, gpu: int | None, graph: bytes | None = None, sizes:
         onnxruntime.preload_dlls()
         # The default search for the best convolution would run again for each shape, and choose by timings.
         providers.insert(0, (_CUDA, {"device_id": gpu, "cudnn_conv_algo_search": "HEURISTIC", "use_tf32": 0}))
-    try:
+    with quoting(f"ONNX Runtime cannot load {path}"):
         session = onnxruntime.InferenceSession(graph or path, options, providers=providers, enable_fallback=False)
-    except Exception as error:  # ONNX Runtime's errors share no narrower base.
-        raise OcularshardsError(f"ONNX Runtime cannot load {path} ({one_line(error)}).") from None
     if gpu is not None and _CUDA not in session.get_providers():
         raise OcularshardsError(
             "ONNX Runtime could not start on the GPU. Pass --device cpu, or install its libraries with: "

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from ocularshards.base.files import node_cache, publish, sha256
-from ocularshards.errors import OcularshardsError, needs, one_line
+from ocularshards.errors import OcularshardsError, needs, quoting
 
 if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto
@@ -117,10 +117,8 @@ def _load(path: Path) -> ModelProto:
     """Return a model without the weights that are in other files."""
     with needs("infer"):
         import onnx
-    try:
+    with quoting(f"{path} is not an ONNX model, or is cut off"):
         model = onnx.load(path, "protobuf", load_external_data=False)
-    except Exception as error:  # onnx lets protobuf's errors through.
-        raise OcularshardsError(f"{path} is not an ONNX model, or is cut off ({one_line(error)}).") from None
     if not model.graph.input:
         raise OcularshardsError(f"{path} is not an ONNX model: it has no input.")
     return model
@@ -194,10 +192,8 @@ def _before_the_first_layer(path: Path, given: ImageInput) -> tuple[float, float
     shape = (given.batch or 1, given.height or 112, given.width or 112, 3)
     pictures = [given.tensor(np.full(shape, level), UNCHANGED) for level in (0, 1)]
     session = open_session(path, None, _serialised(model, path, [last]))
-    try:
+    with quoting(f"{path} fails on a picture of {shape[2]} × {shape[1]}"):
         zero, one = (float(session.run(None, {given.name: each})[0].mean(dtype=np.float64)) for each in pictures)
-    except Exception as error:  # ONNX Runtime's errors share no narrower base.
-        raise OcularshardsError(f"{path} fails on a picture of {shape[2]} × {shape[1]} ({one_line(error)}).") from None
     return one - zero, zero
 
 

@@ -18,6 +18,7 @@ from ocularshards.cropping.jpeg import Pixels
 from ocularshards.cropping.spoiling import Spoiling, spoilt
 from ocularshards.errors import OcularshardsError, needs
 from ocularshards.inference.descriptors import Floats, check_descriptors
+from ocularshards.inference.provenance import Provenance
 from ocularshards.inference.thresholds import Thresholds
 from ocularshards.models.card import Card, is_onnx, model_path, read_card
 from ocularshards.options import Device
@@ -43,6 +44,10 @@ class Describer(ABC):
     # Each of so many threads decodes a batch of so many crops, and has the model describe it.
     threads: int
     batch: int
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance.of(self.name, self.card.geometry, self.fingerprint)
 
     @abstractmethod
     def forward(self, crops: Pixels) -> Floats:

@@ -24,7 +24,7 @@ from ocularshards.hardware.cpu import Workers
 from ocularshards.inference.describer import Describer, open_model
 from ocularshards.inference.descriptors import PHOTO, DescriptorFile, DescriptorSpool, Floats, write_descriptors
 from ocularshards.inference.photos import Crop, as_trained, crops_of
-from ocularshards.inference.provenance import Provenance, check_agreement, check_geometry, mirroring
+from ocularshards.inference.provenance import check_agreement, check_geometry, mirroring
 from ocularshards.options import LandmarkOptions
 from ocularshards.shards.format import MANIFEST, UNFINISHED
 from ocularshards.shards.shardset import ShardSet
@@ -113,8 +113,7 @@ class _Output:
         if self._earlier and self._earlier.identities is not None:
             raise OcularshardsError(f"{path} is a gallery of people, which `enrol` adds to. {OVERWRITE}")
         if self._earlier:
-            own = Provenance.of(model.name, model.card.geometry, model.fingerprint)
-            check_agreement(own, self._earlier.provenance, OVERWRITE)
+            check_agreement(model.provenance, self._earlier.provenance, OVERWRITE)
 
     def write(self, sources: pa.ChunkedArray, parts: Iterator[tuple[pa.Table, Floats]], mirrored: bool = False) -> int:
         """Write the parts, which are of photos among `sources`. Most losses are refused before any work."""

@@ -23,12 +23,12 @@ from ocularshards.inference.describer import Describer, open_model
 from ocularshards.inference.descriptors import IDENTITY, PHOTO, SIDES, DescriptorFile, Floats, write_descriptors
 from ocularshards.inference.embed import described, is_photo_file, is_set, planned
 from ocularshards.inference.photos import crops_of
-from ocularshards.inference.provenance import Provenance, check_agreement
+from ocularshards.inference.provenance import check_agreement
 from ocularshards.inference.quality import Mask
 from ocularshards.inference.thresholds import deciding, thresholds_of
 from ocularshards.models.card import model_path
 from ocularshards.options import LandmarkOptions
-from ocularshards.tables.names import name_key, one_spelling, plain_name
+from ocularshards.tables.names import name_key, name_keys, one_spelling, plain_name
 
 _KEYS = pa.schema({"source": pa.string(), "side": pa.string(), PHOTO: pa.uint64(), IDENTITY: pa.string()})
 _Part = tuple[pa.Table, Floats]
@@ -214,7 +214,7 @@ def _remove(path: Path, names: list[str], done: Enrolment) -> None:
         old = _enrolled(path)
         people = _keys(old)[IDENTITY]
         known = pc.unique(people)
-        places = pc.index_in(pc.utf8_lower(pa.array(map(plain_name, names), pa.string())), pc.utf8_lower(known))
+        places = pc.index_in(name_keys(pa.array(names, pa.string())), name_keys(known))
         if places.null_count:
             raise OcularshardsError(f"{names[places.to_pylist().index(None)]!r} is not in {path}. Nobody was removed.")
         done.removed = pc.unique(known.take(places)).to_pylist()
@@ -236,8 +236,8 @@ def _opened(path: Path, model: Describer) -> DescriptorFile | None:
     """Return the gallery if there is one yet, and refuse one of another model."""
     if not path.exists() or not path.stat().st_size:
         return None
-    file, own = _enrolled(path), Provenance.of(model.name, model.card.geometry, model.fingerprint)
-    check_agreement(own, file.provenance, "Enrol everyone again, in a new gallery.")
+    file = _enrolled(path)
+    check_agreement(model.provenance, file.provenance, "Enrol everyone again, in a new gallery.")
     return file
 
 

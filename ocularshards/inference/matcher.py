@@ -15,7 +15,7 @@ from ocularshards.inference.describer import open_model
 from ocularshards.inference.descriptors import Floats, check_descriptors, unit_length
 from ocularshards.inference.gallery import Gallery, Match
 from ocularshards.inference.photos import Image, Landmarks, PhotoCropper, as_trained
-from ocularshards.inference.provenance import Provenance, check_agreement
+from ocularshards.inference.provenance import check_agreement
 from ocularshards.inference.quality import Quality, mean_of_used
 from ocularshards.inference.thresholds import Levels, Threshold, as_stored, deciding, level_for, thresholds_of
 from ocularshards.models.card import model_path
@@ -95,7 +95,7 @@ class Matcher:
     def __init__(self, run: StrPath, options: LandmarkOptions | None = None, *, trust_code: bool = False):
         options = options or LandmarkOptions()
         self._run, self._model = run, open_model(run, options.device, trust_code=trust_code)
-        self._crop = PhotoCropper(as_trained(self._model.card.geometry, options))
+        self._cropper = PhotoCropper(as_trained(self._model.card.geometry, options))
         self._stored = thresholds_of(model_path(run), self._model)
         self._kinds, self.thresholds = deciding(self._stored), as_stored(self._stored)
 
@@ -107,7 +107,7 @@ class Matcher:
             landmarks: x and y of the eye on the photo's left and of the other. The nose and the mouth may follow.
             side: Says that the whole image is one eye: the subject's "left" or "right".
         """
-        template = self._describe(self._crop(photo, landmarks, side))
+        template = self._describe(self._cropper.jpegs_of(photo, landmarks, side))
         if (kind := self._kinds.get(len(template))) and kind.quality:
             kind.quality.check(np.stack(list(template.values())), _name(photo, "the image"))
         return template
@@ -177,9 +177,8 @@ class Matcher:
         if fpir is not None and (fmr is not None or not 0 < fpir < 1):
             raise OcularshardsError("--fpir takes a share between 0 and 1, such as 0.01, and goes without --fmr.")
         gallery = gallery if isinstance(gallery, Gallery) else Gallery(gallery, in_memory=False)
-        own = Provenance.of(self._run, self._model.card.geometry, self._model.fingerprint)
         advice = "Enrol or embed the gallery's photos again with this model, and without --as-faces."
-        check_agreement(own, gallery.file.provenance, advice)
+        check_agreement(self._model.provenance, gallery.file.provenance, advice)
         if gallery.file.mirrored and isinstance(photo, Mapping):
             raise OcularshardsError(f"The crops of {gallery.path} were mirrored. Search it with the photo itself.")
         probe = self._photo(photo, "the photo", mirrored=gallery.file.mirrored)
@@ -213,12 +212,12 @@ class Matcher:
         threshold = levels[int(used.sum(axis=1).max(initial=1)) - 1]
         return Ranking(gallery.best(photos, scores, scores >= needed, top), len(photos), threshold, kind.measured_on)
 
-    def _describe(self, jpegs: Mapping[str, bytes], *, mirrored: bool = False) -> dict[str, Floats]:
+    def _describe(self, jpegs: Mapping[str, bytes], mirrored: bool = False) -> dict[str, Floats]:
         descriptors = np.concatenate(list(self._model.describe(list(jpegs.values()), mirrored=mirrored)))
         return dict(zip(jpegs, descriptors, strict=True))
 
     def _photo(self, photo: Image | Template, unnamed: str, *, mirrored: bool = False) -> _Photo:
-        template = photo if isinstance(photo, Mapping) else self._describe(self._crop(photo), mirrored=mirrored)
+        template = photo if isinstance(photo, Mapping) else self._describe(self._cropper.jpegs_of(photo), mirrored)
         sides = ("left", "right", "unknown") if self._model.card.geometry.crop == "eyes" else ("face",)
         lengths = {len(kind.quality.vectors[0]) for kind in self._kinds.values() if kind.quality}
         with suppress(ValueError, TypeError):

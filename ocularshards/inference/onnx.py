@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ocularshards.base.progress import log
 from ocularshards.base.threads import usable_cores
 from ocularshards.cropping.jpeg import Pixels
-from ocularshards.errors import OcularshardsError, one_line
+from ocularshards.errors import OcularshardsError, quoting
 from ocularshards.hardware.onnx import GPU_ADVICE, open_session, usable_gpus
 from ocularshards.hardware.onnx_files import (
     CENTRED,
@@ -26,7 +26,7 @@ from ocularshards.hardware.onnx_files import (
 from ocularshards.inference.describer import Describer, check_tells_apart, spread, unlike_pictures
 from ocularshards.inference.descriptors import Floats
 from ocularshards.inference.thresholds import Thresholds
-from ocularshards.models.card import Card, HeadSpec, fingerprint
+from ocularshards.models.card import Card, fingerprint
 from ocularshards.options import ALIGNED_SIZE, Device
 from ocularshards.shards.format import Geometry
 
@@ -60,17 +60,12 @@ class OnnxDescriber(Describer):
         # An export of version 0.1.0 does not say which model it is.
         self.fingerprint = metadata.model if self._is_ours else family
         self.thresholds = metadata.thresholds
-        self.card = Card(
-            net="onnx",
-            head=HeadSpec(),
-            geometry=metadata.geometry or self._face_geometry(),
-            people="",
-            identities=[],
+        self.card = Card.blank(
+            "onnx",
+            metadata.geometry or self._face_geometry(),
             asymmetry=metadata.asymmetry,
-            earlier={},
             fold=metadata.fold,
             family=family,
-            seed=0,
             teacher_length=metadata.teacher_length,
             earlier_teacher=bool(metadata.teacher_length) if metadata.taught is None else metadata.taught,
         )
@@ -96,10 +91,8 @@ class OnnxDescriber(Describer):
         return np.concatenate(parts, dtype=np.float32)
 
     def _run(self, crops: Pixels, normalisation: Normalisation, outputs: list[str]) -> list[NDArray[Any]]:
-        try:
+        with quoting(f"{self._path} fails on these crops"):
             return list(self._session.run(outputs, {self.input.name: self.input.tensor(crops, normalisation)}))
-        except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            raise OcularshardsError(f"{self._path} fails on these crops ({one_line(error)}).") from None
 
     def _face_geometry(self) -> Geometry:
         height, width = self.input.height or ALIGNED_SIZE, self.input.width or ALIGNED_SIZE

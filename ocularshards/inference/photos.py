@@ -1,10 +1,8 @@
 """The crops of photos that a model is used on, many at a time or one by one. They are never written."""
 
 import dataclasses
-import io
 import math
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -19,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocularshards.base.files import StrPath, local_path
+from ocularshards.base.kinds import ARCHIVES, kind_among
 from ocularshards.base.progress import Progress, log
 from ocularshards.building.cropper import Cropper, Detector, Outcome, SeveralFaces, detector_at_hand, prepare_detector
 from ocularshards.building.plan import Plan, check_eye_options, resolve
@@ -44,17 +43,13 @@ Landmarks = Sequence[float] | Sequence[Sequence[float]] | np.ndarray
 _Outcomes = list[tuple[int, Outcome]]
 # The photos that a worker is given at a time.
 _TASK = 64
-# Files that are mistaken for photos, by how they begin. HEIC and AVIF share their container with videos.
+# Files that are mistaken for photos, by their kinds.
 _OTHER_FILES = {
-    rb"....ftyp(hei|hev|mif|msf|avi[fs]|crx)|\xff\x0a|....(JXL |jP  )|\xff\x4f\xff\x51": (
-        "it is a photo in a format that is not read, such as HEIC or AVIF. Convert it to JPEG or PNG."
-    ),
-    rb"....(ftyp|moov|mdat)|RIFF....AVI |\x1a\x45\xdf\xa3|FLV|\0\0\x01[\xb3\xba]|\x30\x26\xb2\x75": (
-        "it is a video. Save one of its frames as JPEG or PNG."
-    ),
-    rb"%PDF": "it is a PDF document. Save the photo in it as JPEG or PNG.",
-    rb"PK\x03\x04|\x1f\x8b|.{257}ustar": "it is an archive. Unpack it, and name one photo.",
-    rb"(?!P\d)[^\0-\x08\x0e-\x1f\xff]*\Z": "it is text or is empty, and is no image.",
+    "rare photo": "it is a photo in a format that is not read, such as HEIC or AVIF. Convert it to JPEG or PNG.",
+    "video": "it is a video. Save one of its frames as JPEG or PNG.",
+    "pdf": "it is a PDF document. Save the photo in it as JPEG or PNG.",
+    **dict.fromkeys(ARCHIVES, "it is an archive. Unpack it, and name one photo."),
+    "text": "it is text or is empty, and is no image.",
 }
 
 
@@ -143,7 +138,7 @@ def _in_order(results: Iterator[tuple[int, _Outcomes]]) -> Iterator[_Outcomes]:
 
 
 class PhotoCropper:
-    """Cuts one photo at a time. It gets the detector ready once, when a photo first needs it."""
+    """A cropper for one photo at a time. It gets the detector ready once, when a photo first needs it."""
 
     def __init__(self, options: BuildOptions, several_faces: SeveralFaces = "refuse if in doubt"):
         self._options = options
@@ -152,7 +147,7 @@ class PhotoCropper:
             resolve(options), detector_at_hand(options), swapped=swapped, several_faces=several_faces
         )
 
-    def __call__(self, image: Image, landmarks: Landmarks | None = None, side: str | None = None) -> dict[str, bytes]:
+    def jpegs_of(self, image: Image, landmarks: Landmarks | None = None, side: str | None = None) -> dict[str, bytes]:
         """Return the JPEG of each crop by its side, or raise an error that names the photo and says why it has none."""
         options = self._options if side is None else replace(self._options, side=side)  # type: ignore[arg-type]
         path = local_path(image) if isinstance(image, str | os.PathLike) else None
@@ -202,9 +197,7 @@ def _other_file(status: Status, image: object) -> str | None:
     """Return what a rejected file is, if it is of a kind that is mistaken for a photo."""
     if status not in (Status.corrupt, Status.too_large) or not isinstance(image, Path | bytes):
         return None
-    with image.open("rb") if isinstance(image, Path) else io.BytesIO(image) as file:
-        start = file.read(512)
-    return next((cause for pattern, cause in _OTHER_FILES.items() if re.match(pattern, start, re.DOTALL)), None)
+    return _OTHER_FILES.get(kind_among(_OTHER_FILES, image) or "")
 
 
 def _checked(image: object) -> bytes | NDArray[Any] | PIL.Image.Image:

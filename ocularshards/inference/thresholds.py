@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -88,8 +88,7 @@ class Thresholds(Record, frozen=True):
 
     @property
     def usual(self) -> Levels:
-        """Those at an FMR of 0.1%, or where the pairs were too few for that, at 1% or the EER."""
-        return self.named(next(name for name in ("0.001", "0.01", "eer") if name in self.points))
+        return self.named(usual_point(self.points))
 
     def for_search(self, fpir: float, photos: int, people: int, own: Tail | None) -> Levels | None:
         """Return the thresholds at which `fpir` of strangers match anyone in a gallery, if the pairs support them.
@@ -113,6 +112,11 @@ class Thresholds(Record, frozen=True):
 
 # The threshold for a score of one cosine, and that for a mean of two.
 Levels = tuple[Threshold, Threshold]
+
+
+def usual_point(names: Container[str]) -> str:
+    """Return the name of the FMR of 0.1%, or where the pairs were too few for that, of 1% or the EER."""
+    return next(name for name in ("0.001", "0.01", "eer") if name in names)
 
 
 def level_for(levels: Levels, used: NDArray[np.bool_]) -> NDArray[np.float32]:

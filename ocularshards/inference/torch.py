@@ -18,7 +18,7 @@ from ocularshards.inference.describer import Describer
 from ocularshards.inference.descriptors import Floats
 from ocularshards.models.backbones import backbone_spec
 from ocularshards.models.backbones.spec import BackboneSpec
-from ocularshards.models.card import Card, HeadSpec, fingerprint
+from ocularshards.models.card import Card, fingerprint
 from ocularshards.models.model import Model, load_model
 from ocularshards.options import Device
 from ocularshards.shards.format import Geometry
@@ -60,7 +60,7 @@ class PretrainedFeatures(TorchDescriber):
     def __init__(self, net: str, geometry: Geometry, device: Device):
         spec, chosen = pretrained_spec(net), choose_device(device)
         self._side = spec.native_size or geometry.size
-        model = Model(Card(net, HeadSpec(), replace(geometry, size=self._side), "", [""], [], {}, None, net, 0))
+        model = Model(Card.blank(net, replace(geometry, size=self._side), identities=[""]))
         spec.start_pretrained(model.backbone, net, self._side)
         super().__init__(model.to(chosen).eval(), chosen)
         self.name, self.card = net, replace(model.card, geometry=geometry)

@@ -48,7 +48,7 @@ def _program_tile(IMAGES: tl.constexpr, OH: tl.constexpr, C: tl.constexpr, BM: t
 
 @triton.jit
 def _load_three(pointers, step, ok):
-    """Three values for each channel, `step` apart."""
+    """Return three values for each channel, `step` apart."""
     return tl.load(pointers, ok, 0.0), tl.load(pointers + step, ok, 0.0), tl.load(pointers + 2 * step, ok, 0.0)
 
 

@@ -20,7 +20,7 @@ LINEAR, RELU, RELU6 = 0.0, 3e38, 6.0
 
 
 class LazyMap(NamedTuple):
-    """Stands for z = activation(`values`·scale + shift), or for `values` where there is no `affine`.
+    """A map that stands for z = activation(`values`·scale + shift), or for `values` where there is no `affine`.
 
     Where there are `grad_sums`, the backward pass of whatever reads the map must turn dz into g, add Σg and Σg·y to
     `grad_sums`, and give g to autograd as the gradient of `values`.
@@ -59,7 +59,7 @@ class LazyMap(NamedTuple):
 
 
 class LazyGradient(NamedTuple):
-    """Stands for dy = a·`g` + b·`y` + c, or for `g` where there are no `coefficients`.
+    """A gradient that stands for dy = a·`g` + b·`y` + c, or for `g` where there are no `coefficients`.
 
     Attributes:
         g: IMAGES × OH × OH × N. It may be some of the channels of a wider map.

@@ -60,7 +60,7 @@ def own_table() -> Path:
 
 @cache
 def measured() -> dict[str, Any]:
-    """Tile sizes by kernel and shape, and the fastest algorithm by shape. The user's own come before the package's."""
+    """Return the tile sizes and the fastest algorithms by their keys. The user's own come before the package's."""
     if not torch.cuda.is_available():
         return {}
     is_hopper = torch.cuda.get_device_capability()[0] == 9

@@ -45,7 +45,7 @@ class Workspace:
 
 
 class Accumulators:
-    """Hands out pieces of one tensor of `zeros`."""
+    """One tensor of `zeros`, which is handed out in pieces."""
 
     def __init__(self, zeros: Tensor):
         self._zeros = zeros

@@ -9,32 +9,32 @@ from numpy.typing import NDArray
 from ocularshards.base.records import Record, check_fields
 from ocularshards.options import Fraction
 
-Floats = NDArray[np.float64]
+Doubles = NDArray[np.float64]
 
 
 class Draws(NamedTuple):
     """Uniform numbers in [0, 1), one of each for each crop. Stored runs depend on their order and their count."""
 
-    crop_x: Floats
-    crop_y: Floats
-    turn: Floats
-    scale: Floats
-    shift_x: Floats
-    shift_y: Floats
-    brightness: Floats
-    contrast: Floats
-    grey: Floats
-    saturation: Floats
-    hue: Floats
-    blur: Floats
-    sigma: Floats
-    low_resolution: Floats
-    resolution: Floats
-    erase: Floats
-    erase_width: Floats
-    erase_top: Floats
-    erase_left: Floats
-    flip: Floats
+    crop_x: Doubles
+    crop_y: Doubles
+    turn: Doubles
+    scale: Doubles
+    shift_x: Doubles
+    shift_y: Doubles
+    brightness: Doubles
+    contrast: Doubles
+    grey: Doubles
+    saturation: Doubles
+    hue: Doubles
+    blur: Doubles
+    sigma: Doubles
+    low_resolution: Doubles
+    resolution: Doubles
+    erase: Doubles
+    erase_width: Doubles
+    erase_top: Doubles
+    erase_left: Doubles
+    flip: Doubles
 
 
 DRAWS = len(Draws._fields)
@@ -103,7 +103,7 @@ class Augmentation(Record, frozen=True):
             found["mirror"] = (draw.flip < self.flip).astype(np.int32)
         return found
 
-    def _matrices(self, draw: Draws, size: int) -> Floats:
+    def _matrices(self, draw: Draws, size: int) -> Doubles:
         """Return N × 2 × 3 matrices: a turn and a zoom about the middle, and a shift."""
         angle = np.radians(self.turn * _signed(draw.turn))
         zoom = 1 + self.scale * _signed(draw.scale)
@@ -114,6 +114,6 @@ class Augmentation(Record, frozen=True):
         return np.stack(entries, axis=1).reshape(-1, 2, 3)
 
 
-def _signed(uniform: Floats) -> Floats:
+def _signed(uniform: Doubles) -> Doubles:
     """Map draws from [0, 1) to [−1, 1)."""
     return 2 * uniform - 1

@@ -1,12 +1,12 @@
 """A model's file and its card, which says how to rebuild the model and what it has seen. Neither needs torch."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from ocularshards.base.files import StrPath, local_path, sha256
+from ocularshards.base.kinds import ARCHIVES, kind_among
 from ocularshards.base.records import Record, decode
 from ocularshards.errors import OcularshardsError, needs
 from ocularshards.hardware.onnx_files import whole_checksum
@@ -16,24 +16,26 @@ FORMAT_VERSION = 3
 TIMM = "timm:"
 # The `net` of a run that has started from a face model, whose layers its card holds.
 FACE_MODEL = "face-model"
-MODEL = "model.safetensors"
+# The files in a run's folder.
+MODEL, CHECKPOINT, RUN, METRICS = "model.safetensors", "checkpoint.pt", "run.json", "metrics.jsonl"
 CARD_KEY = "ocularshards"
-# How files begin. ONNX has its version and then one of the next fields, and safetensors a length and then JSON.
-_ONNX, _SAFETENSORS = rb"\x08.[\x12\x1a\x22\x28\x32\x3a]", rb".{4}\0{4}\{"
 _FOREIGN = (
     "which do not say what network they are for. To train from them, load them in a function that builds the network, "
     "and pass --net module:function without --init. To use a face model as it is, export it to ONNX."
 )
-_PICKLED = rb"PK\x03\x04.*/data\.pkl|\x80[\x02-\x05]"
+_PICKLED = ("torch", "pickle")
+# Files that are mistaken for models, by their kinds.
 _OTHER_FILES = {
-    _PICKLED: f"holds weights that PyTorch or pickle saved, {_FOREIGN} `train --init` reads those of an iresnet.",
-    rb"\x89HDF|....TFL3|PK\x03\x04.*metadata\.json": "is a model of Keras or TensorFlow. Convert it to ONNX.",
-    rb"PK\x03\x04|\x1f\x8b|.{257}ustar": "is an archive. Unpack it, and name the model in it.",
-    rb"version https://git-lfs": "is Git LFS's pointer to a model. Run `git lfs pull` for the model itself.",
-    rb"(?i)\s*<(!doctype|html)": "is a web page. Download the model's raw file.",
-    rb"PAR1": "is a Parquet table, such as a gallery. Name a run or an ONNX file in its place.",
-    rb"\xff\xd8\xff|\x89PNG": "is a photo. Name a run or an ONNX file in its place.",
-    rb"\Z": "is empty. Copy the model again.",
+    **dict.fromkeys(
+        _PICKLED, f"holds weights that PyTorch or pickle saved, {_FOREIGN} `train --init` reads those of an iresnet."
+    ),
+    "keras": "is a model of Keras or TensorFlow. Convert it to ONNX.",
+    **dict.fromkeys(ARCHIVES, "is an archive. Unpack it, and name the model in it."),
+    "pointer": "is Git LFS's pointer to a model. Run `git lfs pull` for the model itself.",
+    "web page": "is a web page. Download the model's raw file.",
+    "parquet": "is a Parquet table, such as a gallery. Name a run or an ONNX file in its place.",
+    "photo": "is a photo. Name a run or an ONNX file in its place.",
+    "empty": "is empty. Copy the model again.",
 }
 
 
@@ -124,6 +126,12 @@ class Card(Record, frozen=True):
     face_model: FaceModel | None = None
     format_version: int = FORMAT_VERSION
 
+    @classmethod
+    def blank(cls, net: str, geometry: Geometry, **fields: Any) -> Card:
+        """Return the card of a model of whose training nothing is known, but for any `fields`."""
+        unknown = cls(net, HeadSpec(), geometry, "", [], [], {}, None, net, 0)
+        return structs.replace(unknown, **fields)
+
     @property
     def factories(self) -> list[str]:
         """The user's own code that building the model runs, as module:factory."""
@@ -167,37 +175,32 @@ def model_path(run: StrPath) -> Path:
         path /= MODEL
     if not path.is_file():
         raise OcularshardsError(f"There is no run or model at {path}.")
-    if _begins_with(path, _SAFETENSORS):
-        return path
-    if path.name == "checkpoint.pt" and path.with_name(MODEL).is_file():
+    if _is_checkpoint(path):
         raise OcularshardsError(f"{path} is only for resuming its run. Name the run's folder, {path.parent}.")
-    for pattern, cause in _OTHER_FILES.items():
-        if _begins_with(path, pattern):
-            raise OcularshardsError(f"{path} {cause}")
+    if cause := _OTHER_FILES.get(kind_among(["safetensors", *_OTHER_FILES], path) or ""):
+        raise OcularshardsError(f"{path} {cause}")
     return path
 
 
 def is_onnx(path: Path) -> bool:
     """Return whether a file is ONNX. Its name decides only where its content does not."""
-    if not path.is_file() or _begins_with(path, _SAFETENSORS):
-        return False
-    return _begins_with(path, _ONNX) or path.suffix.lower() == ".onnx"
+    by_name = "onnx" if path.suffix.lower() == ".onnx" else None
+    return path.is_file() and (kind_among(["safetensors", "onnx"], path) or by_name) == "onnx"
 
 
 def is_face_model(path: Path) -> bool:
     """Return whether a file is of a kind that face models come in: ONNX, or weights that PyTorch has saved."""
-    is_checkpoint = path.name == "checkpoint.pt" and path.with_name(MODEL).is_file()
-    return is_onnx(path) or (path.is_file() and _begins_with(path, _PICKLED) and not is_checkpoint)
+    is_pickled = path.is_file() and kind_among(["safetensors", *_PICKLED], path) in _PICKLED
+    return is_onnx(path) or (is_pickled and not _is_checkpoint(path))
 
 
-def _begins_with(path: Path, pattern: bytes) -> bool:
-    with path.open("rb") as file:
-        return re.match(pattern, file.read(512), re.DOTALL) is not None
+def _is_checkpoint(path: Path) -> bool:
+    return path.name == CHECKPOINT and path.with_name(MODEL).is_file()
 
 
 def read_card(run: StrPath) -> Card:
     path = model_path(run)
-    if not _begins_with(path, _SAFETENSORS):
+    if not kind_among(["safetensors"], path):
         raise OcularshardsError(f"{path} is not a safetensors file, as a run's model is. Name a run's folder.")
     with needs("eval"):
         import safetensors

@@ -122,12 +122,12 @@ def load_model(run: StrPath, device: torch.device | str = "cpu", *, trust_code: 
     return model.to(device).eval()
 
 
-def start_from(model: Model, path: Path) -> None:
+def start_from(model: Model, path: Path, before: Card) -> None:
     """Take the backbone, and the head too where it is of the same kind and already knows every identity.
 
     The earlier model is not built, so no code that its file names is run.
     """
-    weights, now, before = read_weights(path), model.card, read_card(path)
+    weights, now = read_weights(path), model.card
 
     def load(part: str, choose: Callable[[str, Tensor], Tensor]) -> None:
         state = {name.removeprefix(f"{part}."): value for name, value in weights.items() if name.startswith(f"{part}.")}

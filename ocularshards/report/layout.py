@@ -104,7 +104,7 @@ class Sheet:
         self._legends: dict[Axes | None, tuple[Legend, int]] = {}
 
     def legend(self, entries: Legend, panel: Axes | None = None) -> None:
-        """Below a panel, or below them all. There it hides no curve."""
+        """Add a legend below a panel, or below them all. There it hides no curve."""
         room = (self._cell if panel else self._width) - 0.1
         # The space keeps a name that starts with an underscore from being left out.
         entries = {textwrap.indent(wrapped(label, room - _HANDLE), " "): artist for label, artist in entries.items()}

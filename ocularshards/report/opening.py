@@ -24,7 +24,7 @@ from ocularshards.evaluation.results import (
     ranked,
     ranked_searches,
 )
-from ocularshards.models.card import MODEL, Card, is_onnx, pretraining_of
+from ocularshards.models.card import METRICS, MODEL, RUN, Card, is_onnx, pretraining_of
 from ocularshards.options import DEFAULT_RECIPE
 from ocularshards.report.formats import Table, brackets
 from ocularshards.shards.format import SYNTHETIC
@@ -147,7 +147,7 @@ _OTHER_OPTIONS = ("batch_size", "seed", "fold", "max_identities", "max_faces", "
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """What is not known is empty."""
+    """Where a model comes from. What is not known is empty."""
 
     kind: Literal["run", "model", "ONNX", "descriptors", "eye band", "pretrained features"]
     network: str = ""
@@ -229,7 +229,7 @@ def _read_run(candidate: Candidate) -> _Run | None:
     if candidate.card is None or candidate.path.name != MODEL:
         return None
     try:
-        run = msgspec.json.decode(candidate.path.with_name("run.json").read_bytes(), type=_Run)
+        run = msgspec.json.decode(candidate.path.with_name(RUN).read_bytes(), type=_Run)
     except OSError, ValueError, msgspec.DecodeError:
         return None
     is_its_own = (run.setup.net, run.setup.seed) == (candidate.card.net, candidate.card.seed)
@@ -269,7 +269,7 @@ def _changes(run: _Run, all_runs: Sequence[_Run]) -> tuple[str, ...]:
 
 def _read_history(folder: Path) -> list[dict[str, float]]:
     try:
-        lines = (folder / "metrics.jsonl").read_bytes().splitlines()
+        lines = (folder / METRICS).read_bytes().splitlines()
     except OSError:
         return []
     rows = []

@@ -1,18 +1,26 @@
 """What a set's manifest says, and whether its files still agree."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 import msgspec
 
 from ocularshards.base.files import StrPath
 from ocularshards.base.progress import Progress
+from ocularshards.base.threads import Background
 from ocularshards.errors import OcularshardsError
-from ocularshards.shards.format import Manifest
+from ocularshards.shards.format import File, Manifest
 from ocularshards.shards.remote import open_store
 
 
-def summary(manifest: Manifest) -> dict[str, Any]:
+def info(folder: StrPath) -> dict[str, Any]:
+    """Return the counts and options of a set.
+
+    Args:
+        folder: The set's folder or URL.
+    """
+    manifest = open_store(folder).manifest
     return {
         **msgspec.to_builtins(manifest.counts),
         "dataset": manifest.dataset,
@@ -25,15 +33,6 @@ def summary(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def info(folder: StrPath) -> dict[str, Any]:
-    """Return the counts and options of a set.
-
-    Args:
-        folder: The set's folder or URL.
-    """
-    return summary(open_store(folder).manifest)
-
-
 def verify(folder: StrPath) -> Manifest:
     """Check every byte of a set against its manifest, and raise an error that names each file that differs.
 
@@ -41,16 +40,17 @@ def verify(folder: StrPath) -> Manifest:
         folder: The set's folder or URL.
     """
     store = open_store(folder, use_prefetched=False)
-    manifest = store.manifest
-    problems = []
-    total = sum(file.size >> 20 for file in manifest.files)
-    with ThreadPoolExecutor(8) as threads, Progress("Verifying", total, "MiB") as progress:
-        # Where the store is away, this raises, and the files that are left are not tried.
-        findings = threads.map(store.problem_with, manifest.files)
-        for file, problem in zip(manifest.files, findings, strict=True):
-            progress.advance(file.size >> 20)
-            if problem:
-                problems.append(problem)
-    if problems:
+    # Where the store is away, this raises, and the files that are left are not tried.
+    if problems := list(filter(None, for_each_file("Verifying", store.problem_with, store.manifest.files, 8))):
         raise OcularshardsError("\n".join(problems))
-    return manifest
+    return store.manifest
+
+
+def for_each_file[T](title: str, action: Callable[[File], T], files: Sequence[File], threads: int) -> list[T]:
+    """Work on files side by side, show the progress, and return the results. The first failure ends it."""
+    total, results = sum(file.size >> 20 for file in files), []
+    with closing(Background(threads).ahead(action, files, None)) as done, Progress(title, total, "MiB") as progress:
+        for result, file in zip(done, files, strict=True):
+            results.append(result)
+            progress.advance(file.size >> 20)
+    return results

@@ -2,9 +2,7 @@
 
 import io
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from functools import cached_property, partial
 from itertools import accumulate, count
 from pathlib import Path
@@ -262,19 +260,12 @@ def stream(folder: StrPath, *, shuffle: int = 0, seed: int = 0) -> Any:
 
 def _opened(data: StrPath, tars: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Yield each shard from memory, once it has been checked. The next is read meanwhile."""
-    store, pool, reading = open_store(data), Background(1), deque[tuple[str, Future[io.BytesIO]]]()
+    store = open_store(data)
     shards = {shard.name: shard for shard in store.manifest.shards}
 
-    def read(name: str) -> io.BytesIO:
-        content = io.BytesIO()
-        store.copy(shards[name], content, threads=min(4, store.threads))
+    def read(tar: dict[str, Any]) -> dict[str, Any]:
+        store.copy(shards[tar["url"]], content := io.BytesIO(), threads=min(4, store.threads))
         content.seek(0)
-        return content
+        return {"url": tar["url"], "stream": content}
 
-    for tar in tars:
-        reading.append((tar["url"], pool.submit(partial(read, tar["url"]))))
-        if len(reading) > 1:
-            name, content = reading.popleft()
-            yield {"url": name, "stream": content.result()}
-    for name, content in reading:
-        yield {"url": name, "stream": content.result()}
+    yield from Background(1).ahead(read, tars, 1)

@@ -4,7 +4,6 @@ import hashlib
 import math
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
@@ -215,12 +214,8 @@ class Store(Storage):
         return range(0, file.size, CHUNK_BYTES)
 
     def _chunks(self, file: File, threads: int) -> Iterator[memoryview]:
-        pool, reading = Background(threads), deque[Future[memoryview]]()
-        for start, end in pairwise([*self._chunk_starts(file), file.size]):
-            reading.append(pool.submit(partial(self.read, file, start, end)))
-            if len(reading) > threads:
-                yield reading.popleft().result()
-        yield from (chunk.result() for chunk in reading)
+        spans = pairwise([*self._chunk_starts(file), file.size])
+        return Background(threads).ahead(lambda span: self.read(file, *span), spans, threads)
 
     def _read_once(self, file: File, start: int, end: int, seconds: float) -> memoryview:
         return read_part(self.where(file), start, end - start)

@@ -3,21 +3,19 @@
 import hashlib
 import io
 import shutil
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 
 import pyarrow as pa
 
 from ocularshards.base.files import StrPath, is_url, local_path, locked, publish, publishing, remove_partials
-from ocularshards.base.progress import Progress, log
-from ocularshards.base.threads import Background
+from ocularshards.base.progress import log
 from ocularshards.errors import OcularshardsError, without_secrets
 from ocularshards.shards.cache import Cache
 from ocularshards.shards.clients import is_http
 from ocularshards.shards.format import COMPRESSED, MANIFEST, File, Frames, Manifest, problem_with, pushed_manifest
+from ocularshards.shards.inspect import for_each_file
 from ocularshards.shards.read import Layout
 from ocularshards.shards.remote import RemoteStorage, RemoteStore, folder_for, open_store
 from ocularshards.shards.store import Unreachable
@@ -57,7 +55,7 @@ def push(folder: StrPath, url: StrPath) -> Manifest:
         frames[file.name] = Frames(cuts, list(accumulate(map(len, parts), initial=0)))
         return target.put(file.name + COMPRESSED, b"".join(parts))
 
-    _for_each_file("Pushing", upload, manifest.files, _UPLOADS)
+    for_each_file("Pushing", upload, manifest.files, _UPLOADS)
     target.finish(pushed_manifest(manifest, {name: frames[name] for name in blocks}))
     return manifest
 
@@ -155,20 +153,6 @@ def download(data: StrPath, parent: StrPath) -> Path:
             raise OcularshardsError(f"{folder} has no room for the {size / 1e9:.1f} GB of {store.name}. Use --cache.")
         if wanted:
             log.info("Fetching %d files (%.2f GB) of %s into %s", len(wanted), size / 1e9, store.name, folder)
-        _for_each_file("Fetching", fetch, wanted, store.threads)
+        for_each_file("Fetching", fetch, wanted, store.threads)
         publish(folder / MANIFEST, store.manifest.as_json())
     return folder
-
-
-def _for_each_file(title: str, action: Callable[[File], None], files: Sequence[File], threads: int) -> None:
-    """Work on files side by side, and show the progress. The first failure ends it."""
-    pool = Background(threads)
-    jobs = [pool.submit(partial(action, file)) for file in files]
-    try:
-        with Progress(title, sum(file.size >> 20 for file in files), "MiB") as progress:
-            for job, file in zip(jobs, files, strict=True):
-                job.result()
-                progress.advance(file.size >> 20)
-    finally:
-        for job in jobs:
-            job.cancel()

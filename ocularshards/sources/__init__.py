@@ -10,7 +10,7 @@ from ocularshards.base.files import local_path
 from ocularshards.errors import OcularshardsError
 from ocularshards.options import BuildOptions, LandmarkOptions, flag
 from ocularshards.shards.format import MANIFEST
-from ocularshards.sources import aligned, folders, ms1m, ufpr, vggface2, webdataset
+from ocularshards.sources import folders, ms1m, pair_file, ufpr, vggface2, webdataset
 from ocularshards.sources.archives import archive_of, tars_in, unpack
 from ocularshards.sources.catalog import Catalog, Request
 from ocularshards.sources.folders import is_labelled
@@ -19,7 +19,7 @@ from ocularshards.sources.photos import kind_of, refuse_unreadable, sole_subfold
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """Recognises and reads one layout of files."""
+    """One layout of files, and how it is recognised and read."""
 
     # Whether a path is in this layout.
     recognises: Callable[[Path], bool]
@@ -36,7 +36,7 @@ FORMATS = {
     "ufpr": Source(ufpr.recognises, ufpr.read),
     "vggface2": Source(vggface2.recognises, vggface2.read, options=("split", "pose_list")),
     "ms1m": Source(ms1m.recognises, ms1m.read, is_plain_folder=ms1m.is_plain_folder),
-    "bin": Source(lambda path: kind_of(path) == "pickle", aligned.read_pair_file),
+    "bin": Source(lambda path: kind_of(path) == "pickle", pair_file.read),
     "webdataset": Source(webdataset.recognises, webdataset.read),
     "folders": Source(Path.is_dir, folders.read, _LABELS, is_plain_folder=lambda path: True),
     "eyes": Source(lambda path: False, folders.read, _LABELS, is_plain_folder=lambda path: True),

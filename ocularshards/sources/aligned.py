@@ -13,12 +13,8 @@ import pyarrow.compute as pc
 from ocularshards.cropping.geometry import LANDMARKS, TEMPLATE, TEMPLATE_SIDE
 from ocularshards.cropping.photo import Photo
 from ocularshards.cropping.status import Rejected
-from ocularshards.shards.format import TEST_PAIRS
-from ocularshards.sources.archives import spool
-from ocularshards.sources.catalog import PAPER_FILTERS, Catalog, Face, Filters, Request, faces_of
+from ocularshards.sources.catalog import PAPER_FILTERS, Catalog, Face, Request, faces_of
 from ocularshards.sources.folders import PACKINGS, PARTS, SPLITS, dataset_name, with_landmarks
-from ocularshards.tables.names import linked
-from ocularshards.tables.pairs import read_pair_pickle
 from ocularshards.tables.text import constant
 
 # Those of the RetinaFace-cleaned MS1M.
@@ -100,33 +96,3 @@ def image_sizes(faces: list[Face], root: Path) -> set[tuple[int, int]]:
             continue
         sizes.add((photo.width, photo.height))
     return sizes
-
-
-_FOLDS = 10
-
-
-def is_pair_file(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() == ".bin"
-
-
-def read_pair_file(request: Request) -> Catalog:
-    """Read a .bin file. An image that is in several pairs is stored once, and named by its first place there."""
-    images, genuine = read_pair_pickle(request.path)
-    firsts: dict[bytes, int] = {}
-    pairs = np.array([firsts.setdefault(image, at) for at, image in enumerate(images)]).reshape(-1, 2)
-    members = [(_image_name(at), image) for image, at in firsts.items()]
-    faces = spool(request.path, request.scratch, "", lambda: members).rename_columns({"name": "source"})
-    # Two groups that no genuine pair links may well be one person too.
-    people = linked(pairs[genuine].tolist(), len(images))
-    faces = faces.append_column("identity", pa.array([str(people[at]) for at in firsts.values()]))
-    folds = [np.full(len(part), fold, np.int8) for fold, part in enumerate(np.array_split(pairs, _FOLDS), 1)]
-    first, second = (pa.array(map(_image_name, column), pa.string()) for column in pairs.T.tolist())
-    table = pa.table({"first": first, "second": second, "genuine": genuine, "fold": np.concatenate(folds)})
-    catalog = Catalog("", request.scratch, faces)
-    return replace(
-        with_template(catalog, request, sample_sizes(catalog)), filters=Filters(), tables={TEST_PAIRS: table}
-    )
-
-
-def _image_name(place: int) -> str:
-    return f"{place:06d}"

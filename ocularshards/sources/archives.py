@@ -25,11 +25,12 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 from zlib_ng import gzip_ng_threaded, zlib_ng
 
 from ocularshards.base.files import publish, publishing
+from ocularshards.base.kinds import kind_among
 from ocularshards.base.progress import Progress
 from ocularshards.cropping.photo import MAX_BYTES
 from ocularshards.errors import OcularshardsError
 from ocularshards.hardware.cpu import Workers
-from ocularshards.sources.photos import GZIP, kind_of, named, refuse_unreadable
+from ocularshards.sources.photos import kind_of, named, refuse_unreadable
 from ocularshards.tables.names import is_photo
 from ocularshards.tables.text import MAX_BYTES as MAX_TABLE_BYTES, constant
 
@@ -69,11 +70,11 @@ def is_photo_member(path: str) -> bool:
 
 
 class TarStream:
-    """Reads a tar's bytes, in order. A thread inflates a compressed one ahead of the reader."""
+    """A tar's bytes, in order. A thread inflates a compressed one ahead of the reader."""
 
     def __init__(self, file: io.BufferedReader):
         self._tail = b""
-        self._stream = gzip_ng_threaded.open(file) if file.peek(2).startswith(GZIP) else file
+        self._stream = gzip_ng_threaded.open(file) if kind_among(["gzip"], file.peek(2)) else file
 
     def read(self, size: int) -> bytes:
         data: bytes = self._stream.read(size)

@@ -34,7 +34,7 @@ _CHUNK = 1 << 17
 
 @dataclass(frozen=True, slots=True)
 class Filters:
-    """Holds the limits on a face's size and pose. The defaults keep every face."""
+    """The limits on a face's size and pose. The defaults keep every face."""
 
     min_eye_distance: float = 0.0
     max_nose_offset: float | None = None
@@ -77,7 +77,7 @@ ATTRIBUTE = "attribute "
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Says what to read, and what a source that can only be read in order may use to spool its photos."""
+    """What to read, and what a source that can only be read in order may use to spool its photos."""
 
     path: Path
     options: BuildOptions
@@ -87,7 +87,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Catalog:
-    """Lists a source's faces, a row each, in an order that does not depend on the file system.
+    """A source's faces, a row each, in an order that does not depend on the file system.
 
     `faces` has `source` (the photo's name), `identity` and `file` (relative to `root`; null where a list names a photo
     that is absent). It may also have:
@@ -96,7 +96,7 @@ class Catalog:
     - The landmarks `p1x` to `p5y` with their `origin` and `score`, and a box `x`, `y`, `w`, `h`.
     - `status`, for faces that the source itself drops.
     - `spacing`, as a share of the usual eye spacing.
-    - `side` and `face`, which the content "eyes" must have. `eyes.catalog_of` sees to those.
+    - `side` and `face`, which the content "eyes" must have. `folders.catalog_of` sees to those.
     - Attributes, as text, whose names begin with `ATTRIBUTE`. They go into the set's index.
     - `pose` and `position`, which go into the set's tables.
     """

@@ -1,7 +1,6 @@
 """Finding the photos in a folder, and telling what kind of file may hold them instead."""
 
 import os
-import re
 import shlex
 import tarfile
 import time
@@ -16,28 +15,17 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ocularshards.base.kinds import ARCHIVES, kind_among
 from ocularshards.base.progress import log
 from ocularshards.errors import OcularshardsError
-from ocularshards.sources.recordio import MAGIC
 from ocularshards.tables.names import PHOTO_SUFFIXES, identity_of, is_photo
 
 _UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 _LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 # A local disk's cache answers in under a tenth of that time.
 _FOLDERS_AT_ONCE, _SLOW_SECONDS = 64, 0.0003
-# How each kind of file begins. A tar comes first, because it begins with any name.
-_SIGNATURES = {
-    "tar": rb".{257}ustar",
-    "zip": rb"PK(\x03\x04|\x05\x06)",
-    "records": re.escape(MAGIC),
-    "pickle": rb"\x80[\x02-\x05]",
-    "packed": rb"7z\xbc\xaf|Rar!\x1a|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd",
-    "photo": rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(hei|avi|mif|crx)",
-    "video": rb"....(ftyp|moov|mdat)|RIFF....AVI |\x1aE\xdf\xa3|FLV\x01|\0\0\x01[\xb3\xba]|0&\xb2u|G@.{186}G",
-    "parquet": rb"PAR1",
-    "web page": rb"(?i)\s*<(!doctype html|html|\?xml[^>]*>\s*<error)",
-    "pointer": rb"version https://git-lfs",
-}
+# A tar comes first, because it begins with any name.
+_KINDS = (*ARCHIVES, "records", "pickle", "photo", "rare photo", "video", "parquet", "web page", "pointer")
 # What a file that begins as none of those is taken for, so that its reader says what is wrong with it.
 _KINDS_BY_NAME = {".tar": "tar", ".tar.gz": "tar", ".tgz": "tar", ".zip": "zip", ".rec": "records", ".bin": "pickle"}
 _UNREADABLE = {
@@ -48,20 +36,18 @@ _UNREADABLE = {
     "web page": "is a web page, which a site sends where it wants a login. Download the file in a browser.",
     "pointer": "is only a Git LFS pointer to the file. Fetch that with: git lfs pull",
 }
-GZIP = b"\x1f\x8b"
 
 
 def kind_of(path: Path) -> str | None:
     """Return the kind of a file by its first bytes, and only where those say nothing by its name."""
     if not path.is_file():
         return None
-    with path.open("rb") as file:
-        start = file.read(512)
     by_name = next((kind for end, kind in _KINDS_BY_NAME.items() if path.name.lower().endswith(end)), None)
-    if start.startswith(GZIP):
+    if (kind := kind_among(_KINDS, path)) == "gzip":
         with suppress(EOFError, zlib.error):
             return "tar" if by_name == "tar" or tarfile.is_tarfile(path) else "packed"
-    return next((kind for kind, pattern in _SIGNATURES.items() if re.match(pattern, start, re.DOTALL)), by_name)
+        return by_name
+    return "photo" if kind == "rare photo" else kind or by_name
 
 
 def refuse_unreadable(path: Path) -> None:

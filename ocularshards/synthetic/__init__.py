@@ -1,1 +1,1 @@
-"""Synthetic faces, laid out as the real data sets are: input of any size for the demo, tests and benchmarks."""
+"""Synthetic faces, laid out as VGGFace2 is: input of any size for the demo, tests and benchmarks."""

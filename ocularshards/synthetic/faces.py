@@ -9,9 +9,9 @@ import simplejpeg
 from numpy.typing import ArrayLike, NDArray
 
 from ocularshards.building.workspace import SYNTHETIC_MARK
+from ocularshards.cropping.jpeg import Pixels
 
-Floats = NDArray[np.float64]
-Pixels = NDArray[np.uint8]
+Doubles = NDArray[np.float64]
 _ARC = np.linspace(0, np.pi, 13)
 _CIRCLE = np.stack([f(np.linspace(0, 2 * np.pi, 28, endpoint=False)) for f in (np.cos, np.sin)], axis=1)
 _SUBPIXEL_BITS = 4
@@ -19,18 +19,18 @@ _SUBPIXEL_BITS = 4
 
 @dataclass(frozen=True, slots=True)
 class Person:
-    """Lengths are in eye distances. x runs from an eye towards its temple."""
+    """How a person looks. Lengths are in eye distances. x runs from an eye towards its temple."""
 
-    skin: Floats
-    hair: Floats
-    iris: Floats
+    skin: Doubles
+    hair: Doubles
+    iris: Doubles
     # The eye's half width, upper and lower opening, and slant.
-    eye: Floats
+    eye: Doubles
     # The brow's height, arch, slant, thickness and half length.
-    brow: Floats
+    brow: Doubles
     crease: float
     bag: float
-    freckles: Floats
+    freckles: Doubles
 
     @classmethod
     def of(cls, seed: int, number: int) -> Person:
@@ -74,7 +74,7 @@ class View:
             yaw,
         )
 
-    def project(self, points: ArrayLike, depth: float = 0) -> Floats:
+    def project(self, points: ArrayLike, depth: float = 0) -> Doubles:
         """Take points from the face's own plane, with the eyes at (∓0.5, 0), to the photo."""
         across, down = np.asarray(points, float).T * self.eye_distance
         across = across * np.cos(self.yaw) + depth * self.eye_distance * np.sin(self.yaw)
@@ -82,7 +82,7 @@ class View:
         return np.stack([self.x + cos * across - sin * down, self.y + sin * across + cos * down], axis=-1)
 
     @property
-    def landmarks(self) -> Floats:
+    def landmarks(self) -> Doubles:
         eyes, mouth = self.project([[-0.5, 0], [0.5, 0]]), self.project([[-0.42, 1.13], [0.42, 1.13]], 0.15)
         return np.concatenate([eyes, self.project([[0, 0.58]], 0.55), mouth]).ravel()
 
@@ -127,7 +127,7 @@ def draw(person: Person, view: View, rng: np.random.Generator) -> Pixels:
 
 
 def _draw_eye(canvas: _Canvas, person: Person, side: int, opening: float, frown: float, gaze: float) -> None:
-    def curve(half: float, rise: float, slant: float, level: float = 0) -> Floats:
+    def curve(half: float, rise: float, slant: float, level: float = 0) -> Doubles:
         x = half * np.cos(_ARC)
         return np.stack([side * (0.5 + x), level - rise * np.sin(_ARC) - slant * x], axis=1)
 
@@ -152,7 +152,7 @@ def _draw_eye(canvas: _Canvas, person: Person, side: int, opening: float, frown:
 
 
 def _photograph(pixels: Pixels, view: View, rng: np.random.Generator) -> Pixels:
-    """Uneven coloured light, soft focus and grain."""
+    """Add uneven coloured light, soft focus and grain."""
     size = (view.width, view.height)
     light = 128 * rng.uniform(0.6, 1.1) * rng.uniform(0.85, 1.15, 3) * rng.uniform(0.75, 1.25, (3, 3, 1))
     lit = cv2.multiply(pixels, cv2.resize(light.astype(np.uint8), size), scale=1 / 128)

@@ -5,7 +5,7 @@ may be one person's or two people's: a build refuses them, and whatever keeps bu
 """
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -94,6 +94,17 @@ def name_key(name: str) -> str:
     return plain_name(name).lower()
 
 
+def name_keys(names: pa.Array) -> pa.Array:
+    """Return the `name_key` of each of many names."""
+    return _respelt(names, name_key, pc.ascii_lower(names))
+
+
+def _respelt(names: pa.Array, spelling: Callable[[str], str], usual: pa.Array) -> pa.Array:
+    """Return each name's `spelling`, which for names in plain ASCII is known to be the `usual` one."""
+    unusual = pc.match_substring_regex(names, r"[^!-~]|\.0$")
+    return pc.replace_with_mask(usual, unusual, pa.array(map(spelling, names.filter(unusual).to_pylist()), "string"))
+
+
 def refuse_damaged(names: pa.Array, where: str) -> None:
     """Refuse what a spreadsheet has left in place of a name."""
     if len(damaged := names.filter(pc.match_substring_regex(names, _DAMAGED))):
@@ -109,9 +120,7 @@ def one_spelling(identities: pa.ChunkedArray, names: pa.Array, where: str) -> pa
     A name that has only one spelling keeps it, so that it matches what earlier sets and models have stored.
     """
     refuse_damaged(names, where)
-    unusual = pc.match_substring_regex(names, r"[^!-~]|\.0$")
-    plain = pc.replace_with_mask(names, unusual, pa.array(map(plain_name, names.filter(unusual).to_pylist()), "string"))
-    keys = pc.utf8_lower(plain)
+    plain, keys = _respelt(names, plain_name, names), name_keys(names)
     firsts = plain.take(pc.index_in(keys, keys))
     if (at := pc.index(pc.equal(firsts, plain), False).as_py()) >= 0:
         raise OcularshardsError(

@@ -60,7 +60,7 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 class TextTable:
-    """Reads a table that begins with its header, or else at the first line whose cells satisfy `is_row`.
+    """A table that begins with its header, or else at the first line whose cells satisfy `is_row`.
 
     Attributes:
         header: The names of its columns, if it has any.

@@ -13,8 +13,9 @@ from ocularshards.base.progress import log
 from ocularshards.base.records import Record, changed_fields
 from ocularshards.errors import OcularshardsError
 from ocularshards.loading.batches import WHOLE_SET
+from ocularshards.models import card
 from ocularshards.models.backbones.graph import Adaptation
-from ocularshards.models.card import FACE_MODEL, TIMM, fingerprint, is_face_model, model_path, pretraining_of, read_card
+from ocularshards.models.card import FACE_MODEL, TIMM
 from ocularshards.models.heads import has_margin
 from ocularshards.options import DEFAULT_RECIPE, FACE_MODEL_RECIPE, TrainOptions
 from ocularshards.shards.shardset import SetUnion, ShardSet
@@ -45,52 +46,40 @@ class RunConfig(Record, frozen=True):
     unlabelled: tuple[str, ...] = ()
 
 
-def _init(options: TrainOptions) -> str:
-    """Return --init, where "imagenet" stands for any network's own pretrained weights."""
-    if options.init is None:
-        names_weights = options.net.startswith(TIMM) and "." in options.net
-        return "imagenet" if names_weights else "scratch"
-    name = str(options.init)
-    return {"scratch": "scratch", "imagenet": "imagenet", "pretrained": "imagenet"}.get(name.lower(), name)
-
-
-def initial_weights(options: TrainOptions) -> str:
-    """Return what a run starts from, in words."""
-    return pretraining_of(options.net) if _init(options) == "imagenet" else _init(options)
-
-
-def starting_model(options: TrainOptions) -> Path | None:
-    """Return the file that --init names, if it names one."""
-    if options.init is None or _init(options) in ("scratch", "imagenet"):
-        return None
-    path = Path(options.init)
-    if not path.exists():
-        raise OcularshardsError(f"--init must be scratch, imagenet, or a run or model file, not {str(options.init)!r}.")
-    return path if is_face_model(path) else model_path(path)
-
-
-class _Start(NamedTuple):
-    """What --net and --init come to, with the network's arguments where the recipe does not change them."""
+class Start(NamedTuple):
+    """What --net and --init come to."""
 
     net: str
+    # As `RunConfig` has it, and in words.
     init: str
+    name: str
+    # The network's arguments, where the recipe does not change them.
     arguments: dict[str, Any]
+    # The file that --init names, and its card unless it is a face model.
+    path: Path | None = None
+    earlier: card.Card | None = None
 
-
-def _start(options: TrainOptions, begun: RunConfig | None) -> _Start:
-    init = _init(options)
-    if begun and begun.net == FACE_MODEL and init not in ("scratch", "imagenet") and not Path(init).exists():
-        log.info("%s is gone. The run's checkpoint has all that it needs of that.", init)
-        return _Start(begun.net, begun.init, begun.recipe.net)
-    path = starting_model(options)
-    if path is None:
-        return _Start(options.net, init, {})
-    if is_face_model(path):
-        return _Start(FACE_MODEL, fingerprint(path), msgspec.to_builtins(Adaptation()))
-    card = read_card(path)
-    if options.net not in (card.net, *([TrainOptions().net, card.face_model.net] if card.face_model else [])):
-        raise OcularshardsError(f"{path} is a {card.net}, so it cannot start a {options.net}. Pass --net {card.net}.")
-    return _Start(card.net, sha256(path), card.net_arguments or {})
+    @classmethod
+    def of(cls, options: TrainOptions, begun: RunConfig | None = None) -> Start:
+        net = options.net
+        names_weights = net.startswith(TIMM) and "." in net
+        name = ("imagenet" if names_weights else "scratch") if options.init is None else str(options.init)
+        if name.lower() == "scratch":
+            return cls(net, "scratch", "scratch", {})
+        # "imagenet" stands for any network's own pretrained weights.
+        if name.lower() in ("imagenet", "pretrained"):
+            return cls(net, "imagenet", card.pretraining_of(net), {})
+        if not (path := Path(name)).exists():
+            if begun is None or begun.net != FACE_MODEL:
+                raise OcularshardsError(f"--init must be scratch, imagenet, or a run or model file, not {name!r}.")
+            log.info("%s is gone. The run's checkpoint has all that it needs of that.", name)
+            return cls(begun.net, begun.init, name, begun.recipe.net)
+        if card.is_face_model(path):
+            return cls(FACE_MODEL, card.fingerprint(path), name, msgspec.to_builtins(Adaptation()), path)
+        earlier = card.read_card(path := card.model_path(path))
+        if net not in (earlier.net, *([TrainOptions().net, earlier.face_model.net] if earlier.face_model else [])):
+            raise OcularshardsError(f"{path} is a {earlier.net}, so it cannot start a {net}. Pass --net {earlier.net}.")
+        return cls(earlier.net, sha256(path), name, earlier.net_arguments or {}, path, earlier)
 
 
 def default_recipe(net: str) -> str:
@@ -98,10 +87,9 @@ def default_recipe(net: str) -> str:
 
 
 def make_config(
-    options: TrainOptions, sets: SetUnion, unlabelled: Sequence[ShardSet] = (), begun: RunConfig | None = None
+    options: TrainOptions, start: Start, sets: SetUnion, unlabelled: Sequence[ShardSet], begun: RunConfig | None
 ) -> RunConfig:
     """Return the configuration that is asked for. It has the recipe's own batch, until `with_batch` changes that."""
-    start = _start(options, begun)
     recipe = RecipeSource.of(options, begun.recipe if begun else None, default_recipe(start.net)).read()
     if not options.teachers and (unlabelled or recipe.teacher != TeacherSpec()):
         raise OcularshardsError("--unlabelled, and the recipe's [teacher] table, are for a run with --teacher.")
@@ -120,14 +108,12 @@ def make_config(
         max_faces=options.max_faces,
         teacher="+".join(sorted(map(sha256, options.teachers))) or None,
         unlabelled=tuple(each.manifest.checksum for each in unlabelled),
-        excluded=()
-        if options.exclude is None
-        else _excluded(Path(options.exclude), SetUnion([*sets.sets, *unlabelled])),
+        excluded=() if options.exclude is None else _excluded(Path(options.exclude), [*sets.sets, *unlabelled]),
     )
 
 
-def _excluded(path: Path, sets: SetUnion) -> tuple[tuple[str, str], ...]:
-    found = listed_identities(path, sets.identities.values())
+def _excluded(path: Path, sets: Sequence[ShardSet]) -> tuple[tuple[str, str], ...]:
+    found = listed_identities(path, SetUnion(sets).identities.values())
     log.info("Leaving out %s identities that %s lists.", f"{len(found):,}", path)
     return tuple(sorted(found))
 

@@ -204,7 +204,7 @@ def _copy_node(copy: _Copy, node: Node, sources: tuple[int, ...], *, may_merge: 
 
 
 class _Inert:
-    """Stands in for each class and function that a checkpoint names, so that none of them is imported or called."""
+    """A stand-in for each class and function that a checkpoint names, so that none of them is imported or called."""
 
     def __new__(cls, *arguments: object) -> Any:
         # torch fills in items only for plain mappings.

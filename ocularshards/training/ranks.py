@@ -229,7 +229,7 @@ class Stopped(OcularshardsError):
 
 
 class Watchdog:
-    """Ends the process after `timeout` seconds without a beat. NCCL's own does not see captured collectives."""
+    """A thread that ends the process after `timeout` seconds without a beat. NCCL's own misses captured collectives."""
 
     def __init__(self, timeout: float, advice: str):
         self._timeout, self.advice, self._last_beat = timeout, advice, time.monotonic()

@@ -28,7 +28,7 @@ from ocularshards.base.records import Record, decode, encode
 from ocularshards.base.threads import usable_cores
 from ocularshards.errors import OcularshardsError, without_secrets
 from ocularshards.hardware.cpu import processor
-from ocularshards.models.card import MODEL, Card
+from ocularshards.models.card import CHECKPOINT, METRICS, MODEL, RUN, Card
 from ocularshards.models.model import save_model
 from ocularshards.options import TrainOptions
 from ocularshards.training.config import RunConfig, default_recipe
@@ -37,7 +37,7 @@ from ocularshards.training.recipe import Position
 from ocularshards.training.step.choice import Choice
 
 FORMAT_VERSION = 2
-CHECKPOINT, RUN, METRICS, CURVES = "checkpoint.pt", "run.json", "metrics.jsonl", "curves.png"
+CURVES = "curves.png"
 Row = dict[str, Any]
 
 

@@ -72,7 +72,7 @@ class Rehearsal:
         if default < 2 * ranks.size:
             raise OcularshardsError(f"{ranks.size} ranks need a --batch-size of at least {2 * ranks.size}.")
         identities = [str(number) for number in range(_CLASSES)]
-        card = Card(options.net, recipe.head, _GEOMETRY, "", identities, [], {}, None, "", 0, net_arguments=recipe.net)
+        card = Card.blank(options.net, _GEOMETRY, head=recipe.head, identities=identities, net_arguments=recipe.net)
         fitting = Fitting(Task(Model(card), recipe), recipe.optimizer, options, ranks, validates=recipe.validation > 0)
         step, choice, batch_size = fitting.fit(default)
         try:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from msgspec.structs import replace
+from torch import Tensor
 
 from ocularshards.base.files import StrPath, guard_output, local_path, locked, remove_partials
 from ocularshards.base.progress import log
@@ -15,35 +16,16 @@ from ocularshards.errors import OcularshardsError
 from ocularshards.inference.provenance import check_geometry
 from ocularshards.loading.batches import WindowSizing
 from ocularshards.loading.loader import Loader
-from ocularshards.models.card import MODEL
+from ocularshards.models.card import CHECKPOINT, METRICS, MODEL, RUN
 from ocularshards.options import TrainOptions
 from ocularshards.shards.shardset import SetUnion
-from ocularshards.training.config import (
-    RunConfig,
-    continued,
-    default_recipe,
-    family,
-    initial_weights,
-    make_config,
-    with_batch,
-)
+from ocularshards.training.config import RunConfig, Start, continued, default_recipe, family, make_config, with_batch
 from ocularshards.training.data import Split, TrainingData
 from ocularshards.training.loop import Loop
 from ocularshards.training.objectives import ObjectiveSpec
 from ocularshards.training.ranks import Ranks, Supervisor, join
 from ocularshards.training.recipe import Position, RecipeSource, Schedule
-from ocularshards.training.records import (
-    CHECKPOINT,
-    CURVES,
-    METRICS,
-    RUN,
-    Header,
-    Metrics,
-    Saver,
-    earlier_starts,
-    read_checkpoint,
-    record_start,
-)
+from ocularshards.training.records import CURVES, Header, Metrics, Saver, earlier_starts, read_checkpoint, record_start
 from ocularshards.training.start import completed_card, new_model, resumed_model
 from ocularshards.training.step.choice import Fitting, choose_decoder
 from ocularshards.training.step.routes import RouteNotes
@@ -83,7 +65,9 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
     training_data = TrainingData(data, options)
     sets, eval_set = training_data.sets, training_data.eval_set
     header, state = _resume_point(folder, ranks)
-    config = make_config(options, training_data.labelled, training_data.unlabelled, header.config if header else None)
+    begun = header.config if header else None
+    start = Start.of(options, begun)
+    config = make_config(options, start, training_data.labelled, training_data.unlabelled, begun)
     if header is not None:
         config = continued(header.config, config, options.batch_size, folder)
     parts, teacher_table = training_data.parts(config, ranks.device)
@@ -92,7 +76,7 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
         config = with_batch(config, options.batch_size, crops, gpus=ranks.size if ranks.device.type == "cuda" else 0)
     config = _sized(config, options, sets, crops, ranks, is_new=header is None)
     if header is None:
-        task = _new_task(options, config, sets, parts, teacher_table)
+        task = _new_task(options, start, config, sets, parts, teacher_table)
         header = Header(config, task.model.card, Position())
     else:
         task = Task(resumed_model(header.card, config, folder / CHECKPOINT), config.recipe, teacher_table)
@@ -102,7 +86,7 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
     if _schedule(header, crops).finished(header.position):
         log.info("%s is finished already.", folder)
         return header.position
-    _announce(header, options, crops, ranks)
+    _announce(header, start, crops, ranks)
 
     validates = len(parts.validation.rows) > 0 or eval_set is not None
     fitting = Fitting(task, config.recipe.optimizer, options, ranks, RouteNotes(folder, ranks.rank), validates)
@@ -116,6 +100,7 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
         step.restore(state)
         del state
 
+    decoder = choose_decoder(options)
     # Pipelines start only now: their threads would break a capture.
     loader = Loader(
         sets,
@@ -130,7 +115,7 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
         held_out=parts.validation.rows,
         window=config.window,
         device=ranks.device,
-        decoder=choose_decoder(options),
+        decoder=decoder,
     )
     cleanup.callback(loader.close)
     _warn_of_shared_lanes(loader)
@@ -142,7 +127,7 @@ def _train(data: list[str], folder: Path, options: TrainOptions, ranks: Ranks, c
             task.model.card = card()
         saver = Saver(folder, card)
         cleanup.callback(saver.wait)
-    validation = Validation(step, ranks, loader, parts.validation, choose_decoder(options), eval_set)
+    validation = Validation(step, ranks, loader, parts.validation, decoder, eval_set)
     if ranks.leads:
         record_start(folder, header, data, options, ranks, choice)
         metrics = Metrics(folder, header.position.step)
@@ -193,10 +178,10 @@ def _shrunk(default: Header, config: RunConfig, crops: int) -> Header:
 
 
 def _new_task(
-    options: TrainOptions, config: RunConfig, sets: SetUnion, parts: Split, teacher_table: torch.Tensor | None
+    options: TrainOptions, start: Start, config: RunConfig, sets: SetUnion, parts: Split, teacher_table: Tensor | None
 ) -> Task:
     teacher_length = None if teacher_table is None else teacher_table.shape[1]
-    task = Task(new_model(config, options, sets, parts, teacher_length), config.recipe, teacher_table)
+    task = Task(new_model(config, start, options.net, sets, parts, teacher_length), config.recipe, teacher_table)
     if config.recipe.objective.kind != ObjectiveSpec().kind:
         task.check_head_is_trained()
     if config.recipe.margin_warmup_epochs and not task.has_margin:
@@ -205,11 +190,11 @@ def _new_task(
     return task
 
 
-def _announce(header: Header, options: TrainOptions, crops: int, ranks: Ranks) -> None:
+def _announce(header: Header, start: Start, crops: int, ranks: Ranks) -> None:
     log.info(
         "%s from %s: %s crops of %s identities, batch %d on %d × %s, %s steps an epoch%s.",
         header.config.net,
-        initial_weights(options),
+        start.name,
         f"{crops:,}",
         f"{len(header.card.identities):,}",
         header.config.batch_size,

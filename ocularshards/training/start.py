@@ -13,14 +13,13 @@ from ocularshards.cropping.jpeg import Pixels
 from ocularshards.errors import OcularshardsError
 from ocularshards.models.backbones import backbone_spec
 from ocularshards.models.backbones.graph import Adaptation
-from ocularshards.models.card import FORMAT_VERSION, Card, is_face_model, read_card
+from ocularshards.models.card import FORMAT_VERSION, Card
 from ocularshards.models.model import Model, start_from
-from ocularshards.options import TrainOptions
 from ocularshards.shards.format import decode_crop
 from ocularshards.shards.read import random_reader
 from ocularshards.shards.shardset import SetUnion
 from ocularshards.shards.statistics import OPPOSITE, asymmetry, facing_correlation, photos_of, sample_of
-from ocularshards.training.config import RunConfig, family, starting_model
+from ocularshards.training.config import RunConfig, Start, family
 from ocularshards.training.data import Split
 from ocularshards.training.face_models import start_from_face_model
 
@@ -29,24 +28,22 @@ _SAMPLE = 128
 
 
 def new_model(
-    config: RunConfig, options: TrainOptions, sets: SetUnion, parts: Split, teacher_length: int | None
+    config: RunConfig, start: Start, asked_net: str, sets: SetUnion, parts: Split, teacher_length: int | None
 ) -> Model:
     """Return the same model on every rank. It inherits from an earlier one the record of whom that one has seen.
 
     Its card still lacks what `completed_card` adds.
     """
-    start, earlier, face_model, weights = starting_model(options), None, None, None
-    if start is not None and is_face_model(start):
+    earlier, weights = start.earlier, None
+    face_model = earlier.face_model if earlier else None
+    if start.path and not earlier:
         adaptation = record_from(Adaptation, config.recipe.net, "net.")
         crops = _some_crops(sets, parts.train.rows)
-        face_model, weights = start_from_face_model(start, options.net, sets.geometry, adaptation, crops)
-    elif start is not None:
-        earlier = read_card(start)
-        face_model = earlier.face_model
+        face_model, weights = start_from_face_model(start.path, asked_net, sets.geometry, adaptation, crops)
     inherited = earlier.fold if earlier else None
     if inherited and config.fold not in (None, inherited):
         raise OcularshardsError(
-            f"{start} was trained on fold {inherited}, which holds the test subjects of fold {config.fold}."
+            f"{start.path} was trained on fold {inherited}, which holds the test subjects of fold {config.fold}."
         )
     people_of_classes = [people for people, _ in parts.identities]
     names = list(dict.fromkeys(people_of_classes))
@@ -73,8 +70,8 @@ def new_model(
     model = Model(card)
     if weights is not None:
         model.backbone.load_state_dict(weights)
-    elif start is not None:
-        start_from(model, start)
+    elif start.path and earlier:
+        start_from(model, start.path, earlier)
     elif config.init == "imagenet":
         backbone_spec(card.net).start_pretrained(model.backbone, card.net, card.geometry.size)
     return model

@@ -13,8 +13,8 @@ from ocularshards.base.progress import log
 from ocularshards.errors import OcularshardsError
 from ocularshards.evaluation import protocols
 from ocularshards.evaluation.candidates import mismatches, seen_before
-from ocularshards.evaluation.statistics import Roc, sorted_scores
-from ocularshards.evaluation.trials import rows_needed, scorable, score_trials
+from ocularshards.evaluation.statistics import eer_of
+from ocularshards.evaluation.trials import cosines_of, rows_needed, scorable
 from ocularshards.inference.provenance import mirroring
 from ocularshards.inference.torch import TorchDescriber
 from ocularshards.loading.batches import WHOLE_SET
@@ -116,7 +116,7 @@ def eer_monitor(model: Model, shards: ShardSet, device: torch.device) -> Callabl
     def measure(alive: Callable[[], None]) -> float:
         describer = TorchDescriber(model, device)
         descriptors = describer.describe_rows(shards, rows, lambda _: alive(), mirrored=mirrored is not None)
-        scores = score_trials(part, rows, descriptors, ["cosine"], str(device))["cosine"]
-        return 100 * Roc.of_sorted(*sorted_scores(scores, part.genuine)).eer
+        scores = cosines_of(part, rows, descriptors, str(device))
+        return eer_of(scores, part.genuine)
 
     return measure

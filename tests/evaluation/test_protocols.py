@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, strategies as st
 from support import cli, evaluate
 
+from bench.layouts import ms1m
 from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, build
 from ocularshards.evaluation import identification as gallery_search
 from ocularshards.evaluation.groups import Grouping
@@ -18,8 +19,8 @@ from ocularshards.evaluation.protocols import gallery
 from ocularshards.evaluation.protocols.pairs import listed_pairs
 from ocularshards.evaluation.statistics import fold_accuracies
 from ocularshards.inference.descriptors import write_descriptors
-from ocularshards.synthetic import ms1m
-from ocularshards.tables.pairs import read_pair_pickle, read_pairs
+from ocularshards.sources.pair_file import read_pair_pickle
+from ocularshards.tables.pairs import read_pairs
 
 
 def described(folder, path, noise=1.0):

@@ -12,12 +12,12 @@ from evaluations import QUICK, compiled, descriptors_for, one
 from sklearn.metrics import roc_auc_score
 from support import COMMAND, cli, contents, embed, evaluate, run, started, wait_for
 
+from bench.layouts import ufpr
 from ocularshards import BuildOptions, EvaluateOptions, OcularshardsError, ShardSet, TrainOptions, build, train
 from ocularshards.evaluation import protocols
 from ocularshards.evaluation.results import Result
 from ocularshards.report import run as output_module, tables as paper
 from ocularshards.report.tables import make_tables
-from ocularshards.synthetic import ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
 

@@ -104,7 +104,9 @@ def test_photos_are_told_apart_by_their_content_and_people_by_their_plain_names(
     assert enrol(pixels, gallery, remove="zoë li").people == {}
     assert search(pixels, gallery, folder / "old/1.png", EYES).matches == []
     assert enrol(pixels, gallery, folder / "old", EYES, identity="ΝΙΚΟΣ İz").people == {"ΝΙΚΟΣ İz": 1}
-    assert enrol(pixels, gallery, remove="ΝΙΚΟΣ İz").people == {}
+    with pytest.raises(OcularshardsError, match="differ only in letter case"):
+        enrol(pixels, gallery, folder / "other", EYES, identity="Νικος İz")
+    assert enrol(pixels, gallery, remove="Νικος İz").people == {}
 
 
 def test_a_file_of_embed_is_left_alone(shipped, photos):

@@ -31,5 +31,5 @@ def test_many_photos_and_one_are_refused_alike_for_several_faces(photos, retinaf
     assert "found no face" in refused.pop("0") and refused.keys() == crowded
     for name, reason in refused.items():
         with pytest.raises(OcularshardsError, match="several faces") as refusal:
-            PhotoCropper(options, several_faces)(tmp_path / f"{name}.jpg")
+            PhotoCropper(options, several_faces).jpegs_of(tmp_path / f"{name}.jpg")
         assert str(refusal.value).endswith(f"{name}.jpg: {reason}")

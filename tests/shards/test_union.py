@@ -5,12 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import cli, evaluate, load_model
+from support import cli, config_of, evaluate, load_model
 
+from bench.layouts import ufpr
 from ocularshards import BuildOptions, Loader, OcularshardsError, ShardSet, TrainOptions, build, train
 from ocularshards.shards.shardset import SetUnion
-from ocularshards.synthetic import ufpr
-from ocularshards.training.config import make_config
 from ocularshards.training.data import split
 
 TINY = TrainOptions(net="tiny:net", recipe="paper", batch_size=16, max_steps=3)
@@ -60,7 +59,7 @@ def test_each_set_keeps_its_own_folds_and_least_faces(train_set, sets, tmp_path)
     ufpr.write_lists(tmp_path / "ufpr", 3)
     build(tmp_path / "ufpr", tmp_path / "eyes", BuildOptions(workers=1))
     union = SetUnion.of([tmp_path / "eyes", sets / "other", train_set])
-    parts = split(union, make_config(replace(TINY, fold=1, set=["ms1m_min_faces=99"]), union))
+    parts = split(union, config_of(replace(TINY, fold=1, set=["ms1m_min_faces=99"]), union))
     assert [name for people, name in parts.identities if people != "drawn vggface2"] == ["C0002", "C0003"]
     assert [np.count_nonzero(part.rows < 90) for part in (parts.train, parts.validation)] == [40, 20]
     assert len(parts.validation.rows) - 20 == len(ShardSet(train_set)) // 100 * 2

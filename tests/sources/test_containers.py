@@ -16,12 +16,12 @@ import pytest
 from hypothesis import given, strategies as st
 from support import cli, contents, smooth_picture, statuses
 
+from bench.layouts import ms1m
 from ocularshards import BuildOptions, OcularshardsError, build, sources
 from ocularshards.building.workers import InProcess
 from ocularshards.sources import unlabelled
 from ocularshards.sources.catalog import Request, faces_of
 from ocularshards.sources.photos import kind_of
-from ocularshards.synthetic import ms1m
 
 ALBUMS = ms1m.aligned_photos(4, 3)
 PHOTO = ALBUMS[0][0]

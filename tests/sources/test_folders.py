@@ -15,6 +15,7 @@ from hypothesis import given, strategies as st
 from PIL import Image
 from support import cli, compare, contents, embed, evaluate, load_model, statuses
 
+from bench.layouts import ufpr
 from ocularshards import (
     BuildOptions,
     EvaluateOptions,
@@ -26,7 +27,6 @@ from ocularshards import (
     build,
     train,
 )
-from ocularshards.synthetic import ufpr
 from ocularshards.tables.labels import read_labels
 
 PATTERN = r"(?P<identity>C\d+)S(?P<session>\d)I\d+(?P<side>[LR])"

@@ -14,10 +14,10 @@ from PIL import Image
 from support import HEADER, cli, contents, smooth_picture, statuses
 
 from bench import inputs
+from bench.layouts import ms1m, ufpr
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, build, info
 from ocularshards.cropping.geometry import TEMPLATE
 from ocularshards.sources.photos import walk
-from ocularshards.synthetic import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
 

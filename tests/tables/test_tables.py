@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, strategies as st
 from support import HEADER
 
+from bench.layouts.ms1m import record
 from ocularshards import OcularshardsError
 from ocularshards.sources import recordio, vggface2 as pose
-from ocularshards.synthetic.ms1m import record
 from ocularshards.tables import names
 from ocularshards.tables.labels import read_labels
 from ocularshards.tables.landmarks import read_landmarks

@@ -10,12 +10,23 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import COMMAND, ROOT, TORCHRUN, descendants, free_port, metrics, run, started, torchrun, wait_for
+from support import (
+    COMMAND,
+    ROOT,
+    TORCHRUN,
+    config_of,
+    descendants,
+    free_port,
+    metrics,
+    run,
+    started,
+    torchrun,
+    wait_for,
+)
 
 from ocularshards import TrainOptions
 from ocularshards.loading.order import Order
 from ocularshards.shards.shardset import SetUnion
-from ocularshards.training.config import make_config
 from ocularshards.training.data import split
 from ocularshards.training.records import read_checkpoint
 
@@ -73,7 +84,7 @@ def rank_processes(agent):
 @pytest.mark.slow
 def test_after_a_kill_other_ranks_go_on_with_the_same_samples_in_the_same_order(training, test_set, tmp_path):
     sets = SetUnion.of(test_set)
-    parts = split(sets, make_config(TrainOptions(recipe="paper"), sets))
+    parts = split(sets, config_of(TrainOptions(recipe="paper"), sets))
     order = Order(len(parts.train.rows), BATCH, 0)
     expected = [
         parts.train.classes[order.crops(step, range(BATCH))].tolist() for step in range(4 * order.steps_per_epoch)

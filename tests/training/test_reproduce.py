@@ -7,7 +7,7 @@ import sys
 import pytest
 from support import ROOT, face_model, run
 
-from ocularshards.synthetic import ms1m, ufpr
+from bench.layouts import ms1m, ufpr
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
 

@@ -8,17 +8,17 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 from safetensors.torch import load_file
-from support import cli, contents, evaluate, load_model, metrics
+from support import cli, config_of, contents, evaluate, load_model, metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from bench.layouts import ms1m
 from ocularshards import BuildOptions, OcularshardsError, ShardSet, TrainOptions, build, train
 from ocularshards.base.files import locked
 from ocularshards.models.card import HeadSpec
 from ocularshards.models.heads import HEADS, make_head
 from ocularshards.models.model import Model
 from ocularshards.shards.shardset import SetUnion
-from ocularshards.synthetic import ms1m
-from ocularshards.training.config import continued, make_config, with_batch
+from ocularshards.training.config import continued, with_batch
 from ocularshards.training.curves import curves
 from ocularshards.training.data import held_out, split
 from ocularshards.training.objectives import Classification
@@ -40,7 +40,7 @@ def test_the_papers_rates_step_down_after_two_stalls_and_training_ends_with_the_
 
 
 def test_more_gpus_get_a_larger_batch_with_its_rate_scaled_and_warmed_up(train_set):
-    config = make_config(TrainOptions(recipe="paper"), SetUnion.of(train_set))
+    config = config_of(TrainOptions(recipe="paper"), SetUnion.of(train_set))
     configs = [with_batch(config, None, 500, gpus=gpus) for gpus in (0, 1, 8)]
     assert [config.batch_size for config in configs] == [128, 128, 1024]
     assert continued(configs[2], config, None, Path()).batch_size == 1024
@@ -54,7 +54,7 @@ def test_the_margin_recipe_warms_up_and_takes_larger_batches_on_larger_sets(trai
     schedule = Schedule(read_recipe("arcface"), 32, 100)
     assert [schedule.rate(step, 0) for step in (49, 100, 800, 1500)] == pytest.approx([0.002, 0.004, 0.002, 0])
     assert [schedule.margin_strength(step) for step in (99, 399, 999)] == [0.25, 1, 1]
-    config = make_config(TrainOptions(recipe="arcface"), SetUnion.of(train_set))
+    config = config_of(TrainOptions(recipe="arcface"), SetUnion.of(train_set))
     large = with_batch(config, None, 1_907_572, gpus=1)
     assert large.batch_size == 512
     # A run keeps the batch that it began with, also where that was chosen for the whole set.
@@ -78,11 +78,11 @@ def test_each_identity_gives_its_two_percent_and_the_fractions_carry_over(counts
 def test_the_split_keeps_a_faces_eyes_together_and_follows_the_caps(train_set):
     shards = ShardSet(train_set)
     sets = SetUnion([shards])
-    parts, faces = split(sets, make_config(TINY, sets)), shards.column("face")
+    parts, faces = split(sets, config_of(TINY, sets)), shards.column("face")
     assert sorted([*parts.train.rows, *parts.validation.rows]) == list(range(len(shards)))
     assert len(parts.validation.rows) == len(shards) // 100 * 2
     assert not {*faces[parts.train.rows]} & {*faces[parts.validation.rows]}
-    capped = split(sets, make_config(replace(TINY, max_identities=5, max_faces=3), sets))
+    capped = split(sets, config_of(replace(TINY, max_identities=5, max_faces=3), sets))
     rows, classes = (
         np.append(getattr(capped.train, name), getattr(capped.validation, name)) for name in ("rows", "classes")
     )

@@ -43,7 +43,7 @@ _RETINAFACE_INPUT = (2, 1, 0), Normalisation((104, 117, 123), 1)
 
 
 class _Form(NamedTuple):
-    """Says how a file is run as a detector."""
+    """How a file is run as a detector."""
 
     input: ImageInput
     # Set where the graph does some or all of the normalising.
@@ -56,7 +56,7 @@ class _Form(NamedTuple):
 
 
 class Network:
-    """Runs a detector's ONNX file on the calling thread, or on the GPU numbered `gpu`."""
+    """A detector's ONNX file, which runs on the calling thread, or on the GPU numbered `gpu`."""
 
     def __init__(self, path: Path, gpu: int | None = None):
         self._path, self._gpu, self._checksum = path, gpu, whole_checksum(path, _quick_checksum)

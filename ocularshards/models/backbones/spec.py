@@ -1,4 +1,4 @@
-"""What the registry knows of a backbone."""
+"""What the registry knows of a backbone, the layers that suit crops to one, and the calling of users' factories."""
 
 import importlib
 import inspect
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ocularshards.base.records import checked
-from ocularshards.errors import OcularshardsError, one_line
+from ocularshards.errors import OcularshardsError, quoting
 from ocularshards.shards.shardset import MEAN, STD
 
 
@@ -159,15 +159,9 @@ def checked_arguments(factory: Callable[..., Any], arguments: Mapping[str, Any],
 
 def construct(name: str, factory: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> nn.Module:
     """Call a factory. Where that fails, the error has its `name`, and the keywords from the recipe."""
-    try:
+    given = ", ".join(f"{key}={value!r}" for key, value in keywords.items())
+    with quoting(f"{name} cannot be made{f' with {given}' if given else ''}"):
         made = factory(*arguments, **keywords)
-    except OcularshardsError:
-        raise
-    except Exception as error:  # A user's code raises any kind.
-        given = ", ".join(f"{key}={value!r}" for key, value in keywords.items())
-        raise OcularshardsError(
-            f"{name} cannot be made{f' with {given}' if given else ''} ({one_line(error)})."
-        ) from error
     if not isinstance(made, nn.Module):
         raise OcularshardsError(f"{name} gives a {type(made).__name__}, not a torch.nn.Module.")
     return made

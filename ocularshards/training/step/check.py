@@ -44,7 +44,7 @@ class Trial(NamedTuple):
 
 
 class StepCheck:
-    """Compares steps with the plain one. Make it on all ranks together. It changes the step's state.
+    """A comparison of steps with the plain one. Make it on all ranks together. It changes the step's state.
 
     Each rank has a batch of its own, so that a route that does not average the gradients fails.
 
@@ -169,7 +169,7 @@ def _activate_units(model: nn.Module) -> None:
 
 
 class _PartKept(Exception):
-    """Ends a repeated forward pass that has got as far as it needs to."""
+    """The end of a repeated forward pass that has got as far as it needs to."""
 
 
 class _Recomputing(nn.Module):

@@ -16,7 +16,7 @@ def eye_name(subject: int, image: int, letter: str) -> str:
 
 
 def write_eyes(root: Path, subjects: int, size: int = 224, seed: int = 2) -> None:
-    """Thirty files for each subject. L is the subject's left."""
+    """Write thirty files for each subject. L is the subject's left."""
     (root / "periocularCropped").mkdir(parents=True, exist_ok=True)
     for subject, image in product(range(1, subjects + 1), range(_SESSIONS * _PER_SESSION)):
         rng = np.random.default_rng([seed, subject, image + 1])
@@ -29,7 +29,7 @@ def write_eyes(root: Path, subjects: int, size: int = 224, seed: int = 2) -> Non
 
 
 def write_lists(root: Path, subjects: int) -> None:
-    """Three folds, each testing on a third of the subjects. With 1,122, a fold has 78,540 and 4,190,670 pairs."""
+    """Write three folds, each testing on a third of the subjects. With 1,122, one has 78,540 and 4,190,670 pairs."""
     folder, images = root / "experimentalProtocol" / "open_world", range(_SESSIONS * _PER_SESSION)
     for fold in (1, 2, 3):
         tested = range(fold, subjects + 1, 3)
