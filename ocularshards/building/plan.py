@@ -1,7 +1,7 @@
 """Deciding, before any photo is opened, which faces are wanted, their labels and their shards."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -27,11 +27,11 @@ Detect = Literal["never", "missing", "always"]
 class Plan:
     catalog: Catalog
     options: SetOptions
-    # For each row of the catalog: why it is dropped, or `kept` while it is still wanted; and its label, or -1.
+    # For each row of the catalog: why it is dropped, or `kept` while it is still wanted.
     statuses: NDArray[np.uint8]
-    labels: NDArray[np.int32]
-    # For each shard, its rows in ascending order.
-    shards: list[NDArray[np.int64]]
+    # `for_a_set` adds each row's label or -1, and each shard's rows in ascending order.
+    labels: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+    shards: list[NDArray[np.int64]] = field(default_factory=list)
 
     def faces(self, number: int) -> pa.Table:
         rows = self.shards[number]
@@ -100,13 +100,19 @@ def make_plan(catalog: Catalog, options: SetOptions) -> Plan:
             f"{catalog.landmark_file} has only rough landmarks for {len(rough):,} face(s) that its own set found too "
             f"small, such as {faces['source'][rough[0]].as_py()}. Pass --detect missing to detect those again."
         )
-    shards = assign_to_shards(wanted, options.shard_size, options.seed)
+    return Plan(catalog, options, statuses)
+
+
+def for_a_set(plan: Plan) -> Plan:
+    """Add the labels and the shards, and refuse names that leave in doubt who is who. Descriptors need neither."""
+    catalog, faces, wanted = plan.catalog, plan.catalog.faces, np.flatnonzero(plan.statuses == Status.kept)
+    shards = assign_to_shards(wanted, plan.options.shard_size, plan.options.seed)
     names = pc.unique(faces["identity"].take(wanted)).cast(pa.string())
     identities = one_spelling(faces["identity"], names, str(catalog.root))
     if not identities.equals(faces["identity"]):
         faces = faces.set_column(faces.column_names.index("identity"), "identity", identities)
         catalog, names = replace(catalog, faces=faces, is_labelled=True), pc.unique(identities.take(wanted))
-    return Plan(catalog, options, statuses, _labels(faces["identity"], names.to_pylist()), shards)
+    return replace(plan, catalog=catalog, labels=_labels(faces["identity"], names.to_pylist()), shards=shards)
 
 
 def _labels(identities: pa.ChunkedArray, wanted: list[str]) -> NDArray[np.int32]:

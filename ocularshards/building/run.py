@@ -11,7 +11,7 @@ from ocularshards import sources
 from ocularshards.base.files import StrPath, local_path, publish
 from ocularshards.base.progress import Progress, log
 from ocularshards.building.checks import checked_plan, cropper_for
-from ocularshards.building.plan import Plan, digests
+from ocularshards.building.plan import Plan, digests, for_a_set
 from ocularshards.building.tables import count, final_statuses, reopen, write_tables
 from ocularshards.building.workers import Pool, workers
 from ocularshards.building.workspace import Fingerprint, Task, Workspace, make_shard, photo_checksums
@@ -40,6 +40,7 @@ def build(source: StrPath, out: StrPath, options: BuildOptions | None = None) ->
         catalog = sources.read(Request(source, options, workspace.scratch, pool))
         cropper = cropper_for(catalog, options, pool)
         plan, cropper = checked_plan(catalog, cropper, options, pool)
+        plan = for_a_set(plan)
         colours = {"colours": "bgr"} if cropper.swapped else {}
         name = options.name or workspace.name_for(catalog.dataset)
         fingerprint = Fingerprint(name, plan.options, digests(catalog) | colours)

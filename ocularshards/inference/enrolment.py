@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from ocularshards.base.files import StrPath, guard_file, local_path, locked
 from ocularshards.base.progress import log
+from ocularshards.building.plan import for_a_set
 from ocularshards.cropping.status import Status
 from ocularshards.errors import OcularshardsError, UnusablePhoto
 from ocularshards.inference.describer import Describer, open_model
@@ -128,6 +129,7 @@ def _read(
     if is_set(source):
         raise OcularshardsError(f"{source} is a set. Enrol the photos that it was built from.")
     with planned(model, source, options, scratch) as (plan, cropper, pool):
+        plan = plan if identity else for_a_set(plan)
         # A table may have rows for other photos too.
         faces = plan.catalog.faces.filter(plan.statuses != Status.not_in_source)
         names = faces["source"].to_pylist()

@@ -109,6 +109,17 @@ def test_photos_are_told_apart_by_their_content_and_people_by_their_plain_names(
     assert enrol(pixels, gallery, remove="Νικος İz").people == {}
 
 
+def test_folders_that_differ_only_in_case_are_refused_only_where_they_name_people(pixels, tmp_path):
+    rng, folder = np.random.default_rng(0), tmp_path / "eyes"
+    for name in ("Ann", "ann"):
+        (folder / name).mkdir(parents=True)
+        Image.fromarray(rng.integers(256, size=(40, 40, 3), dtype=np.uint8)).save(folder / name / "1.png")
+    assert embed(pixels, folder, tmp_path / "all.parquet", EYES) == 2
+    assert enrol(pixels, tmp_path / "one.parquet", folder, EYES, identity="Ann").people == {"Ann": 2}
+    with pytest.raises(OcularshardsError, match="differ only in letter case"):
+        enrol(pixels, tmp_path / "two.parquet", folder, EYES)
+
+
 def test_a_file_of_embed_is_left_alone(shipped, photos):
     with pytest.raises(OcularshardsError, match="names no people"):
         enrol(shipped / "model.onnx", shipped / "gallery.parquet", photos / "test")
