@@ -148,7 +148,8 @@ def _samples(tar: Path) -> Iterator[Member]:
             for name, photo in batch:
                 if photo is None or _is_class(name):
                     continue
-                classes = near if _key(name, near) else all_classes()
+                # For J.Doe.jpg, a J.cls next to it counts only where there is no J.Doe.cls anywhere.
+                classes = near if name.rpartition(".")[0] in near else all_classes()
                 if (key := _key(name, classes)) is None:
                     yield f"/{name}", photo
                 elif key != last_key:

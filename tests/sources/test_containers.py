@@ -120,6 +120,13 @@ def test_an_archive_is_read_by_its_content(tmp_path, read, name, content):
     assert albums_of(read(name)) == EXPECTED
 
 
+def test_a_photo_is_not_given_the_class_of_a_neighbour_whose_key_is_shorter(tmp_path):
+    members = {"J.jpg": b"j", "J.cls": b"0", "J.Doe.jpg": b"doe", "K.jpg": b"k", "K.cls": b"2", "J.Doe.cls": b"1"}
+    folder = write(tmp_path, {"0.tar": tar(list(members.items()))})
+    catalog = sources.read(Request(folder / "0.tar", BuildOptions(), folder, InProcess()))
+    assert catalog.faces["source"].to_pylist() == ["0/J", "1/J.Doe", "2/K"]
+
+
 @given(st.lists(st.text("ab1._ ", min_size=1, max_size=4), min_size=1, max_size=5, unique=True), st.randoms())
 def test_each_photo_gets_the_class_of_its_own_key_in_any_order(tmp_path_factory, keys, random):
     members = [(f"k{key}.{end}", b"%d" % label) for label, key in enumerate(keys) for end in ("cls", "jpg")]

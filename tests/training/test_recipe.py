@@ -48,7 +48,7 @@ def test_any_setting_gives_a_recipe_or_a_refusal(text):
             recipe = RecipeSource.of(TrainOptions(set=[f"{key}={text}"])).read()
         except OcularshardsError:
             continue
-        assert recipe.head == read_recipe("paper").head
+        assert recipe.head == read_recipe("arcface").head
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import torch
 from support import ROOT, metrics, run, torchrun
 
 from ocularshards import OcularshardsError, TrainOptions, train
+from ocularshards.base.files import locked
 from ocularshards.training.records import read_checkpoint
 from ocularshards.training.step.routes import Route, allowed_routes
 
@@ -38,8 +39,14 @@ def weights(folder):
 
 @pytest.fixture(scope="module")
 def faults(test_set, tmp_path_factory):
-    out = tmp_path_factory.mktemp("faults")
-    return out, with_faults(test_set, out, *SURVIVABLE)
+    """Its runs take a minute, so the workers of one session share them."""
+    base = tmp_path_factory.getbasetemp()
+    out = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "faults"
+    with locked(out.with_suffix(".lock")):
+        if not (out / "output.txt").exists():
+            out.mkdir()
+            (out / "output.txt").write_text(with_faults(test_set, out, *SURVIVABLE))
+    return out, (out / "output.txt").read_text()
 
 
 def test_the_default_is_the_captured_step_and_a_named_part_is_kept():
@@ -123,19 +130,14 @@ def test_a_rank_without_a_compiler_takes_all_to_uncompiled_routes_and_nothing_co
     assert (outcome(tmp_path, "compiled").route, outcome(tmp_path, "compiled").compilations) == ("compiled+captured", 1)
 
 
-@pytest.mark.parametrize(
-    ("fault", "sign", "route"),
-    [
-        ("hang", "hangs in the check", "fused"),
-        ("later-hang", "will skip the route fused+captured", "fused"),
-        ("crash", "SIGSEGV", "captured"),
-    ],
-)
 @pytest.mark.slow
-def test_after_a_hang_or_a_crash_the_same_command_skips_that_route(test_set, tmp_path, fault, sign, route):
-    assert sign in with_faults(test_set, tmp_path, fault, fails=True)
-    assert "an earlier start hung or crashed there" in with_faults(test_set, tmp_path, fault)
-    assert (outcome(tmp_path, fault).ended, outcome(tmp_path, fault).route) == (5, route)
+def test_after_a_hang_or_a_crash_the_same_command_skips_that_route(test_set, tmp_path):
+    signs = {"hang": "hangs in the check", "later-hang": "will skip the route fused+captured", "crash": "SIGSEGV"}
+    for fault, sign in signs.items():
+        assert sign in with_faults(test_set, tmp_path, fault, fails=True)
+    assert with_faults(test_set, tmp_path, *signs).count("an earlier start hung or crashed there") == len(signs)
+    found = [outcome(tmp_path, fault) for fault in signs]
+    assert [(each.ended, each.route) for each in found] == [(5, "fused"), (5, "fused"), (5, "captured")]
 
 
 @pytest.mark.slow
