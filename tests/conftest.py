@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from support import embed, evaluate
 import ocularshards
 from bench import inputs
 from ocularshards import BuildOptions, LandmarkOptions, export
+from ocularshards.building.workers import InProcess
 from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.synthetic.vggface2 import names_for, write_split
 from ocularshards.tables.landmarks import read_landmarks
@@ -25,12 +28,23 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
+def pytest_collection_finish():
+    """What the test files have imported lives to the end. Each collection of garbage would go through all of it."""
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def without_workers(monkeypatch):
+    """For tests of what is built, and not of where. A worker takes longer to start than a small build does."""
+    monkeypatch.setattr("ocularshards.building.run.workers", lambda *_: nullcontext(InProcess()))
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ def test_the_demo_learns_to_tell_unseen_people_apart_and_the_python_examples_run
     before, after = map(float, re.search(r"([\d.]+)% before training, ([\d.]+)% after", output).groups())
     assert after < 10 < 25 < before
     assert output.endswith("ocularshards evaluate run --data test-set --out report\n") and "Warning" not in output
+    assert "nanobind" not in output
     assert "faces are synthetic" in output and "ocularshards build /data/vggface2" in output
     assert "is no output of this command" in cli("demo", tmp_path, fails=True)
 

@@ -58,6 +58,7 @@ class Command(click.Command):
         # Under torchrun, the first rank speaks for all.
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
         silence_pillow()
+        atexit.unregister(_skip_last_collections)
         atexit.register(_skip_last_collections)
         try:
             # A rank that waits for the others cannot run a handler, and training has its own once it has begun.
@@ -73,9 +74,23 @@ class Command(click.Command):
 
 
 def _skip_last_collections() -> None:
-    """Leave what was imported uncollected at exit, which saves up to a second. Triton would report that as leaks."""
-    if "triton" not in sys.modules:
+    """Leave everything uncollected at exit, which saves up to two seconds."""
+    gc.freeze()
+    if "triton" in sys.modules:
+        # Triton's bindings would list it all as leaks, once Python has ended. Only Python keeps standard error.
+        sys.stderr = open(os.dup(2), "w", buffering=1, closefd=False)  # noqa: SIM115
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Keep the collector from going through what is imported, now and later. All of it lives to the end."""
+    gc.disable()
+    try:
+        yield
+    finally:
         gc.freeze()
+        gc.enable()
 
 
 @contextmanager

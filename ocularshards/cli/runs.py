@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import ocularshards
-from ocularshards.cli.common import command, options_of
+from ocularshards.cli.common import command, lasting_imports, options_of
 from ocularshards.options import TrainOptions, TuneOptions
 
 
@@ -21,7 +21,9 @@ def train(data: tuple[str, ...], out: str, options: TrainOptions) -> None:
 
     The same command goes on from the last checkpoint.
     """
-    position = ocularshards.train(data, out, options)
+    with lasting_imports():
+        run = ocularshards.train
+    position = run(data, out, options)
     if os.environ.get("RANK", "0") == "0":
         from ocularshards.models.card import MODEL, read_card
 

@@ -1,6 +1,5 @@
 """Commands that make and inspect shard sets. None of them loads torch, unless it is given a model."""
 
-import gc
 import json
 import os
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import click
 
 import ocularshards
-from ocularshards.cli.common import command, options_of
+from ocularshards.cli.common import command, lasting_imports, options_of
 from ocularshards.cropping.status import MEANINGS, Status
 from ocularshards.errors import without_secrets
 from ocularshards.hardware.cpu import NO_IDLE_THREADS
@@ -38,11 +37,8 @@ def build(source: str, folder: str, options: BuildOptions) -> None:
     After an interruption, the same command goes on from the finished shards.
     """
     os.environ.update(NO_IDLE_THREADS)
-    # What is imported lives to the end. Collections would go through it while importing, and in each worker.
-    gc.disable()
-    run = ocularshards.build
-    gc.freeze()
-    gc.enable()
+    with lasting_imports():
+        run = ocularshards.build
     run(source, folder, options)
     click.echo(describe(folder))
 

@@ -26,6 +26,8 @@ from ocularshards import (
 from ocularshards.shards.shardset import SetUnion
 from ocularshards.tables.labels import as_csv, listed_identities
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 
 def crops(folder):
     shards = ShardSet(folder)

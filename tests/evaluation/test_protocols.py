@@ -22,6 +22,8 @@ from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.sources.pair_file import read_pair_pickle
 from ocularshards.tables.pairs import read_pairs
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 
 def described(folder, path, noise=1.0):
     """Random descriptors that tell identities apart in part. Returns those of each face's eyes, at unit length."""

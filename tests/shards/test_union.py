@@ -12,6 +12,7 @@ from ocularshards import BuildOptions, Loader, OcularshardsError, ShardSet, Trai
 from ocularshards.shards.shardset import SetUnion
 from ocularshards.training.data import split
 
+pytestmark = pytest.mark.usefixtures("without_workers")
 TINY = TrainOptions(net="tiny:net", recipe="paper", batch_size=16, max_steps=3)
 
 

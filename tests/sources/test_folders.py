@@ -29,6 +29,7 @@ from ocularshards import (
 )
 from ocularshards.tables.labels import read_labels
 
+pytestmark = pytest.mark.usefixtures("without_workers")
 PATTERN = r"(?P<identity>C\d+)S(?P<session>\d)I\d+(?P<side>[LR])"
 ONE = {"workers": 1}
 

@@ -20,6 +20,8 @@ from ocularshards.cropping.geometry import TEMPLATE
 from ocularshards.sources.photos import walk
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 
 def quickly(source, out, **options):
     return build(source, out, BuildOptions(workers=1, **options))

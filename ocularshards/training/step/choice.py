@@ -193,7 +193,7 @@ class _Attempts:
 
     def _noted(self, notes: RouteNotes | None, *routes: Route) -> str | None:
         """Return any note on a route. A captured one takes its first steps uncaptured, so a note on either counts."""
-        paths = [path for route in routes for path in notes.of(route)] if notes else []
+        paths = sorted({path for route in routes for path in notes.of(route)}) if notes else []
         if found := self.ranks.first_of(" and ".join(map(str, paths))):
             return f"an earlier start hung or crashed there. To try again, delete {found[1]}"
         return None

@@ -135,8 +135,12 @@ def test_after_a_hang_or_a_crash_the_same_command_skips_that_route(test_set, tmp
     signs = {"hang": "hangs in the check", "later-hang": "will skip the route fused+captured", "crash": "SIGSEGV"}
     for fault, sign in signs.items():
         assert sign in with_faults(test_set, tmp_path, fault, fails=True)
-    assert with_faults(test_set, tmp_path, *signs).count("an earlier start hung or crashed there") == len(signs)
+    output = with_faults(test_set, tmp_path, *signs)
     found = [outcome(tmp_path, fault) for fault in signs]
+    assert [list(each.failed) for each in found] == [["fused+captured"]] * 2 + [["fused+captured", "fused"]]
+    for reason in (reason for each in found for reason in each.failed.values()):
+        assert reason in output and reason.startswith("an earlier start hung or crashed there")
+    assert found[2].failed["fused"].count("failed-route-fused.1.log") == 1
     assert [(each.ended, each.route) for each in found] == [(5, "fused"), (5, "fused"), (5, "captured")]
 
 
