@@ -3,6 +3,7 @@ import os
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -41,10 +42,18 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA GPU")
 
 
-@pytest.fixture
-def without_workers(monkeypatch):
+@pytest.fixture(scope="module")
+def without_workers():
     """For tests of what is built, and not of where. A worker takes longer to start than a small build does."""
-    monkeypatch.setattr("ocularshards.building.run.workers", lambda *_: nullcontext(InProcess()))
+    with mock.patch("ocularshards.building.run.workers", lambda *_: nullcontext(InProcess())):
+        yield
+
+
+@pytest.fixture(scope="module")
+def without_embedded_fonts():
+    """For tests of a report's numbers. Embedding TrueType in its figures takes longer than a small evaluation does."""
+    with mock.patch.dict("ocularshards.report.layout.STYLE", {"pdf.fonttype": 3}):
+        yield
 
 
 @pytest.fixture(scope="session")

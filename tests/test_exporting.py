@@ -24,6 +24,8 @@ from ocularshards.base.files import guard_file
 from ocularshards.exporting import carried_over
 from ocularshards.inference.thresholds import Threshold, Thresholds
 
+pytestmark = pytest.mark.usefixtures("without_embedded_fonts")
+
 
 def test_an_export_keeps_its_own_thresholds_unless_it_is_calibrated(shipped, train_set, tmp_path):
     shutil.copy(shipped / "model.onnx", path := tmp_path / "model.onnx")

@@ -102,6 +102,7 @@ def test_a_build_that_an_older_version_began_keeps_none_of_its_shards(photos, tr
     assert contents(tmp_path / "set") == contents(train_set)
 
 
+@pytest.mark.slow
 def test_a_dead_worker_ends_the_build_and_a_second_build_is_refused_meanwhile(many, tmp_path):
     (source, expected), out = many, tmp_path / "set"
     with started(*building(source, out, "--workers", 2)) as process:
@@ -118,6 +119,7 @@ def test_a_dead_worker_ends_the_build_and_a_second_build_is_refused_meanwhile(ma
     assert contents(out) == expected
 
 
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_ends_the_build_with_the_files_name(many, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
@@ -163,6 +165,7 @@ def dask_cluster(stack, workers):
     return address, [stack.enter_context(started(*command)) for _ in range(workers)]
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_bytes_though_a_worker_is_killed(many, tmp_path):
     (source, expected), out = many, tmp_path / "set"
     with ExitStack() as stack:

@@ -26,7 +26,7 @@ from ocularshards import (
 from ocularshards.shards.shardset import SetUnion
 from ocularshards.tables.labels import as_csv, listed_identities
 
-pytestmark = pytest.mark.usefixtures("without_workers")
+pytestmark = pytest.mark.usefixtures("without_workers", "without_embedded_fonts")
 
 
 def crops(folder):

@@ -11,6 +11,8 @@ from support import cli, smooth_picture
 from ocularshards.cropping.spoiling import DEGRADATIONS, RUINS, spoilt
 from ocularshards.options import Degradation
 
+pytestmark = pytest.mark.usefixtures("without_embedded_fonts")
+
 
 @pytest.mark.parametrize("spacing", [57, None])
 def test_each_spoiling_changes_a_crop_in_the_same_way_each_time(spacing):

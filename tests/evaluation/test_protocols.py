@@ -22,7 +22,7 @@ from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.sources.pair_file import read_pair_pickle
 from ocularshards.tables.pairs import read_pairs
 
-pytestmark = pytest.mark.usefixtures("without_workers")
+pytestmark = pytest.mark.usefixtures("without_workers", "without_embedded_fonts")
 
 
 def described(folder, path, noise=1.0):

@@ -20,6 +20,8 @@ from ocularshards.report import run as output_module, tables as paper
 from ocularshards.report.tables import make_tables
 from ocularshards.synthetic.vggface2 import names_for, write_split
 
+pytestmark = pytest.mark.usefixtures("without_workers", "without_embedded_fonts")
+
 
 @pytest.fixture(scope="module")
 def built_in(train_set, tmp_path_factory):

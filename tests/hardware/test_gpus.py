@@ -103,6 +103,7 @@ def test_dali_for_a_later_cuda_than_the_drivers_is_refused(install_gpu, monkeypa
         check_dali(torch.device("cuda", 0))
 
 
+@pytest.mark.slow
 def test_reproducing_the_paper_does_not_fall_back_to_the_cpu(install_gpu, tmp_path):
     install_gpu("NVIDIA A100", "535.1", "8.0")
     script = (

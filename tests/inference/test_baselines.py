@@ -15,6 +15,8 @@ from ocularshards.inference.describer import open_model
 from ocularshards.inference.torch import PretrainedFeatures
 from ocularshards.tables.landmarks import read_landmarks
 
+pytestmark = pytest.mark.usefixtures("without_workers", "without_embedded_fonts")
+
 QUICK = EvaluateOptions(resamples=0)
 
 

@@ -12,6 +12,8 @@ from ocularshards import BuildOptions, EvaluateOptions, LandmarkOptions, ShardSe
 from ocularshards.cropping.geometry import TEMPLATE, aligned_view
 from ocularshards.tables.landmarks import read_landmarks
 
+pytestmark = pytest.mark.usefixtures("without_workers", "without_embedded_fonts")
+
 QUICK = EvaluateOptions(resamples=0)
 
 

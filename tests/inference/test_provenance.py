@@ -18,6 +18,8 @@ from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.shards.shardset import SetUnion
 from ocularshards.training.objectives import read_targets
 
+pytestmark = pytest.mark.usefixtures("without_workers", "without_embedded_fonts")
+
 QUICK = EvaluateOptions(resamples=0, pictures=False)
 ONE_STEP = TrainOptions(net="tiny:net", batch_size=4, max_steps=1)
 TRAIN = ("train", "--net", "tiny:net", "--batch-size", 4, "--max-steps", 1)

@@ -19,6 +19,8 @@ from ocularshards.inference.quality import Quality
 from ocularshards.inference.thresholds import Tail, Threshold, Thresholds, thresholds_path
 from ocularshards.tables.landmarks import read_landmarks
 
+pytestmark = pytest.mark.usefixtures("without_workers", "without_embedded_fonts")
+
 TABLE = "bb_landmark/loose_landmark_test.csv"
 UNCHECKED = LandmarkOptions(check_landmarks=False)
 

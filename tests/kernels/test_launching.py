@@ -168,6 +168,7 @@ def check_wrong_results():
         assert launch.best["BM"] == 16
 
 
+@pytest.mark.slow
 def test_a_faster_setting_with_other_results_is_not_kept(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     alone(check_wrong_results)

@@ -84,6 +84,7 @@ def test_a_url_trains_at_once_to_the_weights_of_a_folder_and_fetches_the_set_onc
 
 
 @RANGES
+@pytest.mark.slow
 def test_the_cache_keeps_to_its_limit_and_the_window_shrinks_to_fit(many_shards, tmp_path, ranges):
     limit, sizes = 0.25 * tar_bytes(many_shards), []
 
@@ -265,6 +266,7 @@ def test_a_url_serves_wherever_a_folder_does(many_shards, local_run, tmp_path, m
     assert limit is None or bytes_in(tmp_path / "cache") <= limit * 1e9
 
 
+@pytest.mark.slow
 def test_a_dataloaders_workers_read_a_url(many_shards, tmp_path):
     with serving(many_shards) as server:
         remote = ShardSet(server.url, tmp_path)

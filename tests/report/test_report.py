@@ -138,6 +138,7 @@ def test_identification_is_ranked_and_its_figures_replace_those_of_pairs(sweep, 
     assert [row[1] for row in found.tables[0].rows] == ["noise-0", "noise-9"]
     assert f"noise-0 (rank 1: {found.results[1]['rank1']:.2f}%)" in texts(figures["cmc"][0])
     assert {path.name for path in out.glob("figures/*")} == {"cmc.pdf", "ranking.pdf"}
+    assert all(b"/FontFile2" in (pdf := path.read_bytes()) and b"/Type3" not in pdf for path in out.glob("figures/*"))
     assert_fit_a_paper(figures)
 
 

@@ -70,6 +70,7 @@ def test_a_shard_is_mixed_and_the_index_points_into_it(train_set):
     assert {row["label"] for row in rows} == set(range(24))
 
 
+@pytest.mark.slow
 def test_a_set_works_in_a_dataloader_with_spawned_workers(test_set):
     shards = ShardSet(test_set)
     batches = list(DataLoader(shards, 50, num_workers=1, multiprocessing_context="spawn"))

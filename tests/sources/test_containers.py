@@ -23,6 +23,8 @@ from ocularshards.sources import unlabelled
 from ocularshards.sources.catalog import Request, faces_of
 from ocularshards.sources.photos import kind_of
 
+pytestmark = pytest.mark.usefixtures("without_workers")
+
 ALBUMS = ms1m.aligned_photos(4, 3)
 PHOTO = ALBUMS[0][0]
 

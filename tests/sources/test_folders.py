@@ -29,7 +29,7 @@ from ocularshards import (
 )
 from ocularshards.tables.labels import read_labels
 
-pytestmark = pytest.mark.usefixtures("without_workers")
+pytestmark = pytest.mark.usefixtures("without_workers", "without_embedded_fonts")
 PATTERN = r"(?P<identity>C\d+)S(?P<session>\d)I\d+(?P<side>[LR])"
 ONE = {"workers": 1}
 

@@ -150,6 +150,7 @@ def test_a_rank_that_hangs_ends_the_others_with_the_cause(training, tmp_path):
         assert "Rank 0 made no progress for 8 s" in agent.communicate(timeout=45)[0]
 
 
+@pytest.mark.slow
 def test_a_rank_whose_leader_never_answers_ends_with_the_cause():
     script = "from ocularshards.training import ranks\nranks._MEETING_SECONDS = 1\nwith ranks.join('cpu', 1): pass"
     with socket.create_server(("127.0.0.1", 0)) as mute:

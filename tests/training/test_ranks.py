@@ -34,6 +34,7 @@ def test_nccls_plain_error_is_one_line_with_its_cause():
         raise RuntimeError(text)
 
 
+@pytest.mark.slow
 def test_a_call_that_hangs_with_the_gil_ends_the_process_with_its_stack():
     script = """if True:
         import ctypes
@@ -47,6 +48,7 @@ def test_a_call_that_hangs_with_the_gil_ends_the_process_with_its_stack():
     assert "in hanging_in_a_library" in run(sys.executable, "-c", script, fails=True)
 
 
+@pytest.mark.slow
 def test_a_watchdog_that_has_ended_leaves_no_timer():
     script = """if True:
         import time

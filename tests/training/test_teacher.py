@@ -19,6 +19,8 @@ from ocularshards.training.recipe import Recipe
 from ocularshards.training.records import read_checkpoint
 from ocularshards.training.step.step import Task
 
+pytestmark = pytest.mark.usefixtures("without_workers", "without_embedded_fonts")
+
 TINY = TrainOptions(net="tiny:net", batch_size=32, recipe="demo")
 
 

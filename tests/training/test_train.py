@@ -26,6 +26,8 @@ from ocularshards.training.recipe import Position, Recipe, Schedule, read_recipe
 from ocularshards.training.step.routes import Route
 from ocularshards.training.step.step import RoutedLoss, Task
 
+pytestmark = pytest.mark.usefixtures("without_workers", "without_embedded_fonts")
+
 TINY = TrainOptions(net="tiny:net", recipe="paper", batch_size=32)
 
 

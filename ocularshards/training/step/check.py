@@ -107,7 +107,7 @@ class StepCheck:
         # Pixels that are unlike their neighbours, at a contrast for each image, halve the effect of rounding.
         images = torch.empty_like(step.images, dtype=torch.float32).uniform_(-1, 1)
         images *= torch.rand(len(images), 1, 1, 1, device=images.device)
-        step.images.copy_(images * (1 + jitter * torch.randn_like(images)))
+        step.images.copy_(images * (1 + jitter * torch.randn_like(images)) if jitter else images)
         # `_Recomputing` repeats the random numbers from here on.
         torch.manual_seed(self._ranks.rank)
 
