@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import shutil
@@ -15,6 +16,7 @@ import ocularshards
 from bench import inputs
 from ocularshards import BuildOptions, LandmarkOptions, export
 from ocularshards.building.workers import InProcess
+from ocularshards.cli.common import _skip_last_collections
 from ocularshards.inference.descriptors import write_descriptors
 from ocularshards.synthetic.vggface2 import names_for, write_split
 from ocularshards.tables.landmarks import read_landmarks
@@ -32,6 +34,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 def pytest_collection_finish():
     """What the test files have imported lives to the end. Each collection of garbage would go through all of it."""
     gc.freeze()
+    atexit.register(_skip_last_collections)
 
 
 def pytest_runtest_setup(item):

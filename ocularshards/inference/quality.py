@@ -56,8 +56,9 @@ class Quality(Record, frozen=True):
     def sparing(self, first: Floats, second: Floats, scores: Floats, threshold: float) -> Quality:
         """Return it with `shared` high enough for these clean genuine pairs, which may all lie near a ruin."""
         shared = (self.likeness(first) * self.likeness(second)).max(axis=2).mean(axis=1)
-        # This solves `raised` for the value at which each pair just passes.
-        least = 1 - (1 - shared) * ((1 - threshold) / np.maximum(1 - scores, 1e-9)) ** (1 / _CAUTION)
+        # This solves `raised` for the value at which each pair just passes. Where strangers share a photo, the
+        # threshold may lie just above 1.
+        least = 1 - (1 - shared) * (max(1 - threshold, 0) / np.maximum(1 - scores, 1e-9)) ** (1 / _CAUTION)
         enough = np.quantile(np.where(scores >= threshold, least, 0), 1 - _LOST, method="higher")
         return replace(self, shared=max(self.shared, float(enough)))
 
@@ -82,9 +83,10 @@ class Quality(Record, frozen=True):
         """Return which of a photo's crops may be used, and refuse the photo if none may."""
         qualities = self.of(self.likeness(descriptors))
         if not (usable := self.usable(qualities)).any():
+            found, needed = np.floor(100 * qualities.min()) / 100, np.ceil(100 * self.least) / 100
             raise UnusablePhoto(
-                f"Cannot use {name}: it is too poor to be recognised (quality {qualities.min():.2f}, where the model "
-                f"needs {self.least:.2f}). The eyes may be blurred, too small, badly lit or covered."
+                f"Cannot use {name}: it is too poor to be recognised (quality {found:.2f}, where the model "
+                f"needs {needed:.2f}). The eyes may be blurred, too small, badly lit or covered."
             )
         return usable
 

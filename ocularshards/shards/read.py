@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
@@ -191,6 +190,9 @@ class Layout:
 
     def _read_index(self, allocate: Allocate) -> None:
         """Allocate and fill the first offset of each block, and then the columns of `Crops`."""
+        # `prefetch` does not need this, and starts 50 ms sooner without it.
+        import pyarrow.compute as pc
+
         starts = allocate(len(self._shard_of_block), np.int64)
         starts[:] = self._shard_sizes[self._shard_of_block] - _TAR_END
         offset_type = np.int32 if self._shard_sizes.max() < 2**31 else np.int64

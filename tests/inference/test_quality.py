@@ -207,3 +207,17 @@ def test_photos_that_pass_only_by_being_poor_alike_get_no_decision(made_up):
     with pytest.raises(UnusablePhoto, match="poor in the same way"):
         made_up.compare(first, second)
     assert made_up.compare(first, first).same
+
+
+ONE_RUIN = Quality((np.array([1, 0], "<f2").tobytes(),), usual=1, least=0.602, least_alone=0.9, shared=0.1)
+
+
+def test_a_photo_that_just_falls_short_is_not_said_to_have_the_quality_that_it_needs():
+    with pytest.raises(UnusablePhoto, match=r"quality 0.60, where the model needs 0.61"):
+        ONE_RUIN.check(np.array([[0.399, math.sqrt(1 - 0.399**2)]], np.float32), "photo")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_threshold_that_no_pair_reaches_spares_none():
+    photos = np.ones((5, 2, 2), np.float32)
+    assert ONE_RUIN.sparing(photos, photos, np.ones(5, np.float32), 1 + 1e-6) == ONE_RUIN
