@@ -67,6 +67,8 @@ class Command(click.Command):
         except OcularshardsError as error:
             click.echo(f"Error: {error}", err=True)
             context.exit(error.exit_code)
+        except MemoryError as error:
+            raise click.ClickException(f"There is not enough memory. {error}".strip()) from None
         except OSError as error:
             if error.filename is None:
                 raise

@@ -1,7 +1,9 @@
 """A photo in any format, seen upright and resampled without aliasing."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import cv2
 import numpy as np
@@ -51,10 +53,8 @@ class Photo:
         if self._header is None:
             from ocularshards.cropping.decoding import decode
 
-            try:
+            with self._trying("decode"):
                 self._image = decode(data, None)
-            except (MemoryError, cv2.error) as error:
-                raise self._failure(error) from None
             width, height = self._image.size
             orientation = self._image.info["orientation"]
         else:
@@ -99,7 +99,8 @@ class Photo:
 
     def _resample(self, pixels: Pixels, warp: _Warp) -> Pixels:
         _, _, matrix, width, height, samples = warp
-        warped = cv2.warpAffine(pixels, matrix, (width * samples, height * samples), flags=_INVERSE_LINEAR)
+        with self._trying("resample"):
+            warped = cv2.warpAffine(pixels, matrix, (width * samples, height * samples), flags=_INVERSE_LINEAR)
         if samples > 1:
             warped = cv2.resize(warped, (width, height), interpolation=cv2.INTER_AREA)
         return cast(Pixels, cv2.cvtColor(warped, cv2.COLOR_BGRA2RGBA) if self._swapped else warped)
@@ -111,13 +112,14 @@ class Photo:
         await next_step()
         pixels = self._pixels(shrink, MAX_SIDE)
         await next_step()
-        if (turn := self._to_stored) is not _UPRIGHT:
-            across, down = (turn.a, turn.e) if turn.a else (turn.b, turn.d)
-            pixels = pixels[:: int(down), :: int(across)]
-            pixels = np.ascontiguousarray(pixels if turn.a else pixels.transpose(1, 0, 2))
         width, height = (max(1, round(size * side / longest)) for side in (self.width, self.height))
-        rgb = cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_BGRA2RGB if self._swapped else cv2.COLOR_RGBA2RGB))
-        resized = bicubic(rgb, self.width / shrink, self.height / shrink, width, height)
+        with self._trying("resample"):
+            if (turn := self._to_stored) is not _UPRIGHT:
+                across, down = (turn.a, turn.e) if turn.a else (turn.b, turn.d)
+                pixels = pixels[:: int(down), :: int(across)]
+                pixels = np.ascontiguousarray(pixels if turn.a else pixels.transpose(1, 0, 2))
+            rgb = cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_BGRA2RGB if self._swapped else cv2.COLOR_RGBA2RGB))
+            resized = bicubic(rgb, self.width / shrink, self.height / shrink, width, height)
         await next_step()
         left, top = (size - width) // 2, (size - height) // 2
         square = cv2.copyMakeBorder(resized, top, size - height - top, left, size - width - left, cv2.BORDER_CONSTANT)
@@ -127,7 +129,7 @@ class Photo:
         """Return RGBX pixels of the stored photo at 1/`shrink` size, for at least its top `rows` rows."""
         if (pixels := self._whole.get(shrink)) is not None:
             return pixels
-        try:
+        with self._trying("decode"):
             if self._header is not None and (pixels := jpeg.decode(self._data, self._header, shrink, rows)) is not None:
                 if len(pixels) * shrink < self._header.height:
                     return pixels
@@ -136,16 +138,21 @@ class Photo:
 
                 self._image = self._image or decode(self._data, self._header)
                 pixels = reduced(self._image, shrink)
-        except (MemoryError, cv2.error) as error:
-            raise self._failure(error) from None
         self._whole[shrink] = pixels
         return pixels
 
-    def _failure(self, error: MemoryError | cv2.error) -> Exception:
-        """Return the error for a failed decode. To drop a photo for lack of memory would tie a set to its machine."""
-        if isinstance(error, cv2.error) and error.code != cv2.Error.StsNoMem:
-            return Rejected(Status.corrupt)
-        return OcularshardsError(f"There is not enough memory to decode {self._name}. Shrink it, or allow more.")
+    @contextmanager
+    def _trying(self, work: Literal["decode", "resample"]) -> Iterator[None]:
+        """Make a lack of memory an error. To drop a photo for it would tie a set to its machine."""
+        try:
+            yield
+        except (MemoryError, cv2.error) as error:
+            if isinstance(error, MemoryError) or error.code == cv2.Error.StsNoMem:
+                lack = f"There is not enough memory to {work} {self._name}. Shrink it, or allow more."
+                raise OcularshardsError(lack) from None
+            if work == "decode":
+                raise Rejected(Status.corrupt) from None
+            raise
 
 
 def _shrink_for(scale: float) -> int:

@@ -9,7 +9,7 @@ import pytest
 import tifffile
 from hypothesis import given, strategies as st
 from PIL import Image
-from support import face_model, run, smooth_picture
+from support import cli, face_model, run, smooth_picture
 
 from ocularshards import LandmarkOptions, Matcher, OcularshardsError
 from ocularshards.cropping import decoding
@@ -149,6 +149,19 @@ def test_a_large_png_is_in_memory_once_and_less_room_is_explained(tmp_path):
     decoded = 4 * 6000**2
     assert run(sys.executable, "-c", UNDER_A_CAP, path, decoded * 3 // 2) == "200\n"
     assert "not enough memory to decode large.png" in run(sys.executable, "-c", UNDER_A_CAP, path, decoded // 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+def test_room_to_decode_a_picture_and_none_to_resize_it_is_explained(tmp_path):
+    Image.new("L", (3000, 3000), 200).save(path := tmp_path / "large.png", compress_level=1)
+    # At this size nothing is shrunk first, and the rows take 108 MB as floats.
+    output = run(sys.executable, "-c", UNDER_A_CAP.replace("resized(64)", "resized(1000)"), path, 140 << 20)
+    assert "not enough memory to resample large.png" in output
+
+
+def test_a_command_that_runs_out_of_memory_says_so(monkeypatch, tmp_path):
+    monkeypatch.setattr("ocularshards.split", lambda *_, **__: np.empty(1 << 60, np.uint8))
+    assert "Error: There is not enough memory. Unable to allocate" in cli("split", tmp_path, "a", "b", fails=True)
 
 
 @pytest.fixture
