@@ -48,7 +48,7 @@ def _races(settings: Settings, stages: tuple[str, ...]) -> Iterator[Race]:
 @click.option(
     "--peers-python", type=_EXISTING, help="The Python of an environment with litdata, mosaicml-streaming, simplejpeg."
 )
-@click.option("--peer", "peers", multiple=True, help="Only this reader beside ours in the S3 races, such as LitData.")
+@click.option("--peer", "peers", multiple=True, help="Only this rival beside ours, on S3 or in training on a GPU.")
 @click.option("--weed", type=_EXISTING, help="SeaweedFS's program, which serves S3. Default: the one on PATH.")
 @click.option(
     "--count",

@@ -25,6 +25,7 @@ from ocularshards.training.step.step import Step
 
 _CPU = torch.device("cpu")
 RESIDENT = "one repeated batch"
+_LAUNCHED = f"{RESIDENT}, --no-cuda-graph"
 
 
 def _classes(shards: ShardSet) -> int:
@@ -52,12 +53,15 @@ def _on_gpu(
 
     # Every capture comes before any pipeline starts.
     step, route = tuned_step(options, batch_size, ranks, _classes(shards), size)
-    if "step" in stages:
+    others = {RESIDENT: timed(lambda: step(RATE))}
+    if "step" in stages and settings.wants_peer(_LAUNCHED):
         launched, _ = tuned_step(replace(options, cuda_graph=False), batch_size, ranks, _classes(shards), size)
-    stock = partial(training.gpu_step, options.net, _classes(shards), batch_size, size)
-    theirs = (
-        {"compiled, in a graph": stock(graphed=True), "eager bf16": stock(graphed=False)} if "train" in stages else {}
-    )
+        others[_LAUNCHED] = timed(lambda: launched(RATE))
+    theirs = {
+        name: training.gpu_step(options.net, _classes(shards), batch_size, size, graphed=graphed)
+        for name, graphed in (("compiled, in a graph", True), ("eager bf16", False))
+        if "train" in stages and settings.wants_peer(name)
+    }
     usual = choose_decoder(options)
     ours = {OURS: timed(fed(step, recipe_loader(shards, options, batch_size, ranks)))}
     if "train" in stages:
@@ -70,12 +74,11 @@ def _on_gpu(
             facts={"route": str(route)},
         )
     if "step" in stages:
-        others = {
+        others |= {
             f"--decoder {decoder}": timed(fed(step, recipe_loader(shards, options, batch_size, ranks, decoder)))
             for decoder in get_args(Decoder)
-            if decoder != usual
+            if decoder != usual and settings.wants_peer(f"--decoder {decoder}")
         }
-        others |= {RESIDENT: timed(lambda: step(RATE)), f"{RESIDENT}, --no-cuda-graph": timed(lambda: launched(RATE))}
         yield race("step", case, "crops/s", ours | others, settings.repeats, facts={"route": str(route)})
 
 
