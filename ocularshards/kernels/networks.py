@@ -51,7 +51,7 @@ def _squeezenet(fused: FusedPass, x: LazyMap, network: Any) -> LazyMap:
     for block in blocks:
         x = max_pool(x, block) if isinstance(block, nn.MaxPool2d) else _fire(fused, x, block)
     dropout, last, *_ = network.classifier
-    x = LazyMap(dropout(materialize(x)), checked=x.checked)
+    x = LazyMap(dropout(materialize(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1), checked=x.checked)
     return fused.conv(x, _layers(last, RELU))
 
 

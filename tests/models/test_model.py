@@ -11,6 +11,7 @@ from bench.steps import untrained
 from ocularshards import OcularshardsError
 from ocularshards.loading.loader import empty_batch
 from ocularshards.models.backbones import BACKBONES, backbone_spec, make_backbone
+from ocularshards.models.backbones.paper import HalfDropout
 from ocularshards.models.card import HeadSpec
 from ocularshards.models.heads import make_head
 from ocularshards.training.recipe import Recipe
@@ -44,6 +45,17 @@ def test_the_networks_are_the_papers(net, features, millions, stem):
         for kind in (torch.nn.Conv2d, torch.nn.BatchNorm2d)
     ]
     assert (len(kinds[0]), kinds[0][0](images).shape[-1]) == (len(kinds[1]), stem)
+
+
+def test_squeezenets_dropout_has_one_mask_in_any_precision_and_layout():
+    def mask(maps):
+        torch.manual_seed(0)
+        return HalfDropout()(maps).float()
+
+    ones = torch.ones(4, 16, 5, 5)
+    first, *others = map(mask, (ones, ones.contiguous(memory_format=torch.channels_last), ones.bfloat16()))
+    assert all(torch.equal(first, each) for each in others)
+    assert first.unique().tolist() == [0, 2] and 0.9 < first.mean() < 1.1
 
 
 def test_squeezenet_takes_torchvisions_convolutions_from_its_cache(squeezenet_weights):

@@ -28,10 +28,15 @@ class GlobalAverage(nn.Module):
 
 
 class HalfDropout(nn.Module):
-    """Dropout of a half, with the same mask at any precision, so that steps can be checked against each other."""
+    """Dropout of a half, with the same mask in any precision and layout, so that steps can be compared."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        return maps * torch.empty_like(maps).bernoulli_(0.5).mul_(2) if self.training else maps
+        if not self.training:
+            return maps
+        # Random numbers fill a tensor in the order of its memory, which a compiler may choose unless it is flat.
+        images, channels, height, width = maps.shape
+        mask = maps.new_empty(maps.numel()).bernoulli_(0.5).mul_(2)
+        return maps * mask.view(images, height, width, channels).permute(0, 3, 1, 2)
 
 
 def squeezenet(size: int) -> nn.Module:
