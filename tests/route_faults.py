@@ -83,6 +83,11 @@ def waiting_in_capture():
     return faulty_capture(then_wait)
 
 
+def without_inductor():
+    broken = mock.patch("torch._inductor.compile_fx.compile_fx", side_effect=RuntimeError("no Inductor"))
+    return broken if FAULTY else nullcontext()
+
+
 def spoiling(features):
     mock.patch.object(step.Step, "backward", side_effect=RuntimeError("CUDA error: an illegal memory access")).start()
     raise RuntimeError("CUDA error: an illegal memory access")
@@ -123,7 +128,7 @@ FAULTS = {
     "none": ExitStack,
     "compiled": ExitStack,
     "no-compiler": lambda: torch._inductor.config.patch({"cpp.cxx": ("/absent/c++",)} if FAULTY else {}),
-    "no-inductor": lambda: mock.patch("torch._inductor.compile_fx.compile_fx", side_effect=RuntimeError("no Inductor")),
+    "no-inductor": without_inductor,
     "no-fit": lambda: faulty_kernels(too_large),
     "named": lambda: faulty_kernels(too_large),
     "wrong-kernel": lambda: faulty_kernels(lambda features: 1.5 * features),

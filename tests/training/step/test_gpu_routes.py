@@ -8,6 +8,8 @@ import sys
 import pytest
 from support import COMMAND, ROOT, metrics, run, torchrun
 
+from bench import inputs
+from ocularshards import build
 from ocularshards.base.files import locked
 from ocularshards.models.backbones import FUSED
 from ocularshards.training.records import earlier_starts
@@ -87,6 +89,14 @@ def whole_card(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module")
+def large_set(photos, tmp_path_factory):
+    """It has enough crops for a batch of 512."""
+    folder = tmp_path_factory.mktemp("sets")
+    assert build(inputs.repeated(photos, folder / "photos", 672), folder / "large").counts.crops > 512
+    return folder / "large"
+
+
 def train_capped(gigabytes, data, out, *options, fails=False):
     """With the default batch of a large set."""
     same = ("--data", data, "--out", out, "--set", "batch_size=512", "--max-steps", 3)
@@ -95,14 +105,14 @@ def train_capped(gigabytes, data, out, *options, fails=False):
 
 @pytest.mark.parametrize("gigabytes", [24, 12])
 @pytest.mark.parametrize("net", FUSED)
-def test_a_default_run_trains_with_its_memory_capped(whole_card, train_set, tmp_path, net, gigabytes):
-    train_capped(gigabytes, train_set, tmp_path, "--net", net)
+def test_a_default_run_trains_with_its_memory_capped(whole_card, large_set, tmp_path, net, gigabytes):
+    train_capped(gigabytes, large_set, tmp_path, "--net", net)
     (start,) = earlier_starts(tmp_path)
     assert metrics(tmp_path)[-1]["step"] == 3 and start["speedups"]["fused"], start["failed_routes"]
     assert start["batch_shrunk_from"] == (512 if (net, gigabytes) == ("resnet50", 12) else None)
 
 
-def test_a_named_batch_beyond_the_capped_memory_is_refused_with_one_that_trains(whole_card, train_set, tmp_path):
-    output = train_capped(12, train_set, tmp_path, "--net", "resnet50", "--batch-size", 512, fails=True)
+def test_a_named_batch_beyond_the_capped_memory_is_refused_with_one_that_trains(whole_card, large_set, tmp_path):
+    output = train_capped(12, large_set, tmp_path, "--net", "resnet50", "--batch-size", 512, fails=True)
     (largest,) = re.findall(r"The largest that fits is --batch-size (\d+)", output)
-    train_capped(12, train_set, tmp_path, "--net", "resnet50", "--batch-size", largest)
+    train_capped(12, large_set, tmp_path, "--net", "resnet50", "--batch-size", largest)
