@@ -21,7 +21,7 @@ def stand_in_driver(launched: Callable[..., None]) -> Iterator[None]:
     def not_compiled(source: Any, target: GPUTarget, options: dict[str, Any]) -> CompiledKernel:
         kernel = CompiledKernel.__new__(CompiledKernel)
         kernel.src, kernel.name, kernel.function, kernel.packed_metadata = source, source.name, None, None
-        kernel.module, kernel.n_spills, kernel._init_handles = None, 0, lambda: None
+        kernel.module, kernel._init_handles = None, lambda: None
         kernel._run = lambda *arguments: launched(source, options, arguments)
         return kernel
 

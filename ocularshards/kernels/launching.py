@@ -61,10 +61,10 @@ def dispatch_fitting(kernel: Any, grid: Grid, sizes: Tiles, arguments: Mapping[s
             sizes = smaller
 
 
-def dispatch(kernel: Any, grid: tuple[int, ...], sizes: Tiles, arguments: Mapping[str, Any]) -> Any:
-    """Launch `kernel` on the `grid`, with its `arguments` and exactly these `sizes`. Return it as it was compiled."""
+def dispatch(kernel: Any, grid: tuple[int, ...], sizes: Tiles, arguments: Mapping[str, Any]) -> None:
+    """Launch `kernel` on the `grid`, with its `arguments` and exactly these `sizes`."""
     run = partial(kernel.warmup, grid=grid) if _compilers else kernel[grid]
-    return run(**arguments, **tiles.kernel_options(sizes))
+    run(**arguments, **tiles.kernel_options(sizes))
 
 
 def run_fastest[T](key: str, default: str, algorithms: Algorithms[T]) -> T:

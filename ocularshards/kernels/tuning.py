@@ -120,9 +120,8 @@ class Launch:
         deferred = 2 * summed_tile if sizes.get("DEFER_SUM") else 0
         return m >= 16 and max(m * n, m * k, n * k, deferred) <= 128 * threads
 
-    def run(self, sizes: Mapping[str, int]) -> Any:
-        """Launch with these `sizes`, and return the compiled kernel."""
-        return launching.dispatch(self.kernel, self.grid(sizes), sizes, self.arguments)
+    def run(self, sizes: Mapping[str, int]) -> None:
+        launching.dispatch(self.kernel, self.grid(sizes), sizes, self.arguments)
 
     def results(self, sizes: Mapping[str, int]) -> list[torch.Tensor]:
         """Return copies of all that a launch with these `sizes` writes."""
@@ -151,10 +150,8 @@ class Launch:
     def attempt(self, sizes: dict[str, int]) -> None:
         """Time `sizes` at each number of waves, and keep the fastest if it beats the best with the same results."""
         variants = [sizes | {"WAVES": waves} for waves in WAVES] if "WAVES" in sizes else [sizes]
-        # Sizes that spill registers may be quick at this batch, but are at the edge of what the compiler manages.
-        # Triton's interpreter compiles nothing.
-        if (kernel := self.run(sizes)) and kernel.n_spills:
-            return
+        # Sizes that spill registers are timed too: on an H100, most of ResNet50's fastest do.
+        self.run(sizes)
         quickest = min(variants, key=lambda variant: microseconds(lambda: self.run(variant), 1))
         taken = microseconds(lambda: self.run(quickest), 5)
         if taken < 0.99 * self.microseconds:
