@@ -52,7 +52,8 @@ $(VENV)/installed: pyproject.toml constraints.txt .python-version
 	$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e ".[dev]"
 	$(BIN)/python -m pip install -q --no-compile --no-deps $(BARE)
 	@# pip would compile on one core. Like pip, this passes over the packages' files that are no valid Python.
-	@$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib ocularshards || true
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
+	$(BIN)/python -m compileall -q ocularshards
 	touch $@
 
 # Renews the list of tested versions with the latest that fit together. The next target installs them.
