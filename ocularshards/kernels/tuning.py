@@ -148,9 +148,12 @@ class Launch:
         self.best = dict(launching.dispatch_fitting(self.kernel, self.grid, self.best, self.arguments))
 
     def attempt(self, sizes: dict[str, int]) -> None:
-        """Time `sizes` at each number of waves, and keep the fastest if it beats the best with the same results."""
+        """Time `sizes` at each number of waves, and keep the fastest if it beats the best with the same results.
+
+        Sizes that spill registers are timed too: on an H100, most of ResNet50's fastest do.
+        """
         variants = [sizes | {"WAVES": waves} for waves in WAVES] if "WAVES" in sizes else [sizes]
-        # Sizes that spill registers are timed too: on an H100, most of ResNet50's fastest do.
+        # A first launch loads the kernel, and is not timed.
         self.run(sizes)
         quickest = min(variants, key=lambda variant: microseconds(lambda: self.run(variant), 1))
         taken = microseconds(lambda: self.run(quickest), 5)
