@@ -76,14 +76,19 @@ class _Builds:
         if self._settings.detector is None:
             return {OURS: "no --detector was given"}
         from ocularshards.cropping.detector.search import SIDE
+        from ocularshards.hardware.onnx import usable_gpus
 
         model = _any_size(self._settings.detector, self._outputs / "detector.onnx")
         installed = importlib.util.find_spec("insightface")
+        providers = {"": "CPUExecutionProvider"}
+        if usable_gpus("auto")[0]:
+            providers[" on the GPU"] = "CUDAExecutionProvider"
         theirs = {
-            f"insightface at {size} px": self.script("detect", model, size)
+            f"insightface at {size} px{place}": self.script("detect", model, size, provider)
             if installed
             else "insightface is not installed"
             for size in ((SIDE,) if hinted else (640, SIDE))
+            for place, provider in providers.items()
         }
         options = ("--detect", "always", "--detector", model)
         # Read as plain folders, the photos have no table.

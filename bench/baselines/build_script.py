@@ -1,6 +1,6 @@
 """The script that one writes to cut crops: filter by the table, read, warp each eye, and write tars on all cores.
 
-    python build_script.py KIND SOURCE OUT [DETECTOR SIZE]
+    python build_script.py KIND SOURCE OUT [DETECTOR SIZE PROVIDER]
 
 It prints how many faces it kept, or photos it detected in. It imports nothing of ours, so any Python can run it.
 """
@@ -59,8 +59,13 @@ def detector() -> Any:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    model = SCRFD(sys.argv[4], onnxruntime.InferenceSession(sys.argv[4], options))
-    model.prepare(0, input_size=(int(sys.argv[5]),) * 2)
+    file, size, provider = sys.argv[4:]
+    if provider == "CUDAExecutionProvider":
+        onnxruntime.preload_dlls()
+    session = onnxruntime.InferenceSession(file, options, providers=[provider])
+    assert provider in session.get_providers()
+    model = SCRFD(file, session)
+    model.prepare(0, input_size=(int(size),) * 2)
     return model
 
 
